@@ -1,0 +1,43 @@
+# The labs' unprivileged user must be able to run this interpreter, and pyverbs must match it.
+# The distribution's own does both.
+PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null || echo python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo quick test long bench lint packages
+
+demo: $(VENV)/.train ## Train two replicas on this machine.
+	$(BIN)/meshctl up configs/local.yaml
+
+quick: lint ## Lint, and the tests that need no lab and train no model.
+	$(BIN)/pytest -m "not lab and not slow and not long"
+
+test: packages lint ## Lint and every test but the long ones.
+	$(BIN)/pytest -m "not long"
+
+long: packages $(VENV)/.dev ## Pairs of fabric faults, and repeated clean checks.
+	$(BIN)/pytest -m long
+
+bench: packages $(VENV)/.dev ## The benchmarks. ONLY="recovery calls" picks some.
+	$(BIN)/python -m benchmarks $(ONLY)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+packages:
+	@tests/labs/install-packages.sh
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || tests/labs/install-packages.sh python3-venv
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[train]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.train
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[train,monarch,dev]'
+	touch $@

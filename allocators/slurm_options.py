@@ -1,0 +1,79 @@
+"""sbatch's options: which exist, which meshctl must set itself, and the forms of their values."""
+
+import math
+import re
+from collections.abc import Mapping
+
+Options = Mapping[str, str | bool]
+"""Long option names, with hyphens. True stands for a flag."""
+
+FLAGS = frozenset(
+    {"contiguous", "exclusive", "get-user-env", "hold", "nice", "overcommit", "oversubscribe"}
+    | {"propagate", "reboot", "spread-job", "stepmgr", "use-min-nodes"}
+)
+"""Options that can stand without a value."""
+
+KNOWN = FLAGS | frozenset(
+    """account acctg-freq bb bbf begin cluster-constraint comment constraint container core-spec
+    cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution
+    exclude export extra-node-info gpu-bind gpu-freq gpus-per-node gpus-per-socket gpus-per-task
+    gres gres-flags hint job-name kill-on-invalid-dep licenses mail-type mail-user mcs-label mem
+    mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist partition prefer priority
+    profile qos reservation segment signal sockets-per-node switches thread-spec threads-per-core
+    time time-min tmp tres-bind tres-per-task wait-all-nodes wckey""".split()  # noqa: SIM905
+)
+
+RESERVED = {
+    name: why
+    for names, why in {
+        "nodes": "the mesh section sets the number of hosts",
+        "ntasks ntasks-per-node ntasks-per-gpu ntasks-per-core ntasks-per-socket": (
+            "each host runs one agent; set mesh.procs_per_host, and cpus_per_task for its CPUs"
+        ),
+        "gpus": "agents start host by host; use gpus_per_node",
+        "output error input open-mode": "logs go to the run folder",
+        "chdir": "set trainer.workdir",
+        "requeue no-requeue no-kill": "meshctl replaces lost hosts and jobs itself",
+        "clusters": "run meshctl on a login host of that cluster",
+        "array wrap wait parsable test-only quiet help usage version": (
+            "meshctl submits one plain batch job and follows it"
+        ),
+    }.items()
+    for name in names.split()
+}
+
+EXCLUSIVE = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
+"""Groups of options of which sbatch takes at most one."""
+
+_VARIABLES = {"time": "TIMELIMIT", "switches": "REQ_SWITCH", "array": "ARRAY_INX"}
+_TIME = re.compile(r"(?:([0-9]+)-)?([0-9]+)(?::([0-9]+))?(?::([0-9]+))?")
+
+
+def overriding_variables(options: Options) -> set[str]:
+    """The SBATCH_* variables that would beat these options, or ours, in a script."""
+    names = {*options, *RESERVED}
+    names |= {rival for group in EXCLUSIVE if names & set(group) for rival in group}
+    variables = {_VARIABLES.get(name, name.upper().replace("-", "_")) for name in names}
+    if "MEM" in variables:
+        variables.add("MEM_PER_NODE")
+    return {f"SBATCH_{variable}" for variable in variables}
+
+
+def parse_time(value: str) -> float | None:
+    """Seconds for any of SLURM's time formats, or None if `value` is not one."""
+    if value.lower() in ("unlimited", "infinite", "-1"):
+        return math.inf
+    if not (match := _TIME.fullmatch(value)):
+        return None
+    days, *rest = match.groups()
+    fields = [int(field) for field in rest if field is not None]
+    # Without days, one or two fields start at the minutes. In every other form, at the hours.
+    scales = (60, 1) if days is None and len(fields) < 3 else (3600, 60, 1)
+    return int(days or 0) * 86400 + sum(f * s for f, s in zip(fields, scales, strict=False))
+
+
+def format_time(seconds: float) -> str:
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:{rest:02}"

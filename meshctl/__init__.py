@@ -1,0 +1,73 @@
+"""Checked host meshes on SLURM, and torchft training that survives their failures.
+
+The names in `__all__` are the public API. Each is imported on first use, so that the CLI, the
+agents and the workers load only what they need.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from meshctl.errors import (
+        ActorError,
+        AllocationError,
+        ConfigError,
+        FabricError,
+        MeshError,
+        SupervisionError,
+    )
+    from meshctl.mesh.actors import Actor, current_rank, current_size, endpoint
+    from meshctl.mesh.future import Future
+    from meshctl.mesh.job import LocalJob, SlurmJob
+    from meshctl.mesh.meshes import HostMesh, ProcMesh
+    from meshctl.mesh.run import Run, attach, up
+    from meshctl.mesh.shape import ValueMesh
+    from meshctl.worker.reports import progress
+
+_HOMES = {
+    "errors": "ActorError AllocationError ConfigError FabricError MeshError SupervisionError",
+    "mesh.actors": "Actor current_rank current_size endpoint",
+    "mesh.future": "Future",
+    "mesh.job": "LocalJob SlurmJob",
+    "mesh.meshes": "HostMesh ProcMesh",
+    "mesh.run": "Run attach up",
+    "mesh.shape": "ValueMesh",
+    "worker.reports": "progress",
+}
+
+__all__ = [
+    "Actor",
+    "ActorError",
+    "AllocationError",
+    "ConfigError",
+    "FabricError",
+    "Future",
+    "HostMesh",
+    "LocalJob",
+    "MeshError",
+    "ProcMesh",
+    "Run",
+    "SlurmJob",
+    "SupervisionError",
+    "ValueMesh",
+    "attach",
+    "current_rank",
+    "current_size",
+    "endpoint",
+    "progress",
+    "up",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = found = getattr(
+                    importlib.import_module(f"meshctl.{module}"), name
+                )
+                return found
+        raise AttributeError(f"module 'meshctl' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The server on each host. It starts processes and probes, and never runs user code or torch."""

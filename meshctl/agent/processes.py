@@ -1,0 +1,215 @@
+"""The processes that an agent runs for its clients."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from meshctl import files, system, wire
+from meshctl.agent.children import Children
+from meshctl.agent.output import Output
+from meshctl.agent.vitals import Vitals
+from meshctl.agent.warm import ForkServer
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.protocol import ProcSpec, ProcState, Warm
+from meshctl.worker import reports
+
+_KILL_SECONDS = 10  # for a process that is stuck in the kernel
+_TAIL_BYTES = 4000
+
+
+class Process:
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        self.token = secrets.token_hex(8)
+        self.vitals = Vitals()
+        self.pid = 0
+        self.untie: Callable[[], object] = lambda: None
+        self.exit_code: int | None = None
+        self.started = asyncio.Event()
+        self.announced = asyncio.Event()  # a port, or its end
+        self.ended = asyncio.Event()
+
+    def signal(self, number: int, *, group: bool = False) -> None:
+        if self.pid and self.exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if group else os.kill)(self.pid, number)
+
+    async def end(self, grace: float) -> None:
+        await self.started.wait()
+        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _KILL_SECONDS)):
+            self.signal(number, group=True)
+            self.signal(signal.SIGCONT, group=True)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ended.wait(), seconds)
+
+
+class Processes:
+    def __init__(
+        self,
+        children: Children,
+        logs: Path,
+        clock: Callable[[], float],
+        changed: Callable[[], None],
+        *,
+        loopback: bool,
+    ) -> None:
+        self._children, self._logs, self._clock = children, logs, clock
+        self._changed, self._loopback = changed, loopback
+        self._table: dict[str, Process] = {}
+        self._by_token: dict[str, Process] = {}
+        self._reserved: dict[str, socket.socket] = {}
+        self._fork_server: ForkServer | None = None
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._reports_name = f"meshctl-{secrets.token_hex(8)}"
+        self._reports.bind(f"\0{self._reports_name}")
+        asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
+
+    def states(self) -> dict[str, ProcState]:
+        return {key: self._state(p) for key, p in self._table.items() if p.started.is_set()}
+
+    def reserve(self, key: str) -> int:
+        self._reserved[key] = listener = wire.listening_socket(loopback=self._loopback)
+        return int(listener.getsockname()[1])
+
+    async def warm(self, request: Warm) -> bool:
+        if self._fork_server and self._fork_server.exit.done():
+            self._fork_server.close()
+            self._fork_server = None
+        self._fork_server = self._fork_server or ForkServer(self._children, request)
+        return bool(await asyncio.shield(self._fork_server.ready))
+
+    def spawn(self, spec: ProcSpec, caller: wire.Connection) -> asyncio.Future[int]:
+        """The key is taken at once, so that a `stop` that comes next will find it."""
+        if spec.key in self._table:
+            raise MeshError(f"a process called {spec.key} is already running")
+        process = Process(Output(self._logs / Path(spec.log).name))
+        self._table[spec.key] = self._by_token[process.token] = process
+        if spec.tied:
+
+            def abandon(_: object) -> None:
+                self._keep(self.stop([spec.key], 2))
+
+            caller.closed.add_done_callback(abandon)
+            process.untie = lambda: caller.closed.remove_done_callback(abandon)
+        return asyncio.ensure_future(self._start(spec, process))
+
+    def _keep(self, work: Awaitable[None]) -> None:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _start(self, spec: ProcSpec, process: Process) -> int:
+        env = {**spec.env, reports.VARIABLE: f"{self._reports_name}:{process.token}"}
+        listener = self._reserved.pop(spec.listener or "", None)
+        fds, out = [listener.fileno()] if listener else [], process.output.fd
+        try:
+            pid = None
+            if spec.warm_args and self._fork_server:
+                pid = await self._fork_server.fork(spec.warm_args, spec.cwd, env, [out, *fds])
+            if pid is not None:
+                ended = self._children.exit_of(pid)
+            else:
+                env |= {"MESHCTL_LISTENER": str(fds[0])} if fds else {}
+                pid, ended = self._children.start(
+                    spec.argv, cwd=spec.cwd, env=env, stdout=out, stderr=out, pass_fds=fds
+                )
+            process.pid = pid
+        except MeshError:
+            self._forget(spec.key)
+            process.ended.set()
+            raise
+        finally:
+            process.output.begin()
+            process.started.set()
+            if listener:
+                listener.close()
+        if spec.numa is not None:
+            bind_to_node(pid, spec.numa)
+        self._keep(self._see_out(process, ended))
+        return pid
+
+    async def _see_out(self, process: Process, ended: asyncio.Future[int]) -> None:
+        code, now = await ended, self._clock()
+        self._read_reports()
+        if code and process.vitals.failed_at is None:
+            process.vitals.failed_at = now
+        await process.output.drain()
+        process.exit_code = code
+        process.announced.set()
+        process.ended.set()
+        self._changed()
+
+    async def wait(self, key: str, *, for_port: bool) -> ProcState:
+        process = self.find(key)
+        await (process.announced if for_port else process.ended).wait()
+        return self._state(process)
+
+    async def stacks(self, key: str) -> str:
+        """Have a Python worker write its threads' stacks to its log, and return them."""
+        process = self.find(key)
+        before = seen = process.output.total
+        process.signal(reports.STACKS_SIGNAL)
+        process.signal(signal.SIGCONT)
+        for _ in range(10):
+            await asyncio.sleep(0.15)
+            if before < seen == process.output.total:
+                break
+            seen = process.output.total
+        return process.output.since(before)
+
+    async def stop(self, prefixes: Sequence[str], grace: float) -> None:
+        starts = tuple(prefixes)
+        for key in [key for key in self._reserved if key.startswith(starts)]:
+            self._reserved.pop(key).close()
+        doomed = {key: process for key, process in self._table.items() if key.startswith(starts)}
+        await asyncio.gather(*(process.end(grace) for process in doomed.values()))
+        for key, process in doomed.items():
+            if self._table.get(key) is process:
+                self._forget(key)
+
+    def find(self, key: str) -> Process:
+        if key not in self._table:
+            raise SupervisionError("the process has been stopped")
+        return self._table[key]
+
+    def _forget(self, key: str) -> None:
+        self._by_token.pop(self._table.pop(key).token).untie()
+
+    def _state(self, process: Process) -> ProcState:
+        vitals, now, output = process.vitals, self._clock(), process.output
+        if process.exit_code is not None or system.process_state(process.pid) != "T":
+            vitals.stopped_at = None
+        elif vitals.stopped_at is None:
+            vitals.stopped_at = now
+        tail = "" if process.exit_code is None else output.since(output.total - _TAIL_BYTES)
+        return vitals.state(process.pid, process.exit_code, tail, now)
+
+    def _read_reports(self) -> None:
+        for _ in range(256):
+            try:
+                token, kind, *values = json.loads(self._reports.recv(1 << 16))
+                process = self._by_token[token]
+            except BlockingIOError:
+                return
+            except (ValueError, TypeError, KeyError, RecursionError):
+                continue  # any local user can write to the socket, but not guess a token
+            if process.vitals.hear(kind, values, self._clock()):
+                self._changed()
+            if process.vitals.port:
+                process.announced.set()
+
+
+def bind_to_node(pid: int, node: int) -> None:
+    """Keep a process on those of its CPUs that belong to a NUMA node, if there are any."""
+    listed = files.read_text(Path(f"/sys/devices/system/node/node{node}/cpulist")) or ""
+    spans = [span.partition("-") for span in listed.split(",") if span]
+    cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
+    with contextlib.suppress(OSError):
+        if allowed := cpus & os.sched_getaffinity(pid):
+            os.sched_setaffinity(pid, allowed)

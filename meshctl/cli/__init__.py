@@ -1,0 +1,58 @@
+"""The command line. Commands import what they need when they run, so that --help is instant."""
+
+import sys
+
+import click
+
+from meshctl.cli import acting, fabric, looking, starting
+from meshctl.errors import INTERRUPTED, MeshError
+
+_SECTIONS = {
+    "Start": (starting.init, starting.doctor, starting.up, starting.schema),
+    "Fabric": (fabric.rdma_check, fabric.devices, fabric.hosts),
+    "Look": (
+        looking.ls,
+        looking.status,
+        looking.logs,
+        looking.events,
+        looking.attach,
+        looking.report,
+    ),
+    "Act": (acting.execute, acting.inject, acting.down, acting.prune),
+}
+
+
+class _Sections(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:<10}", c.get_short_help_str(64)) for c in commands])
+
+
+@click.group(
+    "meshctl",
+    cls=_Sections,
+    commands=[command for commands in _SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="""\b
+Examples:
+  meshctl init && meshctl up mesh.yaml
+  meshctl rdma-check --nodes 'gpu[01-16]'
+  eval "$(_MESHCTL_COMPLETE=bash_source meshctl)"   # or zsh_source""",
+)
+@click.version_option(package_name="hostmesh", prog_name="meshctl")
+def cli() -> None:
+    """Allocate hosts, prove their fabric, and keep a trainer alive on them."""
+
+
+def main() -> None:
+    try:
+        sys.exit(cli(standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except MeshError as error:
+        click.echo(f"meshctl: {error}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(INTERRUPTED)

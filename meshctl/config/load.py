@@ -1,0 +1,131 @@
+"""Turning a file or a dict into a run's plan, checked as a whole before anything is submitted."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshctl.allocators import hostlist
+from meshctl.config import document, spec, values
+from meshctl.config.document import Node
+from meshctl.config.reader import Reader
+from meshctl.errors import ConfigError
+
+Source = str | os.PathLike[str] | Mapping[str, object]
+
+
+def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] = ()) -> spec.Plan:
+    """Read a config. `overrides` are `a.b=value`, and `command` replaces the trainer's."""
+    if isinstance(source, Mapping):
+        root, base, stem = document.from_python(source), Path.cwd(), "mesh"
+    else:
+        path = Path(source)
+        root, base, stem = document.from_file(path), path.absolute().parent, path.stem
+        if root.value is None:
+            raise root.error("the config is empty; `meshctl init` writes one to start from")
+    for assignment in overrides:
+        document.override(root, assignment)
+    if command:
+        document.graft(root, ["trainer", "command"], document.from_python(list(command), "--"))
+    if mode := os.environ.get("MESHCTL_RDMA"):
+        document.graft(root, ["rdma", "mode"], Node(mode, "MESHCTL_RDMA", literal=True))
+
+    reader = Reader()
+    config = reader.section(spec.Config, root)
+    if "name" not in reader.nodes or reader.nodes["name"].value is None:
+        try:
+            config = replace(config, name=values.name(stem))
+        except ValueError as error:
+            raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
+    config = _resolved(config, base)
+    for key, message in _contradictions(config):
+        raise reader.nodes.get(key, root).error(message)
+    return spec.Plan(config=config, base=str(base), groups=spec.replica_groups(config.mesh))
+
+
+def _resolved(config: spec.Config, base: Path) -> spec.Config:
+    if config.trainer:
+        workdir = os.path.normpath(base / os.path.expanduser(config.trainer.workdir))  # noqa: PTH111
+        config = replace(config, trainer=replace(config.trainer, workdir=workdir))
+    if config.mesh.replicas > 1 and config.lighthouse is None:
+        config = replace(config, lighthouse=spec.Lighthouse())
+    if config.slurm.allocation == "current" and "SLURM_JOB_ID" in os.environ:
+        config = replace(config, slurm=replace(config.slurm, allocation=os.environ["SLURM_JOB_ID"]))
+    return config
+
+
+def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
+    mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
+    hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
+    on_slurm = config.allocator == "slurm"
+    limit = values.MAX_HOSTS if on_slurm else 256
+    listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
+    excluded = set(hostlist.expand(str(slurm.options.get("exclude", ""))))
+    rules = [
+        (
+            hosts > limit,
+            "mesh",
+            f"the mesh has {hosts} hosts; the {config.allocator} allocator takes {limit} at most",
+        ),
+        (
+            config.lighthouse and config.lighthouse.min_replicas > mesh.replicas,
+            "lighthouse.min_replicas",
+            f"min_replicas is more than mesh.replicas ({mesh.replicas}), so nothing could train",
+        ),
+        (
+            config.lighthouse and config.lighthouse.heartbeat_timeout <= 0.1,
+            "lighthouse.heartbeat_timeout",
+            "torchft sends a heartbeat every 100ms, so heartbeat_timeout must be longer",
+        ),
+        (
+            recovery.host_timeout < 1,
+            "recovery.host_timeout",
+            "host_timeout must be 1s or more",
+        ),
+        (
+            rdma.mode == "off" and rdma.min_gbps and "MESHCTL_RDMA" not in os.environ,
+            "rdma.min_gbps",
+            "min_gbps judges RDMA links, but rdma.mode is off; remove one of them",
+        ),
+        (
+            config.trainer and not Path(config.trainer.workdir).is_dir(),
+            "trainer.workdir",
+            f"the workdir {config.trainer and config.trainer.workdir} is not a folder",
+        ),
+        (
+            on_slurm and slurm.allocation == "current",
+            "slurm.allocation",
+            "there is no current allocation (SLURM_JOB_ID is not set); run inside salloc or sbatch",
+        ),
+        (
+            slurm.allocation != "new" and (slurm.jobs != "single" or recovery.resubmit),
+            "slurm.allocation",
+            "`jobs: per-replica` and `resubmit` submit new jobs, so they need `allocation: new`",
+        ),
+        (
+            listed & excluded,
+            "slurm.exclude",
+            f"{hostlist.fold(listed & excluded)} is in both nodelist and exclude",
+        ),
+        (
+            listed and slurm.jobs == "per-replica",
+            "slurm.nodelist",
+            "every job would ask for the whole nodelist; use `jobs: single`, or a constraint",
+        ),
+    ]
+    return [(key, message) for broken, key, message in rules if broken]
+
+
+def with_groups(plan: spec.Plan, groups: Mapping[str, int]) -> spec.Plan:
+    """The plan with named meshes in place of its replicas."""
+    for name, hosts in groups.items():
+        if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+            raise ConfigError(f"the mesh name {name!r} must be a public Python identifier")
+        if name in ("spare", "excluded", "lost"):
+            raise ConfigError(f"{name!r} is a host's role; give the mesh another name")
+        if not isinstance(hosts, int) or not 1 <= hosts <= values.MAX_HOSTS:
+            raise ConfigError(f"the mesh {name!r} needs 1 to {values.MAX_HOSTS} hosts")
+    if not groups:
+        raise ConfigError("name at least one mesh, such as meshes={'trainer': 2}")
+    return replace(plan, groups=dict(groups))

@@ -1,0 +1,253 @@
+"""From a document to the spec's sections, refusing whatever does not fit with a place and a fix."""
+
+import os
+import re
+import shlex
+import typing
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from meshctl import text
+from meshctl.allocators import hostlist, slurm_options
+from meshctl.config import spec, values
+from meshctl.config.document import Node, canonical
+from meshctl.errors import ConfigError
+
+S = TypeVar("S", bound=spec.Section)
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^{}]*))?\}|\$\{")
+_SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|[0-9&]?>>?(&[0-9])?|<")
+
+
+def unwrap(hint: Any) -> tuple[Any, Callable[[str], Any] | None, str]:
+    """A field's type without None, its value reader, and its help text."""
+    extras: tuple[Any, ...] = ()
+    if typing.get_origin(hint) is Annotated:
+        hint, extras = hint.__origin__, hint.__metadata__
+    if isinstance(hint, UnionType):
+        (hint,) = (kind for kind in typing.get_args(hint) if kind is not NoneType)
+    parse = next((extra for extra in extras if callable(extra)), None)
+    return hint, parse, next((extra for extra in extras if isinstance(extra, str)), "")
+
+
+def keys_of(section: type[spec.Section]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {f.name: f for f in msgspec.structs.fields(section) if f.name != "options"}
+
+
+class Reader:
+    """Reads one document, and keeps each key's node for messages about contradictions."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+
+    def section(self, kind: type[S], node: Node, path: str = "") -> S:
+        known = keys_of(kind)
+        found: dict[str, Any] = {}
+        options: dict[str, Node] = {}
+        for typed, child in self._mapping(node, path or "the config").items():
+            key = canonical(typed)
+            full = f"{path}.{key}".lstrip(".")
+            if not path and key.startswith("x_"):  # a place for anchors
+                continue
+            if full in self.nodes:
+                first = self.nodes[full].where
+                raise child.error(f"{typed!r} is repeated (first at {first}); keep one")
+            self.nodes[full] = child
+            if key in known:
+                if (value := self._field(known[key].type, child, full)) is not None:
+                    found[key] = value
+                elif child.value is not None:
+                    found[key] = None
+            elif kind is spec.Slurm:
+                options[key.replace("_", "-")] = child
+            else:
+                raise child.error(f"unknown key {typed!r}; {_guess(key, kind)}")
+        if kind is spec.Slurm:
+            found["options"] = self._sbatch_options(options, found.pop("extra", ()))
+        for name, info in known.items():
+            if info.required and name not in found:
+                raise node.error(f"{path} needs a {name!r}")
+        return kind(**found)
+
+    def _field(self, hint: Any, node: Node, path: str) -> Any:
+        kind, parse, _ = unwrap(hint)
+        if isinstance(kind, type) and issubclass(kind, spec.Section):
+            if kind is spec.Trainer and not node.value:
+                return None
+            return self.section(kind, node, path)
+        if node.value is None:
+            return None
+        if path == "trainer.command":
+            return _command(node)
+        if path == "trainer.env":
+            return {name: _variable(name, v) for name, v in self._mapping(node, path).items()}
+        if typing.get_origin(kind) is tuple:
+            items = node.value if isinstance(node.value, list) else [node]
+            # The shell that runs `setup` expands its variables, on the host.
+            return tuple(_text(item, path, expand=path != "setup") for item in items)
+        if path == "rdma.devices" and isinstance(node.value, list):
+            node = Node("=" + ",".join(_text(item, path) for item in node.value), node.where)
+        if typing.get_origin(kind) is Literal:
+            return _parsed(lambda value: _choice(value, typing.get_args(kind)), node, path)
+        if parse := parse or (values.boolean if kind is bool else None):
+            return _parsed(parse, node, path)
+        return _text(node, path)
+
+    def _mapping(self, node: Node, path: str) -> dict[str, Node]:
+        if node.value is None:
+            return {}
+        if not isinstance(node.value, dict):
+            raise node.error(f"{path} must hold `key: value` lines, with a space after each colon")
+        return node.value
+
+    def _sbatch_options(
+        self, keys: dict[str, Node], extra: tuple[str, ...]
+    ) -> dict[str, str | bool]:
+        for name, node in keys.items():
+            if name not in slurm_options.KNOWN and name not in slurm_options.RESERVED:
+                guess = _guess(name.replace("-", "_"), spec.Slurm)
+                raise node.error(f"unknown key {name.replace('-', '_')!r}; {guess}")
+        flags = set()
+        for option in extra:
+            node = self.nodes["slurm.extra"]
+            if not (match := re.fullmatch(r"--([a-z][a-z0-9-]*)(?:[= ](.*))?", option, re.DOTALL)):
+                raise node.error(f"slurm.extra: write {option!r} as --name or --name=value")
+            if match[1] in keys:
+                raise node.error(f"slurm.extra: --{match[1]} is set twice; keep one")
+            keys[match[1]] = Node(match[2] or "true", node.where, literal=True)
+            if match[2] is None:
+                flags.add(match[1])
+        options: dict[str, str | bool] = {}
+        for name, node in keys.items():
+            path = f"slurm.{name.replace('-', '_')}"
+            if why := slurm_options.RESERVED.get(name):
+                raise node.error(f"{path} cannot be set: {why}")
+            if isinstance(node.value, list):
+                node = Node(",".join(_text(item, path) for item in node.value), node.where)
+            if (
+                node.value is not None
+                and (value := name in flags or _option(name, node, path)) != ""
+            ):
+                options[name] = value
+        for group in slurm_options.EXCLUSIVE:
+            if len(both := [name for name in group if name in options]) > 1:
+                raise keys[both[1]].error(f"SLURM takes only one of {' and '.join(both)}")
+        return options
+
+
+def _guess(key: str, kind: type[spec.Section]) -> str:
+    sections = {name: unwrap(info.type)[0] for name, info in keys_of(spec.Config).items()}
+    sbatch = {name.replace("-", "_") for name in slurm_options.KNOWN}
+    for name, section in sections.items():
+        if name == key:
+            return "it belongs at the top level, without indentation"
+        is_section = isinstance(section, type) and issubclass(section, spec.Section)
+        if is_section and key in {*keys_of(section), *(sbatch if name == "slurm" else ())}:
+            return f"it belongs under {name!r}"
+    if kind is not spec.Slurm:
+        return text.suggest(key, keys_of(kind))
+    guess = text.suggest(key, {*keys_of(kind), *sbatch})
+    return guess if guess.endswith("?") else "pass an option that meshctl lacks in slurm.extra"
+
+
+def _text(node: Node, path: str, *, expand: bool = True) -> str:
+    if isinstance(node.value, dict) and [item.value for item in node.value.values()] == [None]:
+        return "{" + next(iter(node.value)) + "}"  # YAML reads a bare {replica} as a mapping
+    if isinstance(node.value, list | dict):
+        what = "a list" if isinstance(node.value, list) else "a mapping"
+        raise node.error(f"{path} must be text, not {what}; put it in quotes")
+    value = node.typed if node.value is None else node.value
+    if "\0" in value or re.search("[\ud800-\udfff]", value):
+        raise node.error(f"{path} holds a NUL or bytes that are not UTF-8; remove them")
+    return _expand(value, node) if expand else value
+
+
+def _expand(value: str, node: Node) -> str:
+    def substitute(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if match[0] == "$${":
+            return "${"
+        if name is None:
+            raise node.error("write ${NAME} or ${NAME:-default}, or $${ for a literal ${")
+        if default is not None:
+            return os.environ.get(name) or default
+        if name not in os.environ:
+            raise node.error(
+                f"${{{name}}} is not set; export it, write ${{{name}:-default}}, "
+                f"or write $${{{name}}} to pass it on as typed"
+            )
+        return os.environ[name]
+
+    return value if node.literal else _VARIABLE.sub(substitute, value)
+
+
+def _parsed(parse: Callable[[str], Any], node: Node, path: str) -> Any:
+    value = _text(node, path).strip()
+    try:
+        return parse(value)
+    except (ValueError, ConfigError) as error:
+        raise node.error(f"{path} is {value[:80]!r}: {error}") from None
+
+
+def _choice(value: str, choices: tuple[str, ...]) -> str:
+    word = canonical(value).replace("_", "-")
+    if "off" in choices and word in ("false", "no"):
+        return "off"
+    if word not in choices:
+        raise ValueError(text.suggest(word, choices))
+    return word
+
+
+def _variable(name: str, node: Node) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise node.error(f"{name!r} cannot name a variable; write `NAME: value`")
+    return _text(node, f"trainer.env.{name}")
+
+
+def _command(node: Node) -> tuple[str, ...]:
+    path = "trainer.command"
+    if isinstance(node.value, list):
+        words = [_text(item, path) for item in node.value]
+    else:
+        try:
+            # Split first, so that a variable's value stays one word whatever is in it.
+            typed = shlex.split(_text(node, path, expand=False).replace("\\\n", ""))
+        except ValueError as error:
+            raise node.error(f"{path}: {str(error).lower()}; or give a list of words") from None
+        if typed and re.match(r"\w+=", typed[0]):
+            raise node.error(f"{path} runs without a shell; put variables in trainer.env")
+        if shell := next(filter(_SHELL_SYNTAX.fullmatch, typed), None):
+            raise node.error(
+                f"{path} runs without a shell, so {shell!r} would be an argument; "
+                "use [bash, -c, '...'], or a list if that is what you mean"
+            )
+        words = [_expand(word, node) for word in typed]
+    if not words or not words[0]:
+        raise node.error(f"{path} is empty")
+    return tuple(words)
+
+
+def _option(name: str, node: Node, path: str) -> str | bool:
+    def parse(value: str) -> str | bool:
+        if not value.isprintable() or "\\" in value:
+            raise ValueError("an sbatch option cannot hold a line break, a tab or a backslash")
+        if name in ("time", "time-min") and slurm_options.parse_time(value) is None:
+            try:
+                return slurm_options.format_time(values.duration(value))
+            except ValueError:
+                raise ValueError("expected a time such as 90, 12:00:00, 2-00 or 12h") from None
+        if name in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp"):
+            return values.memory(value)
+        if name in ("cpus-per-task", "cpus-per-gpu"):
+            return str(values.positive(value))
+        if name in ("nodelist", "exclude"):
+            hostlist.expand(value)
+        if name in slurm_options.FLAGS and re.fullmatch("(?i)true|false|yes|no|on|off", value):
+            return values.boolean(value)
+        return value
+
+    option: str | bool = _parsed(parse, node, path)
+    return option

@@ -1,0 +1,57 @@
+"""The config's JSON Schema, for editors."""
+
+import typing
+from typing import Any, Literal
+
+from meshctl.allocators import slurm_options
+from meshctl.config import spec, values
+from meshctl.config.reader import keys_of, unwrap
+
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_VARIABLE = {"type": "string", "pattern": r"\$\{"}
+
+
+def schema() -> dict[str, Any]:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "meshctl config",
+        "version": 1,
+        **_section(spec.Config),
+        "patternProperties": {"^x[-_]": {}},
+    }
+
+
+def _section(kind: type[spec.Section]) -> dict[str, Any]:
+    properties = {}
+    for name, info in keys_of(kind).items():
+        properties[name] = _field(info.type)
+        if isinstance(info.default, str | int | float) and name != "name":
+            properties[name]["default"] = info.default
+    if kind is spec.Slurm:
+        for option in sorted(slurm_options.KNOWN):
+            properties[option.replace("-", "_")] = {"description": f"sbatch --{option}"}
+    properties |= {name.replace("_", "-"): value for name, value in properties.items()}
+    return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
+
+
+def _field(hint: Any) -> dict[str, Any]:
+    kind, parse, description = unwrap(hint)
+    origin = typing.get_origin(kind)
+    shape: dict[str, Any]
+    if origin is Literal:
+        choices = typing.get_args(kind)
+        # To a YAML 1.1 parser, `off` is false.
+        shape = {"anyOf": [{"enum": [*choices, *([False] if "off" in choices else [])]}, _VARIABLE]}
+    elif origin is tuple or parse is values.device_filter:
+        shape = {"type": ["string", "array"], "items": _SCALAR}
+    elif origin is dict:
+        shape = {"type": ["object", "null"], "additionalProperties": _SCALAR}
+    elif issubclass(kind, spec.Section):
+        return _section(kind)
+    elif kind is int:
+        auto = [{"const": "auto"}] if parse is values.positive_or_auto else []
+        minimum = int(parse is not values.count)
+        shape = {"anyOf": [{"type": "integer", "minimum": minimum}, *auto, _VARIABLE]}
+    else:
+        shape = {"anyOf": [{"type": "boolean"}, _VARIABLE]} if kind is bool else dict(_SCALAR)
+    return {"description": description, **shape}

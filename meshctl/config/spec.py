@@ -1,0 +1,125 @@
+"""The config as frozen data. A field's annotation holds its help text and how to read it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct, field
+
+from meshctl.config import values
+
+PLAN_VERSION = 1
+
+Seconds = Annotated[float, values.duration]
+Count = Annotated[int, values.count]
+Positive = Annotated[int, values.positive]
+
+
+class Section(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Mesh(Section, frozen=True):
+    replicas: Annotated[Positive, "torchft replica groups"] = 1
+    hosts_per_replica: Annotated[Positive, "hosts in each replica group"] = 1
+    procs_per_host: Annotated[
+        int | None, values.positive_or_auto, "workers on each host; auto: one per GPU, else 1"
+    ] = None
+    spares: Annotated[Count, "checked hosts that stand by"] = 0
+
+
+class Slurm(Section, frozen=True):
+    jobs: Annotated[Literal["single", "per-replica"], "one job, or one for each replica"] = "single"
+    allocation: Annotated[
+        str, values.allocation, "new, current (the surrounding job), or a running job's id"
+    ] = "new"
+    extra: Annotated[tuple[str, ...], "further sbatch options, each as --name=value"] = ()
+    options: dict[str, str | bool] = field(default_factory=dict)  # the other keys, and `extra`
+
+
+class Rdma(Section, frozen=True):
+    mode: Annotated[
+        Literal["auto", "require", "off"], "auto falls back to TCP; MESHCTL_RDMA overrides"
+    ] = "auto"
+    devices: Annotated[str | None, values.device_filter, "ports, in NCCL_IB_HCA's syntax"] = None
+    min_gbps: Annotated[
+        float | None, values.gbps, "slowest link that passes; unset: judged against the others"
+    ] = None
+
+
+class Trainer(Section, frozen=True):
+    command: Annotated[tuple[str, ...], "a string or a list; `python` is the run's interpreter"]
+    env: Annotated[dict[str, str], "variables for the workers"] = field(default_factory=dict)
+    workdir: Annotated[str, "relative to the config's folder"] = "."
+    backend: Annotated[
+        Literal["auto", "nccl", "gloo", "mpi", "ucc"], "given to workers as MESHCTL_BACKEND"
+    ] = "auto"
+    warm_start: Annotated[bool, "fork Python workers from a process that has imported torch"] = True
+
+
+class Recovery(Section, frozen=True):
+    max_restarts: Annotated[Count, "restarts of one replica before the run fails"] = 10
+    host_timeout: Annotated[Seconds, "silence after which a host is lost"] = 10.0
+    hang_timeout: Annotated[
+        float | None, values.duration_or_off, "time without a step before a worker is hung; or off"
+    ] = 600.0
+    start_timeout: Annotated[Seconds, "time for a host to run `setup` and start its agent"] = 300.0
+    replace_timeout: Annotated[Seconds, "wait for new hosts when too few are left"] = 1800.0
+    checkpoint_time: Annotated[Seconds, "time from SIGTERM to the job's time limit"] = 120.0
+    resubmit: Annotated[Count, "new allocations to carry on in after the time limit"] = 0
+
+
+class Lighthouse(Section, frozen=True):
+    min_replicas: Annotated[Positive, "fewest replicas that may train"] = 1
+    heartbeat_timeout: Annotated[Seconds, "silence after which a replica leaves the quorum"] = 1.0
+    join_timeout: Annotated[Seconds, "wait for a live replica that is late for a step"] = 60.0
+
+
+class Config(Section, frozen=True):
+    name: Annotated[str, values.name, "the run's name; default: the file's stem"] = "mesh"
+    allocator: Annotated[Literal["local", "slurm"], "where the hosts come from"] = "local"
+    mesh: Mesh = Mesh()
+    slurm: Slurm = field(default_factory=Slurm)
+    setup: Annotated[tuple[str, ...], "shell commands run on each host before its agent"] = ()
+    rdma: Rdma = Rdma()
+    trainer: Trainer | None = None
+    recovery: Recovery = Recovery()
+    lighthouse: Lighthouse | None = None
+
+
+class Plan(Section, frozen=True, kw_only=True):
+    """Everything that defines a run. Its folder stores this as `run.json`."""
+
+    version: int = PLAN_VERSION
+    config: Config
+    base: str  # the config's folder
+    groups: dict[str, int]  # each named mesh, and its number of hosts
+    check_only: bool = False
+    full_check: bool = False
+
+    @property
+    def hosts(self) -> int:
+        return sum(self.groups.values()) + self.config.mesh.spares
+
+    @property
+    def job_sizes(self) -> list[int]:
+        """The number of hosts in each job of a whole allocation."""
+        if self.config.slurm.jobs == "single":
+            return [self.hosts]
+        return [size for size in (*self.groups.values(), self.config.mesh.spares) if size]
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether the run may ask for hosts to replace those that it loses."""
+        slurm = self.config.slurm
+        pinned = slurm.allocation != "new" or slurm.options.keys() & {"nodelist", "nodefile"}
+        return self.config.allocator == "local" or not pinned
+
+    @property
+    def min_groups(self) -> int:
+        """How many whole groups the run needs to go on."""
+        if self.config.trainer and self.config.lighthouse:
+            return self.config.lighthouse.min_replicas
+        return len(self.groups)
+
+
+def replica_groups(mesh: Mesh) -> dict[str, int]:
+    return {f"replica_{i}": mesh.hosts_per_replica for i in range(mesh.replicas)}

@@ -1,0 +1,285 @@
+"""Everything that can happen in a run. The names and fields are a stored format: only add.
+
+Some events are the policy's decisions, written before the supervisor carries them out.
+"""
+
+import re
+from typing import Literal
+
+from msgspec import Struct, field
+
+VERSION = 1
+
+Outcome = Literal["succeeded", "failed", "stopped"]
+
+
+def _tag(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=_tag):
+    time: float = 0
+
+
+class Created(Event, frozen=True):
+    name: str
+    version: int = VERSION
+
+
+# Jobs
+
+
+class JobSubmitted(Event, frozen=True):
+    job: str
+    size: int
+
+
+class Queued(Event, frozen=True):
+    """Everything that was asked for has been submitted."""
+
+
+class JobStarted(Event, frozen=True):
+    job: str
+    hosts: list[str]
+    switches: dict[str, str] = field(default_factory=dict)
+
+
+class JobDeadline(Event, frozen=True):
+    job: str
+    ends_at: float | None
+
+
+class JobEnded(Event, frozen=True):
+    job: str
+    outcome: str
+
+
+class HostsWanted(Event, frozen=True):
+    """Decision: ask for hosts in place of lost ones."""
+
+
+class HostsRefused(Event, frozen=True):
+    reason: str
+
+
+class JobReleased(Event, frozen=True):
+    """Decision: cancel a job that is of no more use."""
+
+    job: str
+
+
+class TimeUp(Event, frozen=True):
+    """Decision: the time limit is near, so the workers are to save and stop."""
+
+    ends_at: float
+
+
+class Renewing(Event, frozen=True):
+    """Decision: carry on in a whole new allocation."""
+
+
+# Hosts
+
+
+class SupervisorStarted(Event, frozen=True):
+    epoch: int
+    host: str
+    pid: int
+    port: int
+
+
+class HostJoined(Event, frozen=True):
+    host: str
+    address: str
+    port: int
+    interface: str
+    agent_pid: int
+    gpus: list[str] = field(default_factory=list)
+
+
+class HostLost(Event, frozen=True):
+    host: str
+    reason: str
+    since: float = 0  # its last sign of life
+
+
+class HostSuspected(Event, frozen=True):
+    """Decision: workers keep failing here, so check it again and prefer a spare."""
+
+    host: str
+
+
+class HostExcluded(Event, frozen=True):
+    host: str
+    reason: str
+
+
+class CheckStarted(Event, frozen=True):
+    """Decision: check these hosts, against `references` that passed before."""
+
+    hosts: list[str]
+    references: list[str] = field(default_factory=list)
+
+
+class Clearance(Struct, frozen=True):
+    """What passed on one host."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    ports: list[str] = field(default_factory=list)
+    nearest: list[tuple[int | None, str | None]] = field(default_factory=list)  # by GPU: NUMA, NIC
+
+
+class Checked(Event, frozen=True):
+    number: int  # the report is checks/NUMBER.json
+    verdict: str
+    transport: str
+    passed: dict[str, Clearance] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+    requested: bool = False  # by a user, so it changes nothing
+
+
+class Placed(Event, frozen=True):
+    """Decision: these hosts, in rank order, make up a group."""
+
+    group: str
+    hosts: list[str]
+
+
+class Swapped(Event, frozen=True):
+    """Decision: `new` takes the place of `old`, which is None for an empty place."""
+
+    group: str
+    old: str | None
+    new: str
+    reason: str
+
+
+class Ready(Event, frozen=True):
+    """Decision: enough groups are whole."""
+
+
+class PortChanged(Event, frozen=True):
+    host: str
+    device: str
+    message: str
+
+
+# Training
+
+
+class Preparing(Event, frozen=True):
+    """Decision: warm the hosts up, and choose the backend."""
+
+
+class Prepared(Event, frozen=True):
+    backend: str
+    reason: str = ""
+
+
+class LighthouseStarting(Event, frozen=True):
+    """Decision."""
+
+    host: str
+
+
+class LighthouseStarted(Event, frozen=True):
+    host: str
+    pid: int
+    port: int
+
+
+class LighthouseLost(Event, frozen=True):
+    reason: str
+
+
+class ReplicaStarting(Event, frozen=True):
+    """Decision."""
+
+    replica: int
+    incarnation: int
+
+
+class Worker(Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int
+
+
+class ReplicaStarted(Event, frozen=True):
+    replica: int
+    workers: list[Worker]
+
+
+class ReplicaJoined(Event, frozen=True):
+    """The first step since it started."""
+
+    replica: int
+    step: int
+
+
+class Progress(Event, frozen=True):
+    steps: dict[int, int]
+    quorum: int = 0
+
+
+class ReplicaFailed(Event, frozen=True):
+    replica: int
+    kind: Literal["exit", "signal", "hang", "host"]
+    host: str
+    rank: int | None
+    summary: str  # what happened, without saying where
+    detail: str = ""
+    since: float = 0  # when it happened, as against when it was noticed
+
+
+class ReplicaStopping(Event, frozen=True):
+    """Decision: SIGTERM, then SIGKILL after `grace` seconds."""
+
+    replica: int
+    grace: float
+
+
+class ReplicaStopped(Event, frozen=True):
+    replica: int
+
+
+class ReplicaFinished(Event, frozen=True):
+    replica: int
+    torchft: bool = False  # it trained in a quorum, so its work is every replica's
+
+
+class StateLost(Event, frozen=True):
+    """No replica that held the model is left."""
+
+    step: int
+
+
+class Injected(Event, frozen=True):
+    fault: str
+    target: str
+
+
+class Notice(Event, frozen=True):
+    message: str
+
+
+# The end
+
+
+class Ending(Event, frozen=True):
+    """Decision: stop everything, then end like this."""
+
+    state: Outcome
+    exit_code: int
+    cause: str = ""
+    detail: str = ""
+
+
+class Ended(Ending, frozen=True):
+    pass
+
+
+def cause_of(failure: ReplicaFailed) -> str:
+    if failure.rank is None:
+        return f"replica {failure.replica}: {failure.host} {failure.summary}"
+    return f"replica {failure.replica} rank {failure.rank} on {failure.host} {failure.summary}"

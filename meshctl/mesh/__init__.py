@@ -1,0 +1,1 @@
+"""The client side: runs, jobs, and meshes of hosts, processes and actors."""

@@ -1,0 +1,68 @@
+"""One background event loop for all connections, and futures that work from anywhere.
+
+Because the loop is never the caller's, `get` can block in a script or a notebook, and `await`
+works under any asyncio loop.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Coroutine, Generator, Iterable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="meshctl", daemon=True).start()
+        return _loop
+
+
+def _forget_loop() -> None:
+    global _loop, _lock
+    _loop, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_loop)
+
+
+class Future(Generic[T]):
+    """The result of work that has already begun. Call `get`, or `await` it."""
+
+    def __init__(self, work: "concurrent.futures.Future[T]") -> None:
+        self._work = work
+
+    def get(self, timeout: float | None = None) -> T:
+        """Block for the result. After a TimeoutError the work goes on, so ask again."""
+        return self._work.result(timeout)
+
+    def done(self) -> bool:
+        return self._work.done()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.shield(asyncio.wrap_future(self._work)).__await__()
+
+    def __repr__(self) -> str:
+        return f"Future({'done' if self.done() else 'pending'})"
+
+
+def start(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run `work` on the background loop. Coroutines begin in the order they were started."""
+    return Future(asyncio.run_coroutine_threadsafe(work, loop()))
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like gather, but nothing is left running when the first error is raised."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Views, for the terminal and as HTML, of checks, statuses and journals."""

@@ -1,0 +1,72 @@
+"""What the terminal views share. Piped output is plain, and its lines are never wrapped."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from meshctl.allocators import hostlist
+
+_STYLES = {
+    word: style
+    for style, words in {
+        "green": "pass ok succeeded ready running finished",
+        "yellow": "warn untested pending checking stopped starting stopping",
+        "bold red": "fail failed lost excluded",
+        "dim": "info spare",
+    }.items()
+    for word in words.split()
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not out.is_terminal:
+        out.width = 10_000
+    return out
+
+
+def style_of(word: str) -> str:
+    return _STYLES.get(word, "")
+
+
+def mark(word: str) -> Text:
+    return Text(word, style_of(word))
+
+
+def clean(text: str) -> str:
+    return _CONTROL.sub("?", text)
+
+
+def hosts(names: Iterable[str], width: int = 60) -> str:
+    """Folded names, cut short with a count where they would not fit."""
+    names = set(names)
+    folded = hostlist.fold(names)
+    if len(folded) <= width:
+        return folded
+    ending = f"... ({len(names)} hosts)"
+    return folded[: max(1, width - len(ending))].rstrip("0123456789-") + ending
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Only the last column wraps. Without any heading, there is no header."""
+    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for i, heading in enumerate(headings, 1):
+        made.add_column(heading, no_wrap=i < len(headings), overflow="fold")
+    for row in rows:
+        made.add_row(
+            *(c if isinstance(c, Text) else Text("-" if c is None else clean(str(c))) for c in row)
+        )
+    return made
+
+
+def show(out: Console, *parts: object) -> None:
+    """Print without the spaces that pad a table's last column."""
+    with out.capture() as captured:
+        for part in parts:
+            out.print(part)
+    out.file.write(re.sub(r"(?m) +$", "", captured.get()))
+    out.file.flush()

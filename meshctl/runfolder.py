@@ -1,0 +1,99 @@
+"""A run is a folder on the shared file system. This module knows its layout."""
+
+import os
+import secrets
+import time
+from pathlib import Path
+
+import msgspec
+
+from meshctl import files, text
+from meshctl.config.spec import PLAN_VERSION, Plan
+from meshctl.errors import ConfigError
+
+
+def home() -> Path:
+    return Path(os.environ.get("MESHCTL_HOME") or "~/.meshctl").expanduser().resolve()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.key = path / "key.pem"
+        self.journal = path / "events.jsonl"
+        self.lease = path / "lease"  # there while an owner holds the run
+        self.ended = path / "ended"  # tells agents that nobody can reach to go
+        self.epochs = path / "epochs"
+        self.hosts = path / "hosts"
+        self.logs = path / "logs"
+        self.check_progress = path / "checks" / "progress"
+
+    @property
+    def id(self) -> str:
+        """A name that finds this very run, even when there are newer ones."""
+        return f"{self.path.parent.name}/{self.path.name}"
+
+    def agent_file(self, job: str, host: str) -> Path:
+        return self.hosts / f"{job}.{host}.json"
+
+    def agent_log(self, host: str) -> Path:
+        return self.logs / f"agent.{host}.log"
+
+    def worker_log(self, replica: int, rank: int, host: str) -> Path:
+        return self.logs / f"replica{replica}.rank{rank}.{host}.log"
+
+    def report(self, number: int) -> Path:
+        return self.path / "checks" / f"{number}.json"
+
+    def plan(self) -> Plan:
+        try:
+            data = (self.path / "run.json").read_bytes()
+            if msgspec.json.decode(data)["version"] > PLAN_VERSION:
+                raise ConfigError(f"{self.path} was made by a newer meshctl; upgrade to read it")
+            return msgspec.json.decode(data, type=Plan)
+        except (OSError, KeyError, msgspec.DecodeError) as error:
+            raise ConfigError(f"cannot read the run in {self.path}: {error}") from None
+
+    def newest_epoch(self) -> int:
+        return max(map(int, filter(str.isdecimal, files.names(self.epochs))), default=0)
+
+    @classmethod
+    def create(cls, plan: Plan) -> "RunFolder":
+        from meshctl.wire import tls
+
+        now = time.time()
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now)) + f"-{int(now % 1 * 1e3):03}"
+        folder = cls(home() / "runs" / plan.config.name / f"{stamp}{secrets.token_hex(1)}")
+        try:
+            home().mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.path.mkdir(mode=0o700, parents=True)
+            for name in ("checks", "epochs", "hosts", "jobs", "logs"):
+                (folder.path / name).mkdir()
+            files.replace(folder.key, tls.new_key())
+            files.replace(folder.path / "run.json", msgspec.json.format(msgspec.json.encode(plan)))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot make a run folder under {home()}: {error.strerror}; "
+                "set MESHCTL_HOME to a writable folder that all hosts share"
+            ) from None
+        return folder
+
+
+def all_runs() -> list[RunFolder]:
+    """Oldest first."""
+    found = (home() / "runs").glob("*/*/run.json")
+    return [RunFolder(path.parent) for path in sorted(found, key=lambda path: path.parent.name)]
+
+
+def find(name: str | None) -> RunFolder:
+    """The newest run called `name`, or of any name. `name` may also be a run's id or folder."""
+    if name and os.sep in name and (Path(name) / "run.json").is_file():
+        return RunFolder(Path(name).resolve())
+    runs = all_runs()
+    if matching := [run for run in runs if name in (None, run.path.parent.name, run.id)]:
+        return matching[-1]
+    if name is None or not runs:
+        raise ConfigError(f"there are no runs under {home()}; start one with `meshctl up`")
+    raise ConfigError(
+        f"no run is called {name!r}; {text.suggest(name, {run.path.parent.name for run in runs})}"
+    )

@@ -1,0 +1,84 @@
+"""Linux process controls that the standard library lacks."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def adopt_orphans() -> None:
+    """Make this process, and not init, the parent of its descendants' orphans."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(sig: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, sig)
+
+
+def raise_limits() -> None:
+    """Lift the soft limits on locked memory and open files, which SLURM copies from the login."""
+    for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
+        _, hard = resource.getrlimit(limit)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(limit, (hard, hard))
+
+
+def python_module(module: str, *args: str) -> list[str]:
+    """The command that runs one of our modules, safe from files in the working folder."""
+    return [sys.executable, "-P", "-m", module, *args]
+
+
+def process_state(pid: int) -> str | None:
+    """The kernel's letter for a process (`T` stopped, `Z` dead), or None if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except (OSError, IndexError):
+        return None
+
+
+def signal_group(pid: int, sig: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, sig)
+
+
+def describe_exit(code: int) -> str:
+    """Words for an exit code as `subprocess` reports it."""
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+class AwakeClock:
+    """Monotonic seconds that leave out the times when this process was frozen.
+
+    After SLURM resumes a suspended job, its peers' silence must not count against them. Read the
+    clock at least once a second.
+    """
+
+    _LONGEST_NAP = 2.0
+
+    def __init__(self) -> None:
+        self._read_at = time.monotonic()
+        self._seconds = 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, self._LONGEST_NAP)
+        self._read_at = now
+        return self._seconds

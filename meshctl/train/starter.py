@@ -1,0 +1,178 @@
+"""A small byte-level language model, trained by replica groups that can die and rejoin.
+
+Run it with `meshctl up mesh.yaml`, and make it yours. Each step, the groups that are alive form a
+quorum and average their gradients. One that has been away first fetches its state from a peer.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torchft
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+CONTEXT, WIDTH, LAYERS, BATCH = 64, 64, 2, 16
+TIMEOUT = timedelta(seconds=20)  # survivors wait this long for a host that died in a collective
+
+
+class LanguageModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(torch.zeros(CONTEXT, WIDTH))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
+            for _ in range(LAYERS)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        hidden = self.tokens(tokens) + self.positions
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device=tokens.device)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        return self.head(hidden)
+
+
+class Trainer:
+    def __init__(self, text: bytes, checkpoints: Path) -> None:
+        self.replica, self.rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
+        self.checkpoints = checkpoints
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+            torch.cuda.set_device(index)
+            self.device = torch.device("cuda", index)
+        torch.manual_seed(0)
+        self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        self.model = LanguageModel().to(self.device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-3)
+        resumed = self.load_checkpoint()
+
+        nccl = os.environ.get("MESHCTL_BACKEND") == "nccl"
+        dist.init_process_group("nccl" if nccl else "gloo", timeout=15 * TIMEOUT)
+        self.manager = torchft.Manager(
+            pg=(torchft.ProcessGroupNCCL if nccl else torchft.ProcessGroupGloo)(timeout=TIMEOUT),
+            state_dict=self.state,
+            load_state_dict=self.restore,
+            min_replica_size=1,
+            use_async_quorum=False,
+            replica_id=f"replica_{self.replica}",
+            timeout=TIMEOUT,
+        )
+        self.manager.load_state_dict({"step": resumed, "batches_committed": 0})
+
+    def state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        model, optimizer = state["model"], state["optimizer"]
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer
+        )
+
+    def step(self) -> float | None:
+        """One step's loss, or None if a failure somewhere voided the step."""
+        self.optimizer.zero_grad()
+        self.manager.start_quorum()  # this is also where a replica that is behind heals
+        seed = hash((self.manager.current_step(), self.replica, self.rank))
+        dice = torch.Generator().manual_seed(seed)
+        starts = torch.randint(len(self.text) - CONTEXT, (BATCH, 1), generator=dice)
+        batch = self.text[starts + torch.arange(CONTEXT + 1)].to(self.device, torch.long)
+        loss = nn.functional.cross_entropy(self.model(batch[:, :-1]).mT, batch[:, 1:])
+        loss.backward()
+
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        flat = nn.utils.parameters_to_vector(gradients)
+        # Not torchft's DDP wrapper: on gloo, it makes the survivors of a failure crash too.
+        self.manager.allreduce(flat).wait()  # across the replica groups
+        dist.all_reduce(flat)  # and within this one
+        nn.utils.vector_to_parameters(flat / dist.get_world_size(), gradients)
+        if not self.manager.should_commit():
+            return None
+        self.optimizer.step()
+        return loss.item()
+
+    def saved(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-*"))
+
+    def load_checkpoint(self) -> int:
+        state = self.state()
+        if not (saved := self.saved()):
+            return 0
+        dcp.load(state, checkpoint_id=saved[-1], no_dist=True)  # type: ignore[attr-defined]
+        self.restore(state)
+        print(f"resumed from {saved[-1]}")
+        return int(saved[-1].name.removeprefix("step-"))
+
+    def save_checkpoint(self) -> None:
+        """Every worker holds the whole model, so one can save it. The first to finish wins."""
+        final = self.checkpoints / f"step-{self.manager.current_step():09}"
+        if self.rank != 0 or final.exists():
+            return
+        try:
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.checkpoints) as scratch:
+                draft = Path(scratch, "draft")
+                dcp.save(self.state(), checkpoint_id=draft, no_dist=True)  # type: ignore[attr-defined]
+                draft.rename(final)
+        except (OSError, dcp.api.CheckpointException) as error:
+            if not final.exists():
+                print(f"could not save {final}, training goes on: {error}")
+            return
+        for old in self.saved()[:-3]:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--text", type=Path, help="a file to learn; default: Python's own manual")
+    parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
+    args = parser.parse_args()
+    if "TORCHFT_LIGHTHOUSE" not in os.environ:
+        parser.error("start this with `meshctl up`, from a config that has a `lighthouse:` section")
+    text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
+    if len(text) <= CONTEXT:
+        parser.error(f"--text needs more than {CONTEXT} bytes")
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+    signals: list[int] = []  # SIGTERM comes before the time limit, and with `meshctl down`
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    trainer = Trainer(text, args.checkpoints)
+    manager = trainer.manager
+    try:
+        while manager.current_step() < args.steps and not signals:
+            loss, step = trainer.step(), manager.current_step()
+            if loss is not None and trainer.rank == 0 and (step == 1 or step % 50 == 0):
+                print(f"step {step:4}  loss {loss:.3f}  replicas {manager.num_participants()}")
+            if (
+                loss is not None
+                and step % args.save_every == 0
+                and manager.participating_rank() == 0
+            ):
+                trainer.save_checkpoint()
+    finally:
+        if signals or manager.current_step() >= args.steps:
+            trainer.save_checkpoint()
+    manager.shutdown(wait=False)
+    dist.destroy_process_group()
+    sys.exit(128 + signals[0] if signals else 0)
+
+
+if __name__ == "__main__":
+    main()

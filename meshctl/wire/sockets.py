@@ -1,0 +1,106 @@
+"""Listening and dialling. Nothing is decoded until the peer has shown the run's key."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+from pathlib import Path
+
+import msgspec
+
+from meshctl.errors import SupervisionError
+from meshctl.wire import tls
+from meshctl.wire.connection import Connection, Handlers
+
+_HANDSHAKE_SECONDS = 60
+
+
+class RefusedError(SupervisionError):
+    """The host is up, but nothing listens at the address."""
+
+
+class Address(msgspec.Struct, frozen=True):
+    ip: str
+    port: int
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.ip else socket.AF_INET
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+
+def listening_socket(*, loopback: bool) -> socket.socket:
+    """A socket on a free port: on loopback alone, or on every address of both families."""
+    if loopback:
+        return socket.create_server(("127.0.0.1", 0), backlog=4096)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+        )
+    return socket.create_server(("0.0.0.0", 0), backlog=4096)
+
+
+async def serve(listener: socket.socket, key: Path, handlers: Handlers) -> asyncio.Server:
+    return await asyncio.get_running_loop().create_server(
+        lambda: Connection("a client", handlers),
+        sock=listener,
+        backlog=4096,
+        ssl=tls.context(key, server=True),
+        ssl_handshake_timeout=_HANDSHAKE_SECONDS,
+    )
+
+
+async def connect(
+    address: Address, key: Path, peer: str, timeout: float, *, keepalive: float | None = None
+) -> Connection:
+    """Dial `peer`, or raise SupervisionError.
+
+    With `keepalive`, the kernel breaks the connection once the peer's host has been silent for
+    that many seconds. A peer that is only busy, even with the GIL held, does not trip it.
+    """
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        try:
+            sock = stack.enter_context(socket.socket(address.family))
+            sock.setblocking(False)
+            if keepalive:
+                watch_host(sock, keepalive)
+            async with asyncio.timeout(timeout):
+                await loop.sock_connect(sock, (address.ip, address.port))
+                stack.pop_all()
+                _, connection = await loop.create_connection(
+                    lambda: Connection(peer),
+                    sock=sock,
+                    ssl=tls.context(key, server=False),
+                    server_hostname="",
+                    ssl_handshake_timeout=timeout + 1,
+                )
+                return connection
+        except TimeoutError:
+            why = "the connection timed out"
+        except ConnectionRefusedError:
+            raise RefusedError(f"{peer} is gone from {address}") from None
+        except ssl.SSLError:
+            why = "it does not hold this run's key"
+        except OSError as error:
+            why = os.strerror(error.errno).lower() if error.errno else "the connection broke"
+    raise SupervisionError(f"cannot reach {peer} at {address}: {why}")
+
+
+def watch_host(sock: socket.socket, timeout: float) -> None:
+    """Have the kernel fail `sock` within `timeout` of its peer's host falling silent."""
+    tick = max(1, int(timeout / 10))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, tick)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, tick)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 700))
+
+
+async def over(sock: socket.socket, peer: str, handlers: Handlers | None = None) -> Connection:
+    """A connection over one end of a socket pair, which needs no key."""
+    loop = asyncio.get_running_loop()
+    _, connection = await loop.create_connection(lambda: Connection(peer, handlers), sock=sock)
+    return connection

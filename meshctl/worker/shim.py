@@ -1,0 +1,76 @@
+"""Runs a script as `python` would, while serving its store and reporting to the agent.
+
+Usage: python -m meshctl.worker.shim (SCRIPT | -m MODULE | -c CODE) [ARG...]
+"""
+
+import builtins
+import faulthandler
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import socket
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from meshctl.worker import faults, hooks, reports
+
+
+def run(args: list[str]) -> None:
+    faulthandler.enable()
+    faulthandler.register(reports.STACKS_SIGNAL)
+    faults.accept()
+    if fd := os.environ.pop("MESHCTL_LISTENER", None):
+        listener = socket.socket(fileno=int(fd))
+        listener.set_inheritable(False)
+        hooks.when_imported("torch", lambda: hooks.serve_store(listener))
+    hooks.when_imported("torch", lambda: reports.send("torch"))
+    hooks.when_imported("torchft", hooks.attend_torchft)
+    pid = os.getpid()
+    try:
+        _as_main(args)
+    except Exception as error:
+        error.with_traceback(_without_our_frames(error.__traceback__))
+        sys.excepthook(type(error), error, error.__traceback__)
+        if os.getpid() == pid:  # and not a child that the script forked
+            reports.error("".join(traceback.format_exception(error)))
+        sys.exit(1)
+
+
+def _as_main(args: list[str]) -> None:
+    # runpy.run_path would put our own __main__ back before atexit handlers and threads end.
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    sys.orig_argv = [sys.executable, *args]
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if args[0] == "-m":
+        sys.argv = ["-m", *args[2:]]
+        sys.path.insert(0, str(Path.cwd()))
+        run_module(args[1])
+    elif args[0] == "-c":
+        sys.argv = ["-c", *args[2:]]
+        sys.path.insert(0, "")
+        exec(compile(args[1], "<string>", "exec"), vars(main))
+    elif pkgutil.get_importer(args[0]):  # a folder or a zip file
+        sys.argv = args
+        sys.path.insert(0, str(Path(args[0]).absolute()))
+        run_module("__main__", alter_argv=False)
+    else:
+        sys.argv = args
+        script = Path(args[0]).absolute()
+        sys.path.insert(0, str(script.resolve().parent))
+        main.__file__ = str(script)
+        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
+        exec(compile(script.read_bytes(), script, "exec"), vars(main))
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    return trace
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:])

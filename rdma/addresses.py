@@ -1,0 +1,54 @@
+"""This host's IP addresses, ranked by how likely other hosts are to reach them."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Collection, Iterable
+
+import psutil
+from msgspec import Struct
+
+_VIRTUAL = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali|kube|lxc|lxd|podman|tun|tap|usb")
+
+
+class Interface(Struct, frozen=True):
+    name: str
+    ip: str
+    network: str
+
+
+LOOPBACK = Interface("lo", "127.0.0.1", "127.0.0.0/8")
+
+
+def interfaces() -> list[Interface]:
+    """Every address on an interface that is up."""
+    running = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = []
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if name in running and entry.family in (socket.AF_INET, socket.AF_INET6):
+                ip = ipaddress.ip_address(entry.address.partition("%")[0])
+                length = int(ipaddress.ip_address(entry.netmask or "0.0.0.0")).bit_count()
+                network = ipaddress.ip_network((ip, length), strict=False)
+                found.append(Interface(name, str(ip), str(network)))
+    return found
+
+
+def own_name_resolves_to() -> set[str]:
+    try:
+        return {str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), None)}
+    except OSError:
+        return set()
+
+
+def ranked(found: Iterable[Interface], named: Collection[str] = ()) -> list[Interface]:
+    """The addresses worth offering to peers. `named` are those that the host's name has."""
+
+    def rank(interface: Interface) -> tuple[bool, ...]:
+        return bool(_VIRTUAL.match(interface.name)), interface.ip not in named, ":" in interface.ip
+
+    def reachable(interface: Interface) -> bool:
+        ip = ipaddress.ip_address(interface.ip)
+        return not (ip.is_loopback or ip.is_link_local)
+
+    return sorted(filter(reachable, found), key=rank) or [LOOPBACK]

@@ -1,0 +1,79 @@
+"""Findings: what is wrong, on which hosts, and what to do about it."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meshctl import text
+
+Severity = Literal["info", "warn", "fail"]
+_ORDER = ("fail", "warn", "info")
+
+FIXES = {
+    "no-device": "check that the adapter shows in lspci and its driver is loaded",
+    "no-device-node": "load ib_uverbs, and let the job read and write /dev/infiniband; "
+    "or set rdma.mode: off",
+    "no-verbs": "install rdma-core's libibverbs and the provider library for this adapter",
+    "port-down": "check the cable and the switch port",
+    "no-subnet-manager": "start a subnet manager (opensm), or have it sweep this port",
+    "bad-gid": "give the port's interface a routable address, and leave NCCL_IB_GID_INDEX unset",
+    "memlock": "set LimitMEMLOCK=infinity in slurmd's unit; in Docker, --ulimit memlock=-1",
+    "mtu-mismatch": "give every interface on the rail the same MTU",
+    "mtu-black-hole": "raise the MTU of the switch ports on the path, or lower the hosts' MTU",
+    "unreachable": "check the cable, the switch port, and the rail's VLAN, P_Key and routes",
+    "slow-link": "reseat or replace the cable, and check the port's negotiated rate",
+    "corrupt-data": "take the host out of service, and have its adapter and memory tested",
+    "link-errors": "clean or replace the cable or optics; on RoCE also check PFC and ECN",
+    "host-timeout": "check that the host is up and not overloaded, and read its kernel log",
+    "verbs-error": "read the host's kernel log; reload the driver or reboot",
+    "untested": "prove this fabric with its own tools, such as perftest or nccl-tests",
+    "pcie-degraded": "reseat the adapter, and check the slot's settings in the BIOS",
+    "firmware-mismatch": "bring the adapters to one firmware version",
+    "netdev-down": "bring the interface up if anything needs IP over this port",
+    "extra-port": "name the ports that training should use in rdma.devices",
+    "nccl-setting": "unset it, and meshctl gives each host the value that passed there",
+    "gpu-missing": "compare nvidia-smi -L with the other hosts, and look for Xid errors in dmesg",
+    "gpu-ecc": "reset the GPU, and replace it if the errors come back",
+    "no-gpudirect": "load nvidia-peermem, or use NVIDIA's open kernel driver for dma-buf",
+}
+"""Every finding code, with its usual fix."""
+
+
+class Finding(Struct, frozen=True):
+    code: str
+    severity: Severity
+    hosts: tuple[str, ...]
+    device: str | None
+    message: str
+    fix: str
+    between: bool = False  # the fault lies between the hosts, so giving up one of them avoids it
+
+
+def finding(
+    code: str,
+    severity: Severity,
+    message: str,
+    *,
+    hosts: Iterable[str] = (),
+    device: str | None = None,
+    fix: str | None = None,
+    between: bool = False,
+) -> Finding:
+    return Finding(code, severity, tuple(hosts), device, message, fix or FIXES[code], between)
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Worst first, with findings that differ only in their hosts made one."""
+    hosts: dict[Finding, set[str]] = {}
+    for found in findings:
+        key = found if found.between else replace(found, hosts=())
+        hosts.setdefault(key, set()).update(found.hosts)
+    whole = [replace(f, hosts=tuple(sorted(h, key=text.natural))) for f, h in hosts.items()]
+    return sorted(whole, key=lambda found: _ORDER.index(found.severity))
+
+
+def verdict(findings: Iterable[Finding]) -> Literal["pass", "warn", "fail"]:
+    severities = {found.severity for found in findings}
+    return "fail" if "fail" in severities else "warn" if "warn" in severities else "pass"

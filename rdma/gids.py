@@ -1,0 +1,68 @@
+"""A port's GID table, and which entry to use."""
+
+import ipaddress
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from meshctl import files
+
+_EMPTY = (0, 0xFE80 << 112)
+_LONG_HOLE = 64
+
+IP = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Gid(Struct, frozen=True):
+    index: int
+    value: str
+    version: int | None = None  # of RoCE
+    netdev: str | None = None
+
+    @property
+    def ip(self) -> IP:
+        address = ipaddress.IPv6Address(self.value)
+        return address.ipv4_mapped or address
+
+    @property
+    def routable(self) -> bool:
+        return not self.ip.is_link_local
+
+
+def read_table(port: Path) -> tuple[Gid, ...] | None:
+    """The filled slots, or None if the port shows no table."""
+    slots = sorted(int(name) for name in files.names(port / "gids") if name.isdecimal())
+    table: list[Gid] = []
+    for slot in slots:
+        # Tables have holes, but also up to 1,024 slots that each cost a call into the driver.
+        if table and slot - table[-1].index > _LONG_HOLE and any(g.routable for g in table):
+            break
+        try:
+            address = ipaddress.IPv6Address(files.read_text(port / "gids" / str(slot)))
+        except ValueError:
+            continue
+        if int(address) not in _EMPTY:
+            kind = files.read_text(port / "gid_attrs" / "types" / str(slot)) or ""
+            version = 2 if "v2" in kind else 1 if "v1" in kind else None
+            netdev = files.read_text(port / "gid_attrs" / "ndevs" / str(slot))
+            table.append(Gid(slot, address.exploded, version, netdev))
+    return tuple(table) if slots else None
+
+
+def best(table: Sequence[Gid], family: int = 4, within: str | None = None) -> Gid | None:
+    """The entry for RoCE: routable, then v2, then of `family`, then with an interface, then first.
+
+    `within` is a CIDR range that it must lie in. As in NCCL, one without a length is ignored.
+    """
+    if within and "/" in within:
+        try:
+            network = ipaddress.ip_network(within, strict=False)
+            table = [gid for gid in table if gid.ip in network]
+        except ValueError:
+            pass
+    return min(
+        table,
+        key=lambda g: (not g.routable, g.version == 1, g.ip.version != family, not g.netdev),
+        default=None,
+    )

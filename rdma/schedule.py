@@ -1,0 +1,40 @@
+"""Rounds of disjoint pairs, in which every host can be probed at the same time."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+Pair = tuple[str, str]
+
+
+def across_switches(hosts: Sequence[str], switches: Mapping[str, str]) -> list[str]:
+    """The hosts in an order where neighbours hang on different switches, as far as can be."""
+    sizes = Counter(switches.get(host) for host in hosts)
+    seen: Counter[str | None] = Counter()
+    place = {}
+    for host in hosts:
+        switch = switches.get(host)
+        place[host] = ((seen[switch] + 0.5) / sizes[switch], switch or "")
+        seen[switch] += 1
+    return sorted(hosts, key=place.__getitem__)
+
+
+def chain(hosts: Sequence[str]) -> list[list[Pair]]:
+    """Two rounds at most, whose pairs join all the hosts. A lone host is paired with itself."""
+    if len(hosts) == 1:
+        return [[(hosts[0], hosts[0])]]
+    ring = [*hosts, hosts[0]] if len(hosts) > 2 and len(hosts) % 2 == 0 else hosts
+    rounds = [list(zip(ring[start::2], ring[start + 1 :: 2], strict=False)) for start in (0, 1)]
+    return [pairs for pairs in rounds if pairs]
+
+
+def all_pairs(hosts: Sequence[str]) -> list[list[Pair]]:
+    """Every pair once, in as few rounds as there can be: a round-robin tournament."""
+    if len(hosts) <= 1:
+        return chain(hosts)
+    seats: list[str | None] = [*hosts, None] if len(hosts) % 2 else [*hosts]
+    rounds = []
+    for _ in seats[1:]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        rounds.append([(a, b) for a, b in facing if a and b])
+        seats.insert(1, seats.pop())
+    return rounds

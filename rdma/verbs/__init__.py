@@ -1,0 +1,27 @@
+"""The few verbs that meshctl needs, behind one interface with two bindings."""
+
+from meshctl.rdma.verbs.interface import (
+    Access,
+    Binding,
+    Completion,
+    Device,
+    Opcode,
+    QueuePair,
+    Region,
+    VerbsError,
+    binding,
+    takes_dmabuf,
+)
+
+__all__ = [
+    "Access",
+    "Binding",
+    "Completion",
+    "Device",
+    "Opcode",
+    "QueuePair",
+    "Region",
+    "VerbsError",
+    "binding",
+    "takes_dmabuf",
+]

@@ -1,0 +1,134 @@
+"""One end of a connection: a queue pair taken through INIT, RTR and RTS."""
+
+import secrets
+import time
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from meshctl.rdma import nccl
+from meshctl.rdma.inventory import Port
+from meshctl.rdma.verbs import interface
+from meshctl.rdma.verbs.interface import Access, Completion, Device, Route
+
+_INIT, _RTR, _RTS = 1, 2, 3
+_QKEY = 0x6D657368
+_ADDRESS_VECTOR = 1 << 7
+_MASKS = {
+    "qp_state": 1 << 0,
+    "qp_access_flags": 1 << 3,
+    "pkey_index": 1 << 4,
+    "port_num": 1 << 5,
+    "qkey": 1 << 6,
+    "path_mtu": 1 << 8,
+    "timeout": 1 << 9,
+    "retry_cnt": 1 << 10,
+    "rnr_retry": 1 << 11,
+    "rq_psn": 1 << 12,
+    "max_rd_atomic": 1 << 13,
+    "min_rnr_timer": 1 << 15,
+    "sq_psn": 1 << 16,
+    "max_dest_rd_atomic": 1 << 17,
+    "dest_qp_num": 1 << 20,
+}
+_SPIN_SECONDS = 200e-6
+
+
+class Local(Struct, frozen=True):
+    """A port, and how to send from it. The defaults are NCCL's."""
+
+    device: str
+    port: int
+    gid_index: int
+    gid: str | None
+    ethernet: bool
+    pkey_index: int = 0
+    service_level: int = 0
+    traffic_class: int = 0
+
+    @classmethod
+    def of(cls, port: Port, settings: Mapping[str, str]) -> "Local":
+        names = ("NCCL_IB_PKEY", "NCCL_IB_SL", "NCCL_IB_TC")
+        return cls(
+            port.device,
+            port.port,
+            port.gid_index or 0,
+            port.gid.value if port.gid else None,
+            port.fabric != "infiniband",
+            *(nccl.number(settings, name) or 0 for name in names),
+        )
+
+
+class Endpoint(Struct, frozen=True):
+    """What the other end needs to know."""
+
+    number: int
+    psn: int
+    lid: int
+    gid: str | None
+    mtu: int
+    max_reads: int
+
+
+class Channel:
+    def __init__(
+        self, device: Device, local: Local, depth: int, *, datagrams: bool = False
+    ) -> None:
+        self._local, self._datagrams = local, datagrams
+        self.info = info = device.port(local.port)
+        self.qp = device.queue_pair(interface.QP_UD if datagrams else interface.QP_RC, depth)
+        reads = max(1, min(16, info.max_reads))
+        psn = secrets.randbits(23)
+        self.endpoint = Endpoint(self.qp.number, psn, info.lid, local.gid, info.mtu, reads)
+        self.mtu = info.mtu
+
+    def connect(self, peer: Endpoint, *, timeout: int, retries: int) -> None:
+        """Each try lasts 4.096 us * 2**timeout. Keep `retries` under 7, which can mean for ever."""
+        own, local = self.endpoint, self._local
+        self.mtu = min(own.mtu, peer.mtu)
+        reads = min(own.max_reads, peer.max_reads)
+        other_subnet = (own.gid or "")[:19] != (peer.gid or "")[:19]
+        gid = peer.gid if local.ethernet or self.info.needs_grh or other_subnet else None
+        route = Route(
+            local.port, peer.lid, local.service_level, gid, local.gid_index, local.traffic_class
+        )
+        entry = {"qkey": _QKEY} if self._datagrams else {"qp_access_flags": int(Access.ALL)}
+        self._move(_INIT, None, pkey_index=local.pkey_index, port_num=local.port, **entry)
+        if self._datagrams:
+            self._move(_RTR)
+            self._move(_RTS, sq_psn=own.psn)
+            self.qp.aim(route, peer.number, _QKEY)
+            return
+        self._move(
+            _RTR,
+            route=route,
+            path_mtu=self.mtu.bit_length() - 8,
+            dest_qp_num=peer.number,
+            rq_psn=peer.psn,
+            max_dest_rd_atomic=reads,
+            min_rnr_timer=12,
+        )
+        self._move(
+            _RTS,
+            sq_psn=own.psn,
+            timeout=timeout,
+            retry_cnt=retries,
+            rnr_retry=3,
+            max_rd_atomic=reads,
+        )
+
+    def wait(self, seconds: float) -> list[Completion]:
+        """The next completions, or none after `seconds`. It spins only while they come fast."""
+        start = time.perf_counter()
+        while not (found := self.qp.poll()):
+            waited = time.perf_counter() - start
+            if waited > seconds:
+                break
+            if waited > _SPIN_SECONDS:
+                time.sleep(min(waited / 8, 0.002))
+        return found
+
+    def _move(self, state: int, route: Route | None = None, **fields: int) -> None:
+        fields["qp_state"] = state
+        mask = sum(_MASKS[name] for name in fields) + (_ADDRESS_VECTOR if route else 0)
+        self.qp.modify(mask, fields, route)

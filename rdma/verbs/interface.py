@@ -1,0 +1,141 @@
+"""What a binding provides. The numbers are libibverbs' own, which its ABI keeps fixed."""
+
+import errno
+import functools
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from meshctl.errors import ConfigError, FabricError
+
+QP_RC, QP_UD = 2, 4
+SIGNALED = 2
+GRH_REQUIRED = 1
+
+
+class Opcode(IntEnum):
+    WRITE = 0
+    SEND = 2
+    READ = 4
+
+
+class Access(IntEnum):
+    NONE = 0
+    LOCAL_WRITE = 1
+    REMOTE_READ = 4
+    ALL = 7
+
+
+class VerbsError(FabricError):
+    def __init__(self, action: str, number: int) -> None:
+        super().__init__(f"cannot {action}: {os.strerror(number).lower()} (errno {number})")
+        self.action, self.errno = action, number
+
+
+class PortInfo(NamedTuple):
+    lid: int
+    mtu: int
+    max_message: int
+    max_reads: int  # in flight on one queue pair
+    needs_grh: bool
+
+
+class Route(NamedTuple):
+    port: int
+    lid: int
+    service_level: int
+    gid: str | None  # the peer's; None sends no global header
+    gid_index: int  # our own
+    traffic_class: int
+
+
+class Region(NamedTuple):
+    lkey: int
+    rkey: int
+    close: Callable[[], None]
+
+
+class Completion(NamedTuple):
+    wr_id: int
+    status: int
+    vendor_error: int
+
+
+class QueuePair(Protocol):
+    """A queue pair with a completion queue of its own. Every request is signalled."""
+
+    number: int
+
+    def modify(self, mask: int, fields: Mapping[str, int], route: Route | None = None) -> None:
+        """`fields` are members of `struct ibv_qp_attr`."""
+
+    def aim(self, route: Route, number: int, qkey: int) -> None:
+        """Choose where a datagram queue pair's SENDs go."""
+
+    def post(
+        self,
+        opcode: Opcode,
+        wr_id: int,
+        address: int,
+        length: int,
+        lkey: int,
+        remote: int = 0,
+        rkey: int = 0,
+    ) -> None: ...
+
+    def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None: ...
+
+    def poll(self) -> list[Completion]: ...
+
+    def close(self) -> None:
+        """Destroy it. From then on the adapter touches no memory on its behalf."""
+
+
+class Device(Protocol):
+    """An open device with one protection domain. Calls raise VerbsError."""
+
+    def port(self, number: int) -> PortInfo: ...
+
+    def register(self, address: int, length: int, access: Access) -> Region: ...
+
+    def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:
+        """Register an exported buffer, so that requests reach it at `address`."""
+
+    def queue_pair(self, kind: int, depth: int) -> QueuePair: ...
+
+    def close(self) -> None: ...
+
+
+class Binding(Protocol):
+    NAME: str
+
+    def devices(self) -> list[str]: ...
+
+    def open(self, name: str) -> Device: ...
+
+
+@functools.cache
+def binding() -> Binding | None:
+    """pyverbs if it sees a device, else libibverbs through ctypes. MESHCTL_VERBS names one."""
+    names = ("pyverbs", "ctypes")
+    if (wanted := os.environ.get("MESHCTL_VERBS")) and wanted not in names:
+        raise ConfigError(f"MESHCTL_VERBS is {wanted!r}; use pyverbs or ctypes")
+    for name in [wanted] if wanted else names:
+        try:
+            module: Binding = importlib.import_module(f"{__package__}.with_{name}")
+            if module.devices():
+                return module
+        except (ImportError, OSError, VerbsError):
+            continue
+    return None
+
+
+def takes_dmabuf(device: Device) -> bool:
+    """NCCL's test: a driver that supports dma-buf gets as far as rejecting a bad descriptor."""
+    try:
+        device.register_dmabuf(-1, 0, 0, Access.NONE).close()
+    except VerbsError as error:
+        return error.errno not in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT)
+    return True

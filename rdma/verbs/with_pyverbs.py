@@ -1,0 +1,175 @@
+"""Verbs through pyverbs, rdma-core's own binding. No other module imports it."""
+
+import errno
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from meshctl.rdma.verbs import interface
+from meshctl.rdma.verbs.interface import (
+    Access,
+    Completion,
+    Opcode,
+    PortInfo,
+    Region,
+    Route,
+    VerbsError,
+)
+
+NAME = "pyverbs"
+
+
+def _adopt_system_package() -> None:
+    """Let a venv use the distribution's pyverbs, but none of its other packages."""
+    version = sysconfig.get_python_version()
+    folders = [f"/usr/{lib}/python{version}/site-packages" for lib in ("lib64", "lib")]
+    for folder in ("/usr/lib/python3/dist-packages", *folders):
+        package = Path(folder, "pyverbs")
+        if (package / f"device{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+            spec = importlib.util.spec_from_file_location("pyverbs", package / "__init__.py")
+            assert spec and spec.loader
+            sys.modules["pyverbs"] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return
+
+
+if importlib.util.find_spec("pyverbs") is None:
+    _adopt_system_package()
+
+from pyverbs import addr, cq, device, mr, pd, qp, wr  # noqa: E402
+from pyverbs.pyverbs_error import PyverbsError  # noqa: E402
+
+
+def _error(action: str, error: Any) -> VerbsError:
+    number = abs(getattr(error, "error_code", -1))
+    return VerbsError(action, errno.ENODEV if error.error_code == -1 else number)
+
+
+@contextmanager
+def _trying(action: str) -> Iterator[None]:
+    try:
+        yield
+    except PyverbsError as error:
+        raise _error(action, error) from None
+
+
+def _address(route: Route) -> Any:
+    path = {"dlid": route.lid, "sl": route.service_level, "port_num": route.port}
+    if route.gid is None:
+        return addr.AHAttr(**path)
+    header = addr.GlobalRoute(
+        dgid=addr.GID(route.gid),
+        sgid_index=route.gid_index,
+        hop_limit=255,
+        traffic_class=route.traffic_class,
+    )
+    return addr.AHAttr(is_global=1, gr=header, **path)
+
+
+class _QueuePair:
+    def __init__(self, context: Any, domain: Any, kind: int, depth: int) -> None:
+        self._domain = domain
+        self._target: tuple[Any, int, int] | None = None
+        with _trying("create a completion queue"):
+            self._cq = cq.CQ(context, 2 * depth)
+        try:
+            limits = qp.QPCap(max_send_wr=depth, max_recv_wr=depth)
+            wanted = qp.QPInitAttr(qp_type=kind, scq=self._cq, rcq=self._cq, cap=limits)
+            self._qp = qp.QP(domain, wanted)
+        except PyverbsError as error:
+            self._cq.close()
+            raise _error("create a queue pair", error) from None
+        self.number: int = self._qp.qp_num
+
+    def modify(self, mask: int, fields: Mapping[str, int], route: Route | None = None) -> None:
+        attributes = qp.QPAttr()
+        for name, value in fields.items():
+            setattr(attributes, name, value)
+        if route:
+            attributes.ah_attr = _address(route)
+        with _trying("connect a queue pair"):
+            self._qp.modify(attributes, mask)
+
+    def aim(self, route: Route, number: int, qkey: int) -> None:
+        with _trying("connect a queue pair"):
+            self._target = (addr.AH(self._domain, attr=_address(route)), number, qkey)
+
+    def post(
+        self,
+        opcode: Opcode,
+        wr_id: int,
+        address: int,
+        length: int,
+        lkey: int,
+        remote: int = 0,
+        rkey: int = 0,
+    ) -> None:
+        request = wr.SendWR(wr_id, opcode=opcode, num_sge=1, sg=[wr.SGE(address, length, lkey)])
+        if self._target:
+            request.set_wr_ud(*self._target)
+        else:
+            request.set_wr_rdma(rkey, remote)
+        try:
+            self._qp.post_send(request)
+        except PyverbsError as error:
+            raise _error("post a request", error) from None
+
+    def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None:
+        with _trying("post a receive"):
+            self._qp.post_recv(wr.RecvWR(wr_id, num_sge=1, sg=[wr.SGE(address, length, lkey)]))
+
+    def poll(self) -> list[Completion]:
+        _, found = self._cq.poll(16)
+        return [Completion(wc.wr_id, int(wc.status), wc.vendor_err) for wc in found]
+
+    def close(self) -> None:
+        self._qp.close()
+        if self._target:
+            self._target[0].close()
+        self._cq.close()
+
+
+class _Device:
+    def __init__(self, context: Any, domain: Any) -> None:
+        self._context, self._domain = context, domain
+
+    def port(self, number: int) -> PortInfo:
+        with _trying("query the port"):
+            port, adapter = self._context.query_port(number), self._context.query_device()
+        reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
+        needs_grh = bool(port.flags & interface.GRH_REQUIRED)
+        return PortInfo(port.lid, 128 << int(port.active_mtu), port.max_msg_sz, reads, needs_grh)
+
+    def register(self, address: int, length: int, access: Access) -> Region:
+        with _trying("register memory"):
+            region = mr.MR(self._domain, length, int(access), address=address)
+        return Region(region.lkey, region.rkey, region.close)
+
+    def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:
+        # pyverbs ties a dma-buf's address to its offset, so it serves only the capability test.
+        if address:
+            raise VerbsError("register a dma-buf", errno.EOPNOTSUPP)
+        with _trying("register a dma-buf"):
+            region = mr.DmaBufMR(self._domain, length, int(access), dmabuf=fd, offset=0)
+        return Region(region.lkey, region.rkey, region.close)
+
+    def queue_pair(self, kind: int, depth: int) -> _QueuePair:
+        return _QueuePair(self._context, self._domain, kind, depth)
+
+    def close(self) -> None:
+        self._context.close()
+
+
+def devices() -> list[str]:
+    with _trying("list the devices"):
+        return [found.name.decode() for found in device.get_device_list()]
+
+
+def open(name: str) -> _Device:
+    with _trying(f"open {name}"):
+        context = device.Context(name=name)
+        return _Device(context, pd.PD(context))

@@ -1,0 +1,188 @@
+"""The two labs as Python objects: real SLURM in namespaces, and real verbs in QEMU guests."""
+
+import compileall
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.site import ROOT, Site, eventually
+
+HERE = Path(__file__).parent
+_SBIN = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+class Lab:
+    script: Path
+    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip")
+
+    @classmethod
+    def missing(cls):
+        """Why this lab cannot run here, if it cannot."""
+        if os.geteuid() != 0:
+            return "the labs need root"
+        lacking = [tool for tool in cls.tools if not shutil.which(tool, path=_SBIN)]
+        return f"not installed: {', '.join(lacking)}" if lacking else None
+
+    def __init__(self, nodes):
+        self.nodes = nodes
+        self.name = f"mc{os.getpid()}"
+        self.root = Path(tempfile.mkdtemp(prefix="meshctl-lab-", dir="/tmp"))
+        self.root.chmod(0o755)
+        self.env = {**os.environ, "PATH": _SBIN}
+        # The labs cannot write bytecode here, and would compile it at every start.
+        for package in ("meshctl", "allocators", "rdma"):
+            compileall.compile_dir(ROOT / package, quiet=1)
+
+    def __call__(self, *args, check=True):
+        command = [self.script, *map(str, args)]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=400)
+        assert not (check and done.returncode), f"{args}: {done.stdout}{done.stderr}"
+        return done.stdout
+
+    def __enter__(self):
+        try:
+            self.up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.down()
+        shutil.rmtree(self.root)
+
+    def up(self):
+        self("up", self.nodes)
+
+    def down(self):
+        self("down")
+
+
+class LabSite(Site):
+    defaults = {"allocator": "slurm"}  # noqa: RUF012
+
+    def __init__(self, lab, folder):
+        super().__init__(folder)
+        self.lab = lab
+
+    def jobs(self):
+        return self.run("squeue", "-ho", "%i").stdout.split()
+
+    def close(self):
+        with contextlib.suppress(AssertionError):
+            if jobs := self.jobs():
+                self.run("scancel", *jobs)
+        super().close()
+
+
+class SlurmLab(Lab):
+    script = HERE / "slurm-lab.sh"
+
+    def __init__(self, nodes, conf="", exports=()):
+        super().__init__(nodes)
+        self.dir = self.root / "lab"
+        self.exports = [ROOT, Path(sys.prefix), *exports]
+        self.env |= {
+            "SLURMLAB_NAME": self.name,
+            "SLURMLAB_DIR": str(self.dir),
+            "SLURMLAB_EXPORT": ":".join(map(str, self.exports)),
+            "SLURMLAB_CONF": conf,
+        }
+        self._hurt = {}
+
+    def exported(self, folder):
+        return self.dir / "export" / str(self.exports.index(folder))
+
+    def site(self):
+        folder = Path(tempfile.mkdtemp(dir=self.dir / "home"))
+        shutil.chown(folder, 47000, 47000)
+        folder.chmod(0o755)
+        return SlurmSite(self, folder)
+
+    def power_off(self, node):
+        self._hurt[node] = "start-node"
+        self("kill-node", node)
+
+    def cut(self, node):
+        self._hurt[node] = "heal"
+        self("cut", node)
+
+    def mend(self):
+        for node, remedy in self._hurt.items():
+            self(remedy, node)
+        self._hurt.clear()
+
+    def wait_idle(self):
+        self.mend()
+
+        def idle():
+            return (
+                self("exec", "sinfo", "-hp", "batch", "-o", "%t %D").strip() == f"idle {self.nodes}"
+            )
+
+        eventually(idle, "an idle cluster", 120)
+
+
+class SlurmSite(LabSite):
+    """The login host, as the unprivileged user."""
+
+    def __init__(self, lab, folder):
+        super().__init__(lab, folder)
+        self.python = str(lab.exported(Path(sys.prefix)) / "bin" / "python")
+        self.env["PYTHONPATH"] = str(lab.exported(ROOT))
+        self.options = []
+
+    def wrap(self, argv, env):
+        lab = [f"{name}={value}" for name, value in self.lab.env.items() if "SLURMLAB" in name]
+        return ["env", *lab, self.lab.script, "exec", *self.options, *super().wrap(argv, env)]
+
+
+class RoceLab(Lab):
+    script = HERE / "softroce-lab.sh"
+    tools = (*Lab.tools, "qemu-system-x86_64", "busybox", "cpio", "nft", "xz", "depmod")
+
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.share = self.root / "share"
+        self.env |= {"LAB_NAME": self.name, "LAB_DIR": str(self.root)}
+
+    def up(self):
+        super().up()
+        self._slurm("start")
+
+    def down(self):
+        if (self.share / "slurm" / "slurmctld.pid").exists():
+            self._slurm("stop", check=False)
+        super().down()
+
+    def _slurm(self, verb, check=True):
+        command = [HERE / "slurm-in-lab.sh", verb, self.share / "slurm"]
+        subprocess.run(command, env=self.env, check=check, timeout=300, stdout=subprocess.DEVNULL)
+
+    def site(self):
+        return RoceSite(self, tempfile.mkdtemp(dir=self.share))
+
+    def counter(self, node, rail, name):
+        path = f"/sys/class/infiniband/rxe{rail}/ports/1/hw_counters/{name}"
+        return int(self("exec", node, "cat", path))
+
+
+class RoceSite(LabSite):
+    """The machine that runs the guests, as their login host."""
+
+    # An emulated host that imports torch can be deaf for a long while.
+    defaults = {"allocator": "slurm", "recovery": {"host_timeout": "30s"}}  # noqa: RUF012
+
+    def __init__(self, lab, folder):
+        super().__init__(lab, folder)
+        self.env["SLURM_CONF"] = str(lab.share / "slurm" / "slurm.conf")
+        self.guest = None
+
+    def wrap(self, argv, env):
+        lab = [f"{name}={value}" for name, value in self.lab.env.items() if name.startswith("LAB_")]
+        where = ["exec", str(self.guest)] if self.guest else ["host"]
+        return ["env", *lab, self.lab.script, *where, *super().wrap(argv, env)]
