@@ -13,6 +13,7 @@ from meshctl.allocators.slurm_options import parse_time
 from meshctl.errors import AllocationError
 
 TIMEOUT = 60
+_NO_LIMIT_SECONDS = 360 * 86400  # SLURM gives an unlimited job a year
 
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
 _WAITING |= {"SPECIAL_EXIT", "EXPEDITING"}
@@ -87,10 +88,10 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
     if state in _ENDED | _CLOSING:
         state = "TIMEOUT" if reason == "TimeLimit" else state
         return job, JobStatus("ended", state, reason, closing=state in _CLOSING)
-    seconds = parse_time(left)
+    seconds = parse_time(left) or 0 if left[:1].isdigit() else math.inf
     hosts = tuple(hostlist.expand(nodes))
     return job, JobStatus(
-        "running", state, hosts=hosts, seconds_left=None if seconds == math.inf else seconds
+        "running", state, hosts=hosts, seconds_left=seconds if seconds < _NO_LIMIT_SECONDS else None
     )
 
 

@@ -16,22 +16,30 @@ if TYPE_CHECKING:
         MeshError,
         SupervisionError,
     )
+    from meshctl.future import Future
     from meshctl.mesh.actors import Actor, current_rank, current_size, endpoint
-    from meshctl.mesh.future import Future
     from meshctl.mesh.job import LocalJob, SlurmJob
     from meshctl.mesh.meshes import HostMesh, ProcMesh
     from meshctl.mesh.run import Run, attach, up
     from meshctl.mesh.shape import ValueMesh
+    from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
+    from meshctl.rdma.buffers.membership import rdma_available
+    from meshctl.rdma.buffers.weights import WeightSync
+    from meshctl.train.healing import RDMATransport
     from meshctl.worker.reports import progress
 
 _HOMES = {
     "errors": "ActorError AllocationError ConfigError FabricError MeshError SupervisionError",
     "mesh.actors": "Actor current_rank current_size endpoint",
-    "mesh.future": "Future",
+    "future": "Future",
     "mesh.job": "LocalJob SlurmJob",
     "mesh.meshes": "HostMesh ProcMesh",
     "mesh.run": "Run attach up",
     "mesh.shape": "ValueMesh",
+    "rdma.buffers.buffer": "RDMABatch RDMABuffer",
+    "rdma.buffers.membership": "rdma_available",
+    "rdma.buffers.weights": "WeightSync",
+    "train.healing": "RDMATransport",
     "worker.reports": "progress",
 }
 
@@ -46,15 +54,20 @@ __all__ = [
     "LocalJob",
     "MeshError",
     "ProcMesh",
+    "RDMABatch",
+    "RDMABuffer",
+    "RDMATransport",
     "Run",
     "SlurmJob",
     "SupervisionError",
     "ValueMesh",
+    "WeightSync",
     "attach",
     "current_rank",
     "current_size",
     "endpoint",
     "progress",
+    "rdma_available",
     "up",
 ]
 

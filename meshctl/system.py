@@ -28,6 +28,16 @@ def die_with_parent(sig: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, sig)
 
 
+def prefer_huge_pages(address: int, length: int) -> None:
+    """Ask for transparent huge pages, which fault in several times faster. It is only a hint."""
+    import ctypes
+    import mmap
+
+    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    span = ctypes.c_void_p(start), ctypes.c_size_t(address + length - start)
+    ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+
+
 def raise_limits() -> None:
     """Lift the soft limits on locked memory and open files, which SLURM copies from the login."""
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):

@@ -32,6 +32,7 @@ class HostResult(Struct, frozen=True):
     env: dict[str, str] = field(default_factory=dict)
     gpus: list[Gpu] = field(default_factory=list)
     binding: str | None = None
+    rails: list[str] = field(default_factory=list)  # its port on each, as device:port
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -130,7 +130,10 @@ class Site:
         runs = sorted(self.home.glob("runs/*/*"), key=lambda path: path.name)[-1:]
         patterns = ("events.jsonl", "logs/agent*", "logs/guard*", "logs/lighth*", "jobs/*.out")
         paths = [path for run in runs for pattern in patterns for path in run.glob(pattern)]
-        texts = {path.name: path.read_text(errors="replace")[-6000:] for path in paths}
+        texts = {path.name: path.read_text(errors="replace") for path in paths}
+        texts = {
+            name: text[-3000 if name.endswith("jsonl") else -800 :] for name, text in texts.items()
+        }
         return "\n".join(f"--- {name}\n{text}" for name, text in texts.items() if text)
 
 

@@ -205,6 +205,7 @@ def main() -> int:
     if folder.ended.exists():
         return 0
     plan = folder.plan()
+    os.environ["MESHCTL_RDMA_MODE"] = plan.config.rdma.mode
     if plan.config.allocator == "local":
         # A supervisor here may start further hosts, which must divide the same GPUs.
         granted = os.environ.setdefault("MESHCTL_GPUS", ",".join(gpus.granted()))

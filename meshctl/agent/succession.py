@@ -99,6 +99,8 @@ class Succession:
             self._seen, self._seen_at = (epoch, pulse), self._clock()
         if epoch == 0:
             return await self._claim(1)
+        if self._own and self._own[0] == self.epoch < epoch:  # the others have lost this host
+            agent.isolate()
         if pulse is None:  # NFS has yet to show it
             return None
         if self._host in pulse.lost:
@@ -107,6 +109,8 @@ class Succession:
         patience = self._timeout / 2 if pulse.count else _STARTUP_SECONDS
         turn = 0.5 * math.log2(1 + self.rank)
         if self._own and self._own[0] == epoch:
+            if pulse.resigned:  # which it does only when this host is going
+                return None
             if self._own[2].done():
                 await self._claim(epoch + 1)
             elif stale > 2 * patience:

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from meshctl import wire
+from meshctl import future, wire
 from meshctl.errors import ActorError, ConfigError, MeshError
-from meshctl.mesh import actors, calls, future
+from meshctl.mesh import actors, calls
 from meshctl.mesh.shape import Point
 from meshctl.runfolder import RunFolder
 from meshctl.worker import hooks

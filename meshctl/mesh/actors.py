@@ -17,10 +17,10 @@ from collections.abc import (
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from meshctl import text, wire
+from meshctl import future, text, wire
 from meshctl.errors import ConfigError, MeshError
-from meshctl.mesh import calls, future
-from meshctl.mesh.future import Future
+from meshctl.future import Future
+from meshctl.mesh import calls
 from meshctl.mesh.host import Proc
 from meshctl.mesh.shape import Mesh, Point, ValueMesh
 

@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Collection, Sequence
 
-from meshctl import protocol, state, text
+from meshctl import future, protocol, state, text
 from meshctl.allocators import hostlist
 from meshctl.errors import ConfigError, MeshError, SupervisionError
-from meshctl.mesh import future
 from meshctl.mesh.host import CALL_SECONDS, Host
 from meshctl.mesh.tracker import Tracker
 

@@ -52,11 +52,12 @@ class Host:
                     self.address, self.folder.key, self.name, self.timeout, keepalive=keepalive
                 )
             )
-        connection = await asyncio.shield(dialling)
-        if self._abandoned:
-            connection.close()
-            raise SupervisionError(self._abandoned)
-        return connection
+            dialling.add_done_callback(self._dialled)
+        return await asyncio.shield(dialling)
+
+    def _dialled(self, dialling: asyncio.Future[wire.Connection]) -> None:
+        if _is_open(dialling) and self._abandoned:
+            dialling.result().close("was given up")
 
     async def call(self, request: wire.Request[R], timeout: float | None = CALL_SECONDS) -> R:
         """With no timeout, the call lasts as long as the host does."""
@@ -76,7 +77,7 @@ class Host:
 
 
 def _is_open(dialled: asyncio.Future[wire.Connection]) -> bool:
-    return not dialled.exception() and not dialled.result().closed.done()
+    return not (dialled.cancelled() or dialled.exception()) and not dialled.result().closed.done()
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meshctl import protocol, wire
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.mesh.future import all_of
+from meshctl.future import all_of
 from meshctl.mesh.host import Host
 from meshctl.rdma import counters, prober
 from meshctl.rdma.fleet import Rail

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from meshctl import protocol, system, wire
+from meshctl import future, protocol, system, wire
 from meshctl.allocators import hostlist
 from meshctl.errors import ConfigError, MeshError
-from meshctl.mesh import calls, future, logs, torch_env
+from meshctl.future import Future, all_of
+from meshctl.mesh import calls, logs, torch_env
 from meshctl.mesh.actors import Actor, ActorMesh
-from meshctl.mesh.future import Future, all_of
 from meshctl.mesh.host import Host, Proc
 from meshctl.mesh.shape import Mesh, Point
 from meshctl.protocol import ProcSpec

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meshctl import protocol, wire
+from meshctl import future, protocol, wire
 from meshctl.errors import ConfigError, MeshError
-from meshctl.mesh import future
 from meshctl.mesh.host import Host, Proc
 
 _START_SECONDS = 300

@@ -176,4 +176,5 @@ class _Check:
             env={key: survey.settings.get(key, value) for key, value in env.items()},
             gpus=list(survey.gpus),
             binding=survey.binding,
+            rails=list(used),
         )

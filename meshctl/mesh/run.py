@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import msgspec
 
-from meshctl import protocol, runfolder, text
+from meshctl import protocol, runfolder, text, wire
 from meshctl.allocators import hostlist
 from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError, ConfigError, MeshError, error_for
@@ -24,6 +24,7 @@ from meshctl.mesh.lease import Lease
 from meshctl.mesh.meshes import HostMesh
 from meshctl.mesh.status import Status, status_of
 from meshctl.mesh.tracker import Tracker, stopped
+from meshctl.rdma.buffers import membership
 from meshctl.rdma.results import Report
 from meshctl.runfolder import RunFolder
 from meshctl.state import State
@@ -114,6 +115,7 @@ class Run:
         state = self._until(settled, timeout)
         if state.ended:
             raise _error(state.ended)
+        self._join()
         return JobState({group: self._mesh(hosts) for group, hosts in state.groups.items()})
 
     @property
@@ -176,6 +178,15 @@ class Run:
                     f"{self.name} goes on" + (f", waiting for {waiting}" * bool(waiting))
                 )
         return self._tracker.state
+
+    def _join(self) -> None:
+        """Let this process share RDMABuffers with the run's."""
+        tracker = self._tracker
+        if agent := next((host.agent for host in tracker.state.hosts.values() if host.agent), None):
+            ip = wire.local_ip_towards(wire.Address(agent.address, agent.port))
+            membership.join(
+                membership.Membership(tracker.folder.key, ip, tracker.plan.config.rdma.mode)
+            )
 
     def _mesh(self, names: Sequence[str]) -> HostMesh:
         tracker, hosts = self._tracker, []

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
-from meshctl import files, protocol, text, wire
+from meshctl import files, future, protocol, text, wire
 from meshctl.allocators import JobStatus
 from meshctl.errors import INTERRUPTED, AllocationError, MeshError, SupervisionError
 from meshctl.journal import events as ev
 from meshctl.journal.file import Journal
-from meshctl.mesh import allocation, future
+from meshctl.mesh import allocation
 from meshctl.runfolder import RunFolder
 from meshctl.state import State
 

@@ -81,5 +81,6 @@ def _clearance(result: results.HostResult, agent: ev.HostJoined | None) -> ev.Cl
                 return gpu.numa, gpu.nic
         return None, None
 
-    ports = [port.name for port in result.ports if port.selected]
-    return ev.Clearance(result.env, ports, [near(gpu) for gpu in (agent.gpus if agent else [])])
+    return ev.Clearance(
+        result.env, result.rails, [near(gpu) for gpu in (agent.gpus if agent else [])]
+    )

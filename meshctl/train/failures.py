@@ -40,7 +40,8 @@ def stuck(
         return None
     live = {key: worker for key, worker in workers.items() if worker.exit_code is None}
     for key, worker in live.items():
-        if worker.stopped_for > min(limit, recovery.host_timeout):
+        overdue = worker.first_step is not None and worker.silent_for > limit
+        if worker.stopped_for > (0 if overdue else min(limit, recovery.host_timeout)):
             return key, f"hung: stopped by a signal for {text.duration(worker.stopped_for)}"
     armed = {key: worker for key, worker in live.items() if worker.first_step is not None}
     for key, worker in armed.items():

@@ -31,6 +31,7 @@ class Jobs:
         self._hurry.set()
 
     async def watch(self) -> None:
+        await self.cancel_released()  # the last supervisor may have gone before it could
         pause = _MIN_POLL_SECONDS
         while True:
             self._hurry.clear()
@@ -92,10 +93,11 @@ class Jobs:
         await self._submit(policy.shortfall(state) if wanted else [], in_use)
 
     async def renew(self) -> None:
-        old = [job.id for job in self._ledger.state.jobs.values() if job.phase != "ended"]
         await self._submit(self._ledger.plan.job_sizes, [])
-        if any(job.live for job in self._ledger.state.jobs.values()):
-            await self.cancel(old)
+
+    async def cancel_released(self) -> None:
+        jobs = self._ledger.state.jobs.values()
+        await self.cancel([job.id for job in jobs if job.released and job.phase != "ended"])
 
     async def _submit(self, sizes: Sequence[int], exclude: Sequence[str]) -> None:
         ledger = self._ledger

@@ -11,9 +11,9 @@ import msgspec
 
 from meshctl import files, protocol, system
 from meshctl.errors import ConfigError, MeshError, SupervisionError
+from meshctl.future import all_of
 from meshctl.journal import events as ev
 from meshctl.mesh import torch_env
-from meshctl.mesh.future import all_of
 from meshctl.mesh.host import Host, Proc
 from meshctl.mesh.meshes import HostMesh, start_procs
 from meshctl.protocol import ProcSpec

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl import protocol, system
-from meshctl.mesh import future
+from meshctl import future, protocol, system
 from meshctl.mesh.host import Host, Proc
 from meshctl.mesh.tracker import Tracker
 from meshctl.protocol import ProcSpec

@@ -178,8 +178,9 @@ def _lighthouse(state: State, now: float) -> Decisions:
         return
     seat = state.supervisor.host if state.supervisor else None
     if good := [host for host in state.hosts.values() if host.health == "good"]:
-        # Beside the supervisor, so that only one host's loss costs more than its workers.
-        good.sort(key=lambda host: host.name != seat)
+        # Away from workers if possible: a replica that is cut off together with the lighthouse
+        # makes a quorum of its own. Else beside the supervisor, so that few hosts are special.
+        good.sort(key=lambda host: (host.group is not None, host.name != seat))
         yield ev.LighthouseStarting(good[len(state.lighthouse_false_starts) % len(good)].name)
 
 
@@ -276,7 +277,7 @@ def shortfall(state: State) -> list[int]:
 
 def _resize(state: State, now: float) -> Decisions:
     plan = state.plan
-    if not (state.replicas and plan.can_grow) or state.submitting:
+    if not (state.replicas and plan.can_grow) or state.submitting or state.checking:
         return
     surplus = _supply(state) - plan.hosts
     seats = {role.host for role in (state.supervisor, state.lighthouse) if role}

@@ -23,6 +23,8 @@ import torchft
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+import meshctl
+
 CONTEXT, WIDTH, LAYERS, BATCH = 64, 64, 2, 16
 TIMEOUT = timedelta(seconds=20)  # survivors wait this long for a host that died in a collective
 
@@ -71,6 +73,7 @@ class Trainer:
             use_async_quorum=False,
             replica_id=f"replica_{self.replica}",
             timeout=TIMEOUT,
+            checkpoint_transport=meshctl.RDMATransport(),  # heal over the checked fabric
         )
         self.manager.load_state_dict({"step": resumed, "batches_committed": 0})
 

@@ -40,6 +40,7 @@ class Supervisor:
         self._checks = Checks(ledger, self._roster)
         self._training = Training(ledger, self._roster) if ledger.state.replicas else None
         self._pulses = 0
+        self._resigned = False
 
     async def run(self, silent_host: str, silence: float) -> None:
         ledger, state = self._ledger, self._ledger.state
@@ -69,7 +70,10 @@ class Supervisor:
             began = time.monotonic()
             self._step()
             if self._is_leaving():
-                return self._write_pulse(resigned=True)
+                self._resigned = True
+                self._write_pulse()
+                await self._jobs.cancel_released()
+                return None
             # A step's cost grows with the run, so in a large one it takes in more news at a time.
             await asyncio.sleep(cost := 3 * (time.monotonic() - began))
             with contextlib.suppress(TimeoutError):
@@ -133,7 +137,7 @@ class Supervisor:
             self._write_pulse()
             await asyncio.sleep(min(1, ledger.config.recovery.host_timeout / 10))
 
-    def _write_pulse(self, *, resigned: bool = False) -> None:
+    def _write_pulse(self) -> None:
         ledger = self._ledger
         self._pulses += 1
         lost = [
@@ -141,7 +145,9 @@ class Supervisor:
             for host in ledger.state.hosts.values()
             if host.health == "lost" and host.name not in self._roster.links
         ]
-        pulse = protocol.Pulse(ledger.host, self._pulses, self._roster.witnesses(), lost, resigned)
+        pulse = protocol.Pulse(
+            ledger.host, self._pulses, self._roster.witnesses(), lost, self._resigned
+        )
         with contextlib.suppress(OSError):
             files.replace(ledger.folder.epochs / str(ledger.epoch), msgspec.json.encode(pulse))
 

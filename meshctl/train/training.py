@@ -10,9 +10,9 @@ from typing import Any
 
 from meshctl import protocol, system
 from meshctl.errors import MeshError, SupervisionError
+from meshctl.future import all_of
 from meshctl.journal import events as ev
 from meshctl.mesh import meshes
-from meshctl.mesh.future import all_of
 from meshctl.protocol import ProcState
 from meshctl.state import Replica
 from meshctl.train import failures, launch

@@ -1,11 +1,12 @@
 """Typed calls between the processes of a run: msgpack frames over mutual TLS 1.3."""
 
-from meshctl.wire.connection import Connection, Handlers, Request, check_size
+from meshctl.wire.connection import Connection, Handlers, Reply, Request, check_size, reply_type
 from meshctl.wire.sockets import (
     Address,
     RefusedError,
     connect,
     listening_socket,
+    local_ip_towards,
     over,
     serve,
     watch_host,
@@ -16,11 +17,14 @@ __all__ = [
     "Connection",
     "Handlers",
     "RefusedError",
+    "Reply",
     "Request",
     "check_size",
     "connect",
     "listening_socket",
+    "local_ip_towards",
     "over",
+    "reply_type",
     "serve",
     "watch_host",
 ]

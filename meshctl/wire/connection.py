@@ -56,7 +56,7 @@ def _decoder(kind: Any) -> Callable[[msgspec.Raw], Any]:
 
 
 @functools.cache
-def _reply_type(request: Any) -> Any:
+def reply_type(request: Any) -> Any:
     return typing.get_args(request.__orig_bases__[0])[0]
 
 
@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         number = next(self._ids)
         self._write(number, type(request).__name__, request)
         reply: asyncio.Future[Reply] = self.closed.get_loop().create_future()
-        self._waiting[number] = (reply, _reply_type(type(request)))
+        self._waiting[number] = (reply, reply_type(type(request)))
         return reply
 
     async def call(self, request: Request[Reply], timeout: float) -> Reply:

@@ -90,6 +90,13 @@ async def connect(
     raise SupervisionError(f"cannot reach {peer} at {address}: {why}")
 
 
+def local_ip_towards(address: Address) -> str:
+    """The address that this host would send from. No packet is sent to find out."""
+    with socket.socket(address.family, socket.SOCK_DGRAM) as sock:
+        sock.connect((address.ip, address.port))
+        return str(sock.getsockname()[0])
+
+
 def watch_host(sock: socket.socket, timeout: float) -> None:
     """Have the kernel fail `sock` within `timeout` of its peer's host falling silent."""
     tick = max(1, int(timeout / 10))

@@ -48,7 +48,15 @@ def _skip_quorum_ids(native: Any, address: str, count: int, members: int) -> Non
         )
         client = native.ManagerClient(manager.address(), wait)
         for _ in range(count):
-            client._quorum(0, 0, "", False, wait, 1, False)
+            client._quorum(
+                group_rank=0,
+                step=0,
+                checkpoint_metadata="",
+                shrink_only=False,
+                timeout=wait,
+                commit_failures=1,
+                init_sync=False,
+            )
         manager.shutdown()
 
     with ThreadPoolExecutor(members) as pool:

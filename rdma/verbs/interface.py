@@ -25,6 +25,7 @@ class Access(IntEnum):
     NONE = 0
     LOCAL_WRITE = 1
     REMOTE_READ = 4
+    READ_ONLY_TO_PEERS = 5
     ALL = 7
 
 

@@ -68,20 +68,26 @@ def test_every_injected_fault(slurm):
     training.finish()
 
 
-@pytest.mark.parametrize("victim", ["worker", "supervisor", "batch host"])
+def seated_on(index):
+    """A setup that delays every other host, so that the job's index-th starts the supervisor."""
+    return [f'[ "$MESHCTL_HOST" = "$(scontrol show hostnames | sed -n {index}p)" ] || sleep 1']
+
+
+@pytest.mark.parametrize("victim", ["worker", "lighthouse", "supervisor", "batch host"])
 def test_a_host_is_powered_off(slurm, victim):
-    # The lighthouse runs beside the supervisor. A slow setup keeps both off the batch host.
-    setup = ['[ "$MESHCTL_HOST" = "$(scontrol show hostnames | sed -n 2p)" ] || sleep 1']
-    training = Training(slurm, mesh={"spares": 1}, recovery=QUICK, setup=setup, timeout=3).start()
+    sections = {
+        "mesh": {"spares": 1},
+        "recovery": QUICK,
+        "setup": seated_on(1 + (victim != "worker")),
+    }
+    training = Training(slurm, timeout=3, **sections).start()
     status = slurm.status()
-    first, second, _ = (host["name"] for host in status["hosts"])
-    assert status["supervisor"]["host"] == status["lighthouse"]["host"] == second
-    if victim == "worker":  # one that is neither
-        slurm.cli("inject", "mesh", "kill-agent", "--host", first)
-        slurm.wait_event("swapped")
-        slurm.wait_event("host_joined", 2, host=first)
-        training.wait_full_strength()
-    node = {"worker": host_of(status, "spare"), "supervisor": second, "batch host": first}[victim]
+    first, second, spare = (host["name"] for host in status["hosts"])
+    assert status["supervisor"]["host"] == (first if victim == "worker" else second)
+    assert status["lighthouse"]["host"] == spare
+    node = {"worker": second, "lighthouse": spare, "supervisor": second, "batch host": first}[
+        victim
+    ]
 
     slurm.lab.power_off(node)
 
@@ -94,8 +100,8 @@ def test_a_host_is_powered_off(slurm, victim):
 
 @pytest.mark.parametrize("seat", [False, True], ids=["a worker's", "the supervisor's"])
 def test_a_link_is_cut_and_healed(slurm, seat):
-    setup = ['[ "$MESHCTL_HOST" = "$(scontrol show hostnames | head -1)" ] || sleep 1']
-    training = Training(slurm, mesh={"spares": 1}, recovery=QUICK, setup=setup, timeout=3).start()
+    sections = {"mesh": {"spares": 1}, "recovery": QUICK, "setup": seated_on(1)}
+    training = Training(slurm, timeout=3, **sections).start()
     status = slurm.status()
     node = host_of(status, "replica_0" if seat else "replica_1")
     assert (status["supervisor"]["host"] == node) == seat
@@ -105,8 +111,8 @@ def test_a_link_is_cut_and_healed(slurm, seat):
     training.wait_full_strength()
     slurm.lab.mend()
 
-    training.wait_full_strength()
-    eventually(lambda: list(roles(slurm).values()).count("spare") == 1, "a spare again")
+    slurm.wait_event("host_joined", 2, host=node)
+    eventually(lambda: list(roles(slurm).values()).count("spare") == 1, "one spare again")
     training.wait_full_strength()
     assert len(slurm.events("replica_failed")) == 1
     assert len(slurm.events("supervisor_started")) == 1 + seat

@@ -1,0 +1,227 @@
+"""RDMABuffer and RDMABatch."""
+
+import concurrent.futures
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from meshctl.errors import ConfigError, MeshError
+from meshctl.future import Future
+from meshctl.rdma.buffers import gpu, membership, owner, peer, talk
+from meshctl.rdma.buffers.memory import Memory
+from meshctl.rdma.buffers.move import Move, Transfer
+from meshctl.rdma.buffers.owner import Contact
+from meshctl.rdma.buffers.talk import Deadline, Span
+from meshctl.rdma.verbs import Access
+
+T = TypeVar("T")
+
+TIMEOUT = 60.0
+
+
+class RDMABuffer:
+    """A contiguous tensor, array or memoryview that a run's processes can read and write.
+
+    Nothing is copied, and the memory stays alive until `drop`. Pickling gives a small handle.
+    """
+
+    def __init__(self, data: Any, *, read_only: bool = False) -> None:
+        memory, here = Memory(data), owner.this_process()
+        self.nbytes: int = memory.nbytes
+        self.read_only: bool = read_only or not memory.writable
+        self._name = here.export(memory, read_only=read_only)
+        self._owner, self._on_device = here.id, memory.on_device
+        self._contact: Contact | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        contact = owner.this_process().contact() if self._is_local else self._contact
+        facts = self.nbytes, self.read_only, self._name, self._owner, self._on_device
+        return _handle, (*facts, contact and tuple(contact))
+
+    def __repr__(self) -> str:
+        return f"RDMABuffer({self.nbytes} bytes{', read-only' * self.read_only})"
+
+    def read_into(
+        self, local: Any, *, offset: int | None = None, timeout: float = TIMEOUT
+    ) -> Future[Transfer]:
+        """Fill `local` from this buffer. Without `offset`, their sizes must match."""
+        return RDMABatch().read_into(self, local, offset=offset).submit(timeout)
+
+    def write_from(
+        self, local: Any, *, offset: int | None = None, timeout: float = TIMEOUT
+    ) -> Future[Transfer]:
+        """Copy `local` into this buffer. Without `offset`, their sizes must match."""
+        return RDMABatch().write_from(self, local, offset=offset).submit(timeout)
+
+    def drop(self, timeout: float = TIMEOUT) -> Future[None]:
+        """Withdraw the buffer, from any process. Once that is done, nothing touches its memory."""
+        if self._is_local:
+            return Future(_now(lambda: owner.this_process().drop(self._name)))
+        there = self._peer()
+        return Future(
+            there.submit(lambda: there.line.call(talk.Drop(self._name)), Deadline(timeout))
+        )
+
+    @property
+    def _is_local(self) -> bool:
+        return self._owner == owner.this_process().id
+
+    def _peer(self) -> peer.Peer:
+        if self._contact is None:
+            raise MeshError("the buffer was sent from outside any run, so nobody can reach it")
+        return peer.of(self._contact)
+
+
+def _handle(
+    nbytes: int, read_only: bool, name: str, home: str, on_device: bool, contact: Any
+) -> RDMABuffer:
+    buffer = RDMABuffer.__new__(RDMABuffer)
+    buffer.nbytes, buffer.read_only, buffer._name = nbytes, read_only, name
+    buffer._owner, buffer._on_device = home, on_device
+    buffer._contact = contact and Contact(*contact)
+    return buffer
+
+
+class RDMABatch:
+    """Transfers that are submitted as one: pipelined for each owner, and in parallel across owners.
+
+    `local` may be an RDMABuffer of this process, whose registration is then reused. Transfers in a
+    batch may run in any order, so one that writes must not overlap another.
+    """
+
+    def __init__(self) -> None:
+        self._planned: list[tuple[RDMABuffer, Any, int | None, bool]] = []
+
+    def read_into(self, buffer: RDMABuffer, local: Any, *, offset: int | None = None) -> Self:
+        self._planned.append((buffer, local, offset, False))
+        return self
+
+    def write_from(self, buffer: RDMABuffer, local: Any, *, offset: int | None = None) -> Self:
+        self._planned.append((buffer, local, offset, True))
+        return self
+
+    def submit(self, timeout: float = TIMEOUT) -> Future[Transfer]:
+        """Bad arguments raise here, before any byte moves."""
+        began, deadline = time.perf_counter(), Deadline(timeout)
+        moves: dict[peer.Peer | None, list[Move]] = {}
+        for buffer, local, offset, write in self._planned:
+            there = None if buffer._is_local else buffer._peer()
+            moves.setdefault(there, []).append(_plan(buffer, local, offset, write=write))
+        kept = {
+            id(_memory_of(local)) for _, local, *_ in self._planned if isinstance(local, RDMABuffer)
+        }
+
+        def carry(there: peer.Peer | None) -> set[str]:
+            try:
+                return there.transfer(moves[there]) if there else _copy_here(moves[there])
+            finally:
+                for move in moves[there]:
+                    if id(move.local) not in kept:
+                        move.local.close()
+
+        parts = [t.submit(functools.partial(carry, t), deadline) for t in moves if t]
+        parts += [_now(lambda: carry(None))] if None in moves else []
+        nbytes = sum(move.span.length for group in moves.values() for move in group)
+
+        def outcome() -> Transfer:
+            used = {"memory"}.union(*(part.result() for part in parts))
+            return Transfer(
+                max(used, key=membership.CHANNELS.index), nbytes, time.perf_counter() - began
+            )
+
+        return _Stoppable(parts, outcome, deadline)
+
+
+class _Stoppable(Future[Transfer]):
+    """A `get` that times out stops the transfer too, so that its memory is safe to reuse."""
+
+    def __init__(
+        self,
+        parts: Sequence["concurrent.futures.Future[Any]"],
+        outcome: Callable[[], Transfer],
+        deadline: Deadline,
+    ) -> None:
+        super().__init__(concurrent.futures.Future())
+        self._parts, self._outcome, self._deadline = parts, outcome, deadline
+        self._once = threading.Lock()
+        for part in parts:
+            part.add_done_callback(self._finish)
+        self._finish()
+
+    def _finish(self, _: object = None) -> None:
+        if all(part.done() for part in self._parts) and self._once.acquire(blocking=False):
+            try:
+                self._work.set_result(self._outcome())
+            except concurrent.futures.CancelledError:
+                self._work.set_exception(TimeoutError("the transfer timed out before it began"))
+            except Exception as error:
+                self._work.set_exception(error)
+
+    def get(self, timeout: float | None = None) -> Transfer:
+        if not concurrent.futures.wait([self._work], timeout).done:
+            self._deadline.expire()
+            for part in self._parts:
+                part.cancel()
+        return self._work.result()
+
+
+def _now(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    try:
+        result.set_result(work())
+    except Exception as error:
+        result.set_exception(error)
+    return result
+
+
+def _export_of(buffer: RDMABuffer) -> owner.Export:
+    if not buffer._is_local:
+        raise ConfigError("one end of a transfer must be in this process")
+    return owner.this_process().find(Span(buffer._name, 0, 0), write=False)
+
+
+def _memory_of(buffer: RDMABuffer) -> Memory:
+    return _export_of(buffer).memory
+
+
+def _plan(buffer: RDMABuffer, local: Any, offset: int | None, *, write: bool) -> Move:
+    if isinstance(local, RDMABuffer):
+        export = _export_of(local)
+        memory, access = export.memory, export.access
+        memory.mark_produced()
+    else:
+        memory, access = Memory(local), Access.NONE if write else Access.LOCAL_WRITE
+    if write and buffer.read_only:
+        raise ConfigError("the buffer is read-only")
+    if not write and not memory.writable:
+        raise ConfigError(
+            "cannot read into read-only memory; pass a bytearray, an array or a tensor"
+        )
+    if offset is None and memory.nbytes != buffer.nbytes:
+        raise ConfigError(
+            f"the buffer has {buffer.nbytes} bytes, but the local memory has {memory.nbytes}; "
+            "give an offset to transfer a part"
+        )
+    if not 0 <= (offset := offset or 0) <= buffer.nbytes - memory.nbytes:
+        raise ConfigError(
+            f"{memory.nbytes} bytes at offset {offset} do not fit the buffer's {buffer.nbytes}"
+        )
+    return Move(Span(buffer._name, offset, memory.nbytes), buffer._on_device, memory, access, write)
+
+
+def _copy_here(moves: Sequence[Move]) -> set[str]:
+    for move in moves:
+        shared = owner.this_process().find(move.span, write=move.write).memory
+        ends = [(shared, move.span.offset), (move.local, 0)]
+        (target, to), (source, start) = ends if move.write else reversed(ends)
+        with target.using(), source.using():
+            if move.span.length and (target.on_device or source.on_device):
+                gpu.as_bytes(target, to, move.span.length).copy_(
+                    gpu.as_bytes(source, start, move.span.length)
+                )
+            else:
+                ctypes.memmove(target.address + to, source.address + start, move.span.length)
+    return {"memory"}

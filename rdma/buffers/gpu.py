@@ -1,0 +1,82 @@
+"""GPU memory: registering it by dma-buf, or staging it through pinned host memory."""
+
+import ctypes
+import errno
+import mmap
+import os
+from typing import Any
+
+from meshctl.rdma.buffers.memory import Memory, view_at
+from meshctl.rdma.verbs import Access, Device, Region, VerbsError
+
+SLOT_BYTES = 16 << 20
+_DMA_BUF_FD = 1  # CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+
+
+def register_dmabuf(device: Device, memory: Memory, access: Access) -> Region:
+    import torch
+
+    start = memory.address - memory.address % mmap.PAGESIZE
+    length = -(-(memory.address + memory.nbytes - start) // mmap.PAGESIZE) * mmap.PAGESIZE
+    fd = ctypes.c_int(-1)
+    try:
+        export = ctypes.CDLL("libcuda.so.1").cuMemGetHandleForAddressRange
+    except (OSError, AttributeError):
+        raise VerbsError("export GPU memory", errno.EOPNOTSUPP) from None
+    with torch.cuda.device(memory.tensor.device):
+        torch.cuda.current_stream().query()  # gives this thread the device's context
+        span = ctypes.c_uint64(start), ctypes.c_size_t(length)
+        if export(ctypes.byref(fd), *span, _DMA_BUF_FD, ctypes.c_uint64(0)):
+            raise VerbsError("export GPU memory", errno.EOPNOTSUPP)
+    try:
+        return device.register_dmabuf(fd.value, start, length, access)
+    finally:
+        os.close(fd.value)
+
+
+def as_bytes(memory: Memory, offset: int, length: int) -> Any:
+    """Part of any memory as a tensor of bytes."""
+    import torch
+
+    if memory.tensor is None:
+        return torch.frombuffer(view_at(memory.address + offset, length), dtype=torch.uint8)
+    return memory.tensor.reshape(-1).view(torch.uint8)[offset : offset + length]
+
+
+class Stage:
+    """Two pinned slots, so that the GPU fills or empties one while the other is on the wire."""
+
+    def __init__(self) -> None:
+        import torch
+
+        pinned = torch.cuda.is_available()
+        self._hosts = [torch.empty(SLOT_BYTES, dtype=torch.uint8, pin_memory=pinned) for _ in "ab"]
+        self.slots = [Memory(host.numpy()) for host in self._hosts]
+        self._streams: dict[Any, Any] = {}
+        self._pending: dict[int, Any] = {}
+
+    def copy(self, slot: int, memory: Memory, offset: int, length: int, *, upload: bool) -> None:
+        """Begin a copy between a slot and the device. `settle` waits for it."""
+        import torch
+
+        with memory.using():
+            device, module = memory.tensor.device, torch.get_device_module(memory.tensor.device)
+            if device not in self._streams:
+                self._streams[device] = module.Stream(device)
+            there = as_bytes(memory, offset, length)
+            here = self._hosts[slot][:length]
+            memory.settle()
+            with module.stream(self._streams[device]):
+                (there if upload else here).copy_(here if upload else there, non_blocking=True)
+                (done := module.Event()).record(self._streams[device])
+            self._pending[slot] = done
+            memory.copies.append(done)
+
+    def settle(self, slot: int) -> None:
+        if done := self._pending.pop(slot, None):
+            done.synchronize()
+
+    def close(self) -> None:
+        for slot, memory in enumerate(self.slots):
+            self.settle(slot)
+            memory.close()

@@ -1,0 +1,68 @@
+"""Which run this process belongs to, and what the run found out about its host."""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from meshctl.errors import ConfigError
+from meshctl.rdma import inventory, nccl, selection, verbs
+from meshctl.rdma.verbs.channel import Local
+
+CHANNELS = ("memory", "verbs", "tcp")
+
+
+class Membership(NamedTuple):
+    key: Path
+    ip: str
+    mode: str  # the run's rdma.mode
+
+
+_joined: Membership | None = None
+
+
+def join(membership: Membership) -> None:
+    """For a program that drives a run from outside. Its workers are told by their environment."""
+    global _joined
+    _joined = membership
+
+
+def current() -> Membership | None:
+    if _joined is None and {"MESHCTL_RUN_DIR", "MESHCTL_ADDRESS"} <= os.environ.keys():
+        env = os.environ
+        key = Path(env["MESHCTL_RUN_DIR"], "key.pem")
+        return Membership(key, env["MESHCTL_ADDRESS"], env.get("MESHCTL_RDMA_MODE", "auto"))
+    return _joined
+
+
+def mode() -> str:
+    run = current()
+    return os.environ.get("MESHCTL_RDMA", "").lower() or (run.mode if run else "auto")
+
+
+def channels() -> list[str]:
+    """Those that this process may use. MESHCTL_CHANNELS narrows them."""
+    listed = os.environ.get("MESHCTL_CHANNELS", ",".join(CHANNELS)).replace(" ", "").split(",")
+    if unknown := set(listed) - set(CHANNELS):
+        raise ConfigError(f"MESHCTL_CHANNELS has {unknown.pop()!r}; use {', '.join(CHANNELS)}")
+    return [name for name in listed if name != "verbs" or mode() != "off"]
+
+
+@functools.cache
+def rails() -> list[Local]:
+    """The ports that passed the check, in rail order, and that can do one-sided transfers."""
+    settings = nccl.settings({})
+    ports = {
+        port.name: port for port in selection.select(inventory.read_ports(), None, settings)[0]
+    }
+    if "MESHCTL_PORTS" in os.environ:
+        chosen = [ports[name] for name in os.environ["MESHCTL_PORTS"].split(",") if name in ports]
+    else:
+        chosen = [port for port in ports.values() if port.selected]
+    usable = [port for port in chosen if port.fabric in ("infiniband", "roce")]
+    return [Local.of(port, settings) for port in usable] if usable and verbs.binding() else []
+
+
+def rdma_available() -> bool:
+    """Whether this process can use verbs. A transfer's `channel` tells whether it did."""
+    return "verbs" in channels() and bool(rails())

@@ -1,0 +1,237 @@
+"""The process that holds buffers: its table of them, and the threads that answer for them."""
+
+import contextlib
+import math
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from meshctl import wire
+from meshctl.errors import MeshError
+from meshctl.rdma.buffers import gpu, membership, rails, same_host, talk
+from meshctl.rdma.buffers.memory import Memory
+from meshctl.rdma.buffers.talk import Deadline, Line, Span
+from meshctl.rdma.verbs import Access
+from meshctl.rdma.verbs.channel import Channel
+
+_MAX_STRANGERS = 64  # connections that have yet to show the key
+_HANDSHAKE_SECONDS = 20
+_HOST_SECONDS = 60
+
+
+class Contact(NamedTuple):
+    """Where an owner listens, and the key that it asks for."""
+
+    ip: str
+    port: int
+    key: str
+
+
+class Export(NamedTuple):
+    memory: Memory
+    read_only: bool
+
+    @property
+    def access(self) -> Access:
+        if self.read_only:  # this process may still read into it
+            return Access.READ_ONLY_TO_PEERS if self.memory.writable else Access.REMOTE_READ
+        return Access.ALL
+
+
+class Publication(Protocol):
+    version: int
+    manifest: bytes
+
+
+class Owner:
+    def __init__(self) -> None:
+        self.id = secrets.token_hex(6)
+        self._exports: dict[str, Export] = {}
+        self._publications: dict[str, Publication] = {}
+        self._contacts: dict[Path, Contact] = {}
+        self._changed = threading.Condition()
+        self._strangers = threading.BoundedSemaphore(_MAX_STRANGERS)
+
+    def export(self, memory: Memory, *, read_only: bool) -> str:
+        self._exports[name := secrets.token_hex(8)] = Export(
+            memory, read_only or not memory.writable
+        )
+        return name
+
+    def drop(self, name: str) -> None:
+        if export := self._exports.pop(name, None):
+            export.memory.close()
+
+    def find(self, span: Span, *, write: bool) -> Export:
+        if (export := self._exports.get(span.buffer)) is None:
+            raise MeshError("the buffer has been dropped")
+        if write and export.read_only:
+            raise MeshError("the buffer is read-only")
+        if not 0 <= span.offset <= span.offset + span.length <= export.memory.nbytes:
+            raise MeshError("the transfer reaches outside the buffer")
+        with export.memory.using():
+            export.memory.settle()
+        return export
+
+    def publish(self, name: str, publication: Publication | None) -> None:
+        with self._changed:
+            if publication:
+                self._publications[name] = publication
+            else:
+                self._publications.pop(name, None)
+            self._changed.notify_all()
+
+    def look(self, name: str, after: int, wait: float) -> Publication | None:
+        def fresh() -> Publication | None:
+            found = self._publications.get(name)
+            return found if found and found.version > after else None
+
+        with self._changed:
+            return self._changed.wait_for(fresh, wait)
+
+    def contact(self) -> Contact | None:
+        """Listen for the current run's members, if there is a run."""
+        if (run := membership.current()) is None:
+            return None
+        with self._changed:
+            if run.key not in self._contacts:
+                listener = wire.listening_socket(loopback=run.ip == "127.0.0.1")
+                self._contacts[run.key] = Contact(run.ip, listener.getsockname()[1], str(run.key))
+                _in_thread(self._accept, listener, run.key)
+            return self._contacts[run.key]
+
+    def _accept(self, listener: socket.socket, key: Path) -> None:
+        while True:
+            self._strangers.acquire()
+            try:
+                _in_thread(self._serve, listener.accept()[0], key)
+            except OSError:
+                self._strangers.release()
+
+    def _serve(self, sock: socket.socket, key: Path) -> None:
+        with contextlib.suppress(MeshError, OSError, msgspec.DecodeError), sock:
+            try:
+                wire.watch_host(sock, _HOST_SECONDS)
+                line = Line(sock, "the peer")
+                line.deadline = Deadline(_HANDSHAKE_SECONDS)
+                line.authenticate(key, as_owner=True)
+            finally:
+                self._strangers.release()
+            line.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
+            with contextlib.closing(_Session(self, line)) as session:
+                session.serve()
+
+
+def _in_thread(work: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=work, args=args, name="meshctl-buffers", daemon=True).start()
+
+
+class _Session:
+    """All that an owner holds on behalf of one peer."""
+
+    def __init__(self, owner: Owner, line: Line) -> None:
+        self._owner, self._line = owner, line
+        self._channels: dict[int, Channel] = {}
+        self._stage: gpu.Stage | None = None
+        self._slots: list[str] = []
+        self._pinned: Publication | None = None
+
+    def serve(self) -> None:
+        handlers: dict[Any, Callable[[Any], object]] = {
+            talk.Greet: self._greet,
+            talk.Locate: self._locate,
+            talk.Join: self._join,
+            talk.Stream: self._accept_stream,
+            talk.Pull: self._pull,
+            talk.Drop: lambda request: self._owner.drop(request.buffer),
+            talk.Look: self._look,
+            talk.Slots: self._open_stage,
+            talk.Copy: self._copy,
+            talk.Settle: lambda request: self._stage.settle(request.slot) if self._stage else None,
+        }
+        kinds = {kind.__name__: kind for kind in handlers}
+        while True:
+            name, body = self._line.receive()
+            request = msgspec.msgpack.decode(body, type=kinds[name])
+            try:
+                self._line.send("", handlers[kinds[name]](request))
+            except MeshError as error:
+                self._line.send("error", str(error))
+                continue
+            if isinstance(request, talk.Stream):  # from here on, failing means hanging up
+                for span in request.spans:
+                    memory = self._owner.find(span, write=request.write).memory
+                    self._line.stream(memory, span.offset, span.length, out=not request.write)
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.qp.close()
+        for name in self._slots:
+            self._owner.drop(name)
+
+    def _greet(self, request: talk.Greet) -> talk.Welcome:
+        self._caller, allowed = request.card, membership.channels()
+        count = len(membership.rails()) if "verbs" in allowed else 0
+        return talk.Welcome(same_host.card(), same_host.can_read(request.card), allowed, count)
+
+    def _locate(self, request: talk.Locate) -> list[tuple[int, list[int]]]:
+        found = []
+        for span in request.spans:
+            memory, _ = export = self._owner.find(span, write=request.write)
+            keys = [memory.region(rails.device(rail), export.access).rkey for rail in request.rails]
+            found.append((memory.address + span.offset, keys))
+        return found
+
+    def _join(self, request: talk.Join) -> object:
+        if old := self._channels.pop(request.rail, None):
+            old.qp.close()
+        self._channels[request.rail] = channel = rails.open_channel(request.rail)
+        rails.connect(channel, request.endpoint)
+        return channel.endpoint
+
+    def _accept_stream(self, request: talk.Stream) -> None:
+        for span in request.spans:
+            self._owner.find(span, write=request.write)
+
+    def _pull(self, request: talk.Pull) -> None:
+        span = request.span
+        memory = self._owner.find(span, write=True).memory
+        for at in range(0, span.length, same_host.PIECE):
+            self._line.check_open()
+            with memory.using():
+                target, length = (
+                    memory.address + span.offset + at,
+                    min(same_host.PIECE, span.length - at),
+                )
+                same_host.read(self._caller.pid, request.address + at, target, length)
+
+    def _look(self, request: talk.Look) -> bytes | None:
+        self._pinned = None
+        self._pinned = self._owner.look(request.name, request.after, request.wait)
+        return self._pinned.manifest if self._pinned else None
+
+    def _open_stage(self, _: talk.Slots) -> list[str]:
+        if self._stage is None:
+            self._stage = gpu.Stage()
+            self._slots = [self._owner.export(slot, read_only=False) for slot in self._stage.slots]
+        return self._slots
+
+    def _copy(self, request: talk.Copy) -> None:
+        assert self._stage
+        span, upload = request.span, request.upload
+        memory = self._owner.find(span, write=upload).memory
+        self._stage.copy(request.slot, memory, span.offset, span.length, upload=upload)
+
+
+_owners: dict[int, Owner] = {}
+
+
+def this_process() -> Owner:
+    """A forked child gets an owner of its own, and is a stranger to its parent's buffers."""
+    return _owners.get(os.getpid()) or _owners.setdefault(os.getpid(), Owner())

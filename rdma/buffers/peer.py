@@ -1,0 +1,270 @@
+"""The end that transfers: a connection and a thread for each owner, and the choice of channel."""
+
+import concurrent.futures
+import itertools
+import os
+import queue
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from meshctl import wire
+from meshctl.errors import FabricError, MeshError, SupervisionError
+from meshctl.rdma.buffers import gpu, membership, rails, same_host, staging, talk
+from meshctl.rdma.buffers.move import Move
+from meshctl.rdma.buffers.owner import Contact
+from meshctl.rdma.buffers.talk import Deadline, Line
+from meshctl.rdma.verbs.channel import Channel
+
+T = TypeVar("T")
+
+_MAX_QUEUED = 4096
+_IDLE_SECONDS = 300  # after which the thread, the connection and its queue pairs go
+_REST_SECONDS = 30  # before a rail that failed is tried again
+_HOST_SECONDS = 30
+
+_warned: set[str] = set()
+
+
+class _NoVerbsError(Exception):
+    """Verbs cannot carry this transfer, though the owner and its buffer may be fine."""
+
+
+class Peer:
+    def __init__(self, contact: Contact) -> None:
+        self._contact = contact
+        self._line: Line | None = None
+        self._channels: dict[int, Channel] = {}
+        self._resting: dict[int, tuple[float, str]] = {}
+        self._stage: gpu.Stage | None = None
+        self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_MAX_QUEUED)
+        self._working = False
+        self._lock = threading.Lock()
+
+    def submit(self, work: Callable[[], T], deadline: Deadline) -> "concurrent.futures.Future[T]":
+        """Run `work` on this peer's thread, after all that was submitted before."""
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def run() -> None:
+            if not result.set_running_or_notify_cancel():
+                return
+            try:
+                deadline.check()
+                self._connect(deadline)
+                result.set_result(work())
+            except BaseException as error:
+                self._hang_up()  # it may be in the middle of a message
+                result.set_exception(error)
+
+        try:
+            self._queue.put(run, timeout=min(deadline.seconds, 3600))
+        except queue.Full:
+            raise TimeoutError(f"{_MAX_QUEUED} transfers are waiting for one owner") from None
+        with self._lock:
+            if not self._working:
+                self._working = True
+                threading.Thread(target=self._work, name="meshctl-transfers", daemon=True).start()
+        return result
+
+    def _work(self) -> None:
+        while True:
+            try:
+                work = self._queue.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                work = None
+            if work:
+                work()
+                del work  # it holds the caller's memory
+                continue
+            with self._lock:
+                if self._queue.empty():
+                    self._hang_up()
+                    self._working = False
+                    return
+
+    def close(self) -> None:
+        """Hang up once all that was submitted is done."""
+        self._queue.put(None)
+
+    @property
+    def line(self) -> Line:
+        assert self._line
+        return self._line
+
+    def _connect(self, deadline: Deadline) -> None:
+        if self._line:
+            self._line.deadline = deadline
+            return
+        ip, port, key = self._contact
+        who = f"the buffer's owner at {wire.Address(ip, port)}"
+        try:
+            sock = socket.create_connection((ip, port), min(deadline.seconds, _HOST_SECONDS))
+            wire.watch_host(sock, _HOST_SECONDS)
+            self._line = line = Line(sock, who)
+            line.deadline = deadline
+            line.authenticate(Path(key), as_owner=False)
+        except (FileNotFoundError, PermissionError):
+            raise MeshError(
+                f"only members of its run can reach a buffer: cannot read {key}"
+            ) from None
+        except OSError as error:
+            deadline.check()
+            raise SupervisionError(f"{who} is gone: {error.strerror or error}") from None
+        self._owner = line.call(talk.Greet(same_host.card()))
+        self._reads_owner = same_host.can_read(self._owner.card)
+        self._slots: list[str] = []
+
+    def _hang_up(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].qp.close()
+        if self._stage:
+            self._stage.close()
+        if self._line:
+            self._line.close()
+        self._line = self._stage = None
+
+    def transfer(self, moves: Sequence[Move]) -> set[str]:
+        """Carry out the moves in order, and return the channels that carried them."""
+        used = set()
+        for (_, on_device), group in itertools.groupby(
+            moves, lambda move: (move.write, move.remote_on_device or move.local.on_device)
+        ):
+            alike = list(group)
+            for move in alike:
+                move.local.settle()
+            used |= self._on_device(alike) if on_device else {self._on_host(alike)}
+        return used
+
+    def _on_host(self, moves: list[Move]) -> str:
+        allowed = [name for name in membership.channels() if name in self._owner.channels]
+        write = moves[0].write
+        if "memory" in allowed and (self._owner.reads_caller if write else self._reads_owner):
+            self._by_memory(moves)
+            return "memory"
+        try:
+            self._by_verbs(moves)
+            return "verbs"
+        except _NoVerbsError as problem:
+            self._locate(moves)  # a dropped buffer or a dead owner is the better explanation
+            if membership.mode() == "require" or "tcp" not in allowed:
+                raise FabricError(f"RDMA is required, but {problem}") from None
+            if "verbs" in membership.channels() and str(problem) not in _warned:
+                _warned.add(str(problem))
+                warnings.warn(f"RDMABuffer is using TCP: {problem}", RuntimeWarning, stacklevel=1)
+        self._by_tcp(moves)
+        return "tcp"
+
+    def _locate(self, moves: list[Move], on: Sequence[int] = ()) -> list[tuple[int, list[int]]]:
+        return self.line.call(talk.Locate([move.span for move in moves], moves[0].write, list(on)))
+
+    def _by_memory(self, moves: list[Move]) -> None:
+        places = self._locate(moves)
+        try:
+            for move, (remote, _) in zip(moves, places, strict=True):
+                local, length = move.local.address + move.local_offset, move.span.length
+                with move.local.using():
+                    if move.write:
+                        self.line.call(talk.Pull(move.span, local))
+                        continue
+                    for at in range(0, length, same_host.PIECE):
+                        self.line.deadline.check()
+                        size = min(same_host.PIECE, length - at)
+                        same_host.read(self._owner.card.pid, remote + at, local + at, size)
+        finally:
+            self._locate(moves)  # if it was dropped meanwhile, what we read may be anything
+
+    def _by_tcp(self, moves: list[Move]) -> None:
+        self.line.call(talk.Stream([move.span for move in moves], moves[0].write))
+        try:
+            for move in moves:
+                self.line.stream(move.local, move.local_offset, move.span.length, out=move.write)
+            self._locate(moves)  # answered once the owner has taken in every byte
+        except SupervisionError:  # it hangs up on a dropped buffer too, so ask which it was
+            deadline = self.line.deadline
+            self.line.close()
+            self._line = None
+            self._connect(deadline)
+            self._locate(moves)
+            raise
+
+    def _by_verbs(self, moves: list[Move], only: str | None = None) -> None:
+        on = [r for r in self._join_rails() if only in (None, membership.rails()[r].device)]
+        on = on or list(self._channels)
+        if empty := [move for move in moves if not move.span.length]:
+            self._locate(empty)
+        if not (moves := [move for move in moves if move.span.length]):
+            return
+        try:
+            lkeys = [[m.local.region(rails.device(r), m.access).lkey for r in on] for m in moves]
+            pieces = [
+                rails.Piece(
+                    move.local.address + move.local_offset,
+                    remote,
+                    move.span.length,
+                    dict(zip(on, zip(own, theirs, strict=True), strict=True)),
+                )
+                for move, own, (remote, theirs) in zip(
+                    moves, lkeys, self._locate(moves, on), strict=True
+                )
+            ]
+            rails.move(self._channels, pieces, self.line.deadline, write=moves[0].write)
+        except SupervisionError:
+            raise
+        except MeshError as error:
+            self._locate(moves)
+            self._rest([rail for rail in on if rail not in self._channels], str(error))
+            raise _NoVerbsError(error) from None
+        self._rest([rail for rail in on if rail not in self._channels], "it failed in a transfer")
+
+    def _rest(self, failed: list[int], why: str) -> None:
+        self._resting |= dict.fromkeys(failed, (time.monotonic() + _REST_SECONDS, why))
+
+    def _join_rails(self) -> list[int]:
+        if not membership.rdma_available():
+            raise _NoVerbsError(f"{socket.gethostname()} has no RDMA port that can be used")
+        if not self._owner.rails:
+            raise _NoVerbsError("the buffer's owner has no RDMA port that can be used")
+        for rail in range(min(self._owner.rails, len(membership.rails()))):
+            if rail in self._channels or time.monotonic() < self._resting.get(rail, (0, ""))[0]:
+                continue
+            try:
+                self._channels[rail] = channel = rails.open_channel(rail)
+                rails.connect(channel, self.line.call(talk.Join(rail, channel.endpoint)))
+            except SupervisionError:
+                raise
+            except MeshError as error:
+                if broken := self._channels.pop(rail, None):
+                    broken.qp.close()
+                self._rest([rail], str(error))
+        if not self._channels:
+            raise _NoVerbsError(f"no rail works: {next(iter(self._resting.values()))[1]}")
+        return list(self._channels)
+
+    def _on_device(self, moves: list[Move]) -> set[str]:
+        """GPUDirect from the nearest NIC if both ends can register the memory, else staged."""
+        try:
+            self._by_verbs(moves, only=os.environ.get("MESHCTL_NIC"))
+            return {"verbs"}
+        except _NoVerbsError:
+            return {channel for move in moves for channel in self._staged(move)}
+
+    def _staged(self, move: Move) -> set[str]:
+        if move.remote_on_device and not self._slots:
+            self._slots = self.line.call(talk.Slots())
+        if move.local.on_device and not self._stage:
+            self._stage = gpu.Stage()
+        stage = self._stage if move.local.on_device else None
+        slots = self._slots if move.remote_on_device else []
+        return staging.carry(move, stage, self.line, slots, self._on_host)
+
+
+_peers: dict[tuple[int, Contact], Peer] = {}
+
+
+def of(contact: Contact) -> Peer:
+    key = os.getpid(), contact
+    return _peers.get(key) or _peers.setdefault(key, Peer(contact))

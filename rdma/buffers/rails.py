@@ -1,0 +1,93 @@
+"""One-sided transfers over verbs: pipelined, and striped over every rail that works."""
+
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshctl.errors import FabricError
+from meshctl.rdma import verbs
+from meshctl.rdma.buffers import membership
+from meshctl.rdma.buffers.talk import Deadline
+from meshctl.rdma.verbs import Opcode, causes
+from meshctl.rdma.verbs.channel import Channel, Endpoint
+
+_DEPTH = 4
+_ACK_TIMEOUT, _RETRIES = 18, 2  # a dead rail shows after about 3 s
+_MIN_CHUNK, _MAX_CHUNK = 1 << 20, 8 << 20
+_SPIN_SECONDS = 200e-6
+
+
+class Piece(NamedTuple):
+    """Bytes to move, with the local and the remote key for each rail."""
+
+    local: int
+    remote: int
+    length: int
+    keys: dict[int, tuple[int, int]]
+
+
+@functools.cache
+def _device(name: str, _pid: int) -> verbs.Device:
+    binding = verbs.binding()
+    assert binding
+    return binding.open(name)
+
+
+def device(rail: int) -> verbs.Device:
+    return _device(membership.rails()[rail].device, os.getpid())
+
+
+def open_channel(rail: int) -> Channel:
+    return Channel(device(rail), membership.rails()[rail], _DEPTH)
+
+
+def connect(channel: Channel, peer: Endpoint) -> None:
+    channel.connect(peer, timeout=_ACK_TIMEOUT, retries=_RETRIES)
+
+
+def move(
+    channels: dict[int, Channel], pieces: Sequence[Piece], deadline: Deadline, *, write: bool
+) -> None:
+    """A rail that fails is closed and taken out of `channels`, and the others do its share.
+
+    When this returns or raises, no request is left in flight.
+    """
+    flying: dict[int, deque[Piece]] = {rail: deque() for rail in pieces[0].keys}
+    total = sum(piece.length for piece in pieces)
+    size = min(max(total // (64 * len(flying)), _MIN_CHUNK), _MAX_CHUNK)
+    size = min(size, *(channels[rail].info.max_message for rail in flying))
+    waiting = deque(
+        Piece(piece.local + at, piece.remote + at, min(size, piece.length - at), piece.keys)
+        for piece in pieces
+        for at in range(0, piece.length, size)
+    )
+    opcode, progress_at = Opcode.WRITE if write else Opcode.READ, time.perf_counter()
+    try:
+        while waiting or any(flying.values()):
+            deadline.check()
+            for rail, posted in list(flying.items()):
+                qp = channels[rail].qp
+                try:
+                    if waiting and len(posted) < _DEPTH:
+                        posted.append(chunk := waiting.popleft())
+                        lkey, rkey = chunk.keys[rail]
+                        qp.post(opcode, 0, chunk.local, chunk.length, lkey, chunk.remote, rkey)
+                        progress_at = time.perf_counter()
+                    causes.check(done := qp.poll())
+                except FabricError:
+                    channels.pop(rail).qp.close()
+                    waiting.extend(flying.pop(rail))
+                    if not flying:
+                        raise
+                    continue
+                for _ in done:
+                    posted.popleft()
+                    progress_at = time.perf_counter()
+            if (idle := time.perf_counter() - progress_at) > _SPIN_SECONDS:
+                time.sleep(min(idle / 4, 0.005))
+    finally:
+        for rail in [rail for rail, posted in flying.items() if posted]:
+            channels.pop(rail).qp.close()

@@ -1,0 +1,52 @@
+"""Moving GPU memory that cannot be registered: through host slots, in overlapping chunks."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from meshctl.rdma.buffers import gpu, talk
+from meshctl.rdma.buffers.move import Move
+from meshctl.rdma.buffers.talk import Line, Span
+from meshctl.rdma.verbs import Access
+
+
+def carry(
+    move: Move,
+    stage: gpu.Stage | None,
+    line: Line,
+    slots: Sequence[str],
+    on_host: Callable[[list[Move]], str],
+) -> set[str]:
+    """`stage` is given if the local end is on a GPU, and the owner's `slots` if the other is."""
+    span = move.span
+
+    def copy(slot: int, at: int, length: int, *, here: bool, upload: bool) -> None:
+        if here and stage:
+            stage.copy(slot, move.local, move.local_offset + at, length, upload=upload)
+        elif not here and slots:
+            line.call(talk.Copy(slot, Span(span.buffer, span.offset + at, length), upload))
+
+    def settle(slot: int) -> None:
+        if stage:
+            stage.settle(slot)
+        if slots:
+            line.call(talk.Settle(slot))
+
+    def between_hosts(slot: int, at: int, length: int) -> Move:
+        far = Span(slots[slot], 0, length) if slots else Span(span.buffer, span.offset + at, length)
+        if stage:
+            return Move(far, False, stage.slots[slot], Access.LOCAL_WRITE, move.write)
+        return Move(far, False, move.local, move.access, move.write, move.local_offset + at)
+
+    starts = range(0, span.length or 1, gpu.SLOT_BYTES)
+    chunks = [(i % 2, at, min(gpu.SLOT_BYTES, span.length - at)) for i, at in enumerate(starts)]
+    used = set()
+    copy(*chunks[0], here=move.write, upload=False)
+    for chunk, following in itertools.zip_longest(chunks, chunks[1:]):
+        if following:
+            copy(*following, here=move.write, upload=False)
+        settle(chunk[0])
+        used.add(on_host([between_hosts(*chunk)]))
+        copy(*chunk, here=not move.write, upload=True)
+    settle(0)
+    settle(1)
+    return used

@@ -1,0 +1,201 @@
+"""The connection between a peer and an owner: proof of the run's key, messages, and bulk bytes.
+
+It uses blocking sockets in threads, which move gigabytes without the GIL. Both ends prove that
+they hold the key before anything is decoded. What follows is not encrypted, as verbs are not.
+"""
+
+import contextlib
+import hmac
+import secrets
+import select
+import socket
+import struct
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from meshctl import wire
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.rdma.buffers.memory import Memory, view_at
+from meshctl.rdma.buffers.same_host import Card
+from meshctl.rdma.verbs.channel import Endpoint
+from meshctl.wire import Request
+
+_NONCE = 32
+_PIECE = 4 << 20
+_TICK_MS = 100  # how soon a wait notices that its deadline was moved
+
+
+class Span(Struct, frozen=True, array_like=True):
+    buffer: str
+    offset: int
+    length: int
+
+
+class Welcome(Struct, frozen=True):
+    card: Card
+    reads_caller: bool
+    channels: list[str]
+    rails: int
+
+
+class Greet(Request[Welcome], frozen=True):
+    card: Card
+
+
+class Locate(Request[list[tuple[int, list[int]]]], frozen=True):
+    """Each span's address, and its key on each of `rails`. It fails if one may not be used so."""
+
+    spans: list[Span]
+    write: bool
+    rails: list[int]
+
+
+class Join(Request[Endpoint], frozen=True):
+    rail: int
+    endpoint: Endpoint
+
+
+class Stream(Request[None], frozen=True):
+    """After the reply, the spans' bytes flow over this connection."""
+
+    spans: list[Span]
+    write: bool
+
+
+class Pull(Request[None], frozen=True):
+    """Fill the span from the caller's memory."""
+
+    span: Span
+    address: int
+
+
+class Drop(Request[None], frozen=True):
+    buffer: str
+
+
+class Look(Request[bytes | None], frozen=True):
+    """A publication's manifest. It stays whole for the caller until the caller's next Look."""
+
+    name: str
+    after: int  # the version to be newer than
+    wait: float
+
+
+class Slots(Request[list[str]], frozen=True):
+    """Two host buffers through which this caller's GPU data is staged."""
+
+
+class Copy(Request[None], frozen=True):
+    slot: int
+    span: Span
+    upload: bool
+
+
+class Settle(Request[None], frozen=True):
+    slot: int
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._at = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._at - time.monotonic()
+
+    def expire(self) -> None:
+        self._at = 0
+
+    def check(self) -> None:
+        if time.monotonic() > self._at:
+            raise TimeoutError("the transfer timed out, and has been stopped")
+
+
+class Line:
+    """One end of a connection. Every wait obeys `deadline`."""
+
+    def __init__(self, sock: socket.socket, other: str) -> None:
+        self._sock, self._other = sock, other
+        self.deadline = Deadline(60)
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Bytes that are still queued when a transfer is given up must never arrive.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._poll = select.poll()
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def authenticate(self, key: Path, *, as_owner: bool) -> None:
+        secret, mine = key.read_bytes(), secrets.token_bytes(_NONCE)
+        self._write(mine)
+        theirs = self._read(_NONCE)
+        nonces = mine + theirs if as_owner else theirs + mine
+        roles = (b"owner", b"peer") if as_owner else (b"peer", b"owner")
+        own, expected = (hmac.digest(secret, role + nonces, "sha256") for role in roles)
+        if not as_owner:
+            self._write(own)
+        if not hmac.compare_digest(self._read(len(expected)), expected):
+            raise SupervisionError(f"{self._other} does not hold this run's key")
+        if as_owner:
+            self._write(own)
+
+    def send(self, kind: str, body: object) -> None:
+        frame = msgspec.msgpack.encode((kind, body))
+        wire.check_size(len(frame))
+        self._write(len(frame).to_bytes(4) + frame)
+
+    def receive(self) -> tuple[str, msgspec.Raw]:
+        wire.check_size(length := int.from_bytes(self._read(4)))
+        return msgspec.msgpack.decode(self._read(length), type=tuple[str, msgspec.Raw])
+
+    def call(self, request: Request[wire.Reply]) -> wire.Reply:
+        self.send(type(request).__name__, request)
+        kind, body = self.receive()
+        if kind:
+            raise MeshError(msgspec.msgpack.decode(body, type=str))
+        reply: wire.Reply = msgspec.msgpack.decode(body, type=wire.reply_type(type(request)))
+        return reply
+
+    def check_open(self) -> None:
+        """Raise if the other end has given up, even though bytes of its are still unread."""
+        self._poll.register(self._sock, select.POLLRDHUP)
+        if self._poll.poll(0):
+            raise self._gone()
+
+    def stream(self, memory: Memory, offset: int, length: int, *, out: bool) -> None:
+        self._pump(view_at(memory.address + offset, length), out=out, memory=memory)
+
+    def _write(self, data: bytes) -> None:
+        self._pump(memoryview(data), out=True)
+
+    def _read(self, length: int) -> bytes:
+        self._pump(memoryview(data := bytearray(length)), out=False)
+        return bytes(data)
+
+    def _pump(self, view: memoryview, *, out: bool, memory: Memory | None = None) -> None:
+        move: Any = self._sock.send if out else self._sock.recv_into
+        self._poll.register(
+            self._sock, select.POLLRDHUP | (select.POLLOUT if out else select.POLLIN)
+        )
+        while view:
+            self.deadline.check()
+            if not (ready := self._poll.poll(_TICK_MS)):
+                continue
+            if ready[0][1] & ~(select.POLLIN | select.POLLOUT):
+                raise self._gone()
+            try:
+                with memory.using() if memory else contextlib.nullcontext():
+                    view = view[move(view[:_PIECE]) :]
+            except BlockingIOError:
+                continue
+            except OSError:
+                raise self._gone() from None
+
+    def _gone(self) -> SupervisionError:
+        return SupervisionError(f"{self._other} is gone")
