@@ -5,7 +5,6 @@ import re
 import socket
 from collections.abc import Collection, Iterable
 
-import psutil
 from msgspec import Struct
 
 _VIRTUAL = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali|kube|lxc|lxd|podman|tun|tap|usb")
@@ -22,6 +21,8 @@ LOOPBACK = Interface("lo", "127.0.0.1", "127.0.0.0/8")
 
 def interfaces() -> list[Interface]:
     """Every address on an interface that is up."""
+    import psutil
+
     running = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = []
     for name, entries in psutil.net_if_addrs().items():

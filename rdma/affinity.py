@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
-from xml.etree import ElementTree
 
 from msgspec import Struct
 
@@ -49,6 +48,9 @@ def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, Slot]:
 
 def from_topology(path: Path) -> dict[str, Slot]:
     """The slots in an NCCL topology file. One that cannot be read has none."""
+    if not (content := files.read_text(path)):
+        return {}
+    from xml.etree import ElementTree
 
     def walk(
         node: ElementTree.Element, numa: int | None, above: list[tuple[str, str | None, str | None]]
@@ -62,7 +64,7 @@ def from_topology(path: Path) -> dict[str, Slot]:
                 yield from walk(child, numa, [*above, model])
 
     try:
-        cpus = ElementTree.fromstring(files.read_text(path) or "").findall("cpu")
+        cpus = ElementTree.fromstring(content).findall("cpu")
         return dict(item for cpu in cpus for item in walk(cpu, int(cpu.get("numaid", "0")), []))
     except (ElementTree.ParseError, ValueError):
         return {}

@@ -1,5 +1,6 @@
 """A port's error counters. Only growth means anything: totals are history."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -30,8 +31,12 @@ _CEILINGS = {"link_downed": 255, "link_error_recovery": 255, "symbol_error": 655
 
 
 def read(port: Path) -> dict[str, int]:
-    found = ((path.partition("/")[2], number_in(port / path)) for path in _PATHS)
-    return {name: int(value) for name, value in found if value is not None}
+    return {path.name: int(n) for path in _present(port) if (n := number_in(path)) is not None}
+
+
+@functools.lru_cache(maxsize=256)
+def _present(port: Path) -> list[Path]:
+    return [port / path for path in _PATHS if (port / path).exists()]
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

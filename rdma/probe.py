@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import statistics
 import threading
 import time
 
@@ -81,7 +80,7 @@ class End:
         mtu = self._channel.mtu
         exchange = self._bounce if self._datagrams else self._write_and_read
         exchange(_SMALL)
-        latency = statistics.median(exchange(_SMALL) for _ in range(5)) * 1e6
+        latency = sorted(exchange(_SMALL) for _ in range(5))[2] * 1e6
         size = mtu if self._datagrams else 4 * mtu
         try:
             seconds = exchange(size)

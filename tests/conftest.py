@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import meshctl
 from tests.labs.clusters import RoceLab, SlurmLab
 from tests.site import ROOT, Site
 
@@ -33,13 +34,19 @@ def needs():
     return require
 
 
+def _lab_of(item):
+    """0 for none. A test can also choose its site by a parameter."""
+    chosen = item.callspec.params.get("site") if hasattr(item, "callspec") else None
+    wanted = {*item.fixturenames, chosen}
+    return 2 if wanted & {"roce_lab", "roce"} else 1 if wanted & {"slurm_lab", "slurm"} else 0
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if {"slurm_lab", "roce_lab"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.lab)
-            item.add_marker(pytest.mark.timeout(900))
-    # One lab at a time, after the quick tests.
-    items.sort(key=lambda item: ("roce_lab" in item.fixturenames, "slurm_lab" in item.fixturenames))
+    for item in filter(_lab_of, items):
+        item.add_marker(pytest.mark.lab)
+        item.add_marker(pytest.mark.timeout(900))
+    items.sort(key=_lab_of)  # one lab at a time, after the quick tests
 
 
 @pytest.hookimpl(wrapper=True)
@@ -120,3 +127,14 @@ def data():
     if not folder.is_dir():
         pytest.skip("no captures; set CAPTURES to their folder")
     return folder
+
+
+@pytest.fixture(scope="module")
+def shared_job(tmp_path_factory):
+    """Two checked hosts on this machine, for tests that leave them as they found them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MESHCTL_HOME", str(tmp_path_factory.mktemp("home")))
+        job = meshctl.LocalJob({"a": 2})
+        job.apply()
+    yield job
+    job.kill()

@@ -50,7 +50,9 @@ class Site:
     def run(self, *argv, status=0, timeout=240, env=None):
         process = self.start(*argv, env=env)
         out, err = process.communicate(timeout=timeout)
-        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
+        assert status in (None, process.returncode), (
+            f"exit {process.returncode}\n{out[-1500:]}\n{err[-3000:]}"
+        )
         return subprocess.CompletedProcess(argv, process.returncode, out, err)
 
     def cli(self, *args, **options):
@@ -132,7 +134,7 @@ class Site:
         paths = [path for run in runs for pattern in patterns for path in run.glob(pattern)]
         texts = {path.name: path.read_text(errors="replace") for path in paths}
         texts = {
-            name: text[-3000 if name.endswith("jsonl") else -800 :] for name, text in texts.items()
+            name: text[-2000 if name.endswith("jsonl") else -800 :] for name, text in texts.items()
         }
         return "\n".join(f"--- {name}\n{text}" for name, text in texts.items() if text)
 

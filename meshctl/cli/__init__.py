@@ -47,7 +47,7 @@ def cli() -> None:
 
 def main() -> None:
     try:
-        sys.exit(cli(standalone_mode=False))
+        sys.exit(cli(prog_name="meshctl", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

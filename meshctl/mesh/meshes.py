@@ -175,9 +175,16 @@ async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
 
 
 async def start_lighthouse(
-    host: Host, key: str, min_replicas: int, heartbeat: float, join: float, used_ids: int = 0
+    host: Host,
+    key: str,
+    min_replicas: int,
+    heartbeat: float,
+    join: float,
+    used_ids: int = 0,
+    expected: int = 0,
 ) -> Proc:
-    settings = map(str, (host.address.ip, min_replicas, heartbeat, join, used_ids))
+    """`used_ids` are the quorum ids to skip, and `expected` the replicas to start together."""
+    settings = map(str, (host.address.ip, min_replicas, heartbeat, join, used_ids, expected))
     command = system.python_module("meshctl.worker.lighthouse", *settings)
     log, quiet = f"lighthouse.{host.name}.log", {"RUST_LOG": "warn"}
     proc = Proc(host, key)

@@ -55,7 +55,10 @@ async def _remote_shell(name: str, command: str) -> int:
     record, timeout = tracker.refresh().hosts[name], tracker.plan.config.recovery.host_timeout
     host, key = Host.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
     argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]
-    await Proc(host, key).start(ProcSpec(key, argv, f"mpi.{name}.log", str(Path.cwd()), tied=True))
+    env = {"PATH": os.environ["PATH"]}  # the daemon looks for this shell too
+    await Proc(host, key).start(
+        ProcSpec(key, argv, f"mpi.{name}.log", str(Path.cwd()), env, tied=True)
+    )
     ended = await host.call(protocol.Wait(key), None)
     print(ended.tail, end="", file=sys.stderr)
     return abs(ended.exit_code or 0)

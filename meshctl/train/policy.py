@@ -242,7 +242,8 @@ def _same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
     ]
     summaries = {failure.summary for failures in tried for failure in failures}
     if tried and all(len(failures) == times for failures in tried) and len(summaries) == 1:
-        return tried[0][0] if tried[0][0].kind == "exit" else None
+        first = tried[0][0]  # a kill comes from outside, and says nothing about the script
+        return None if first.summary.endswith(("SIGKILL", "SIGTERM")) else first
     return None
 
 

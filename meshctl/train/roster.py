@@ -89,7 +89,7 @@ class Roster:
                     self._look_for(record, announced)
             if not any(host.health == "starting" for host in awaited):
                 began = ledger.clock()
-                await asyncio.sleep(0.25 if awaited or queued else 0.02)
+                await asyncio.sleep(0.25)
             else:
                 await asyncio.sleep(min(1, 0.02 + (ledger.clock() - began) / 50))
 

@@ -28,7 +28,7 @@ from meshctl.train.ledger import Ledger
 from meshctl.train.roster import Link, Roster
 from meshctl.train.training import Training
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.25
 _SUBMISSION_SECONDS = 300  # for the submitter to journal all its jobs
 
 

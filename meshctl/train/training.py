@@ -82,7 +82,9 @@ class Training:
         try:
             host = self._roster.host(name)
             await host.stop(["lighthouse."], 0)
-            proc = await meshes.start_lighthouse(host, self._lighthouse_key(), *values)
+            proc = await meshes.start_lighthouse(
+                host, self._lighthouse_key(), *values, sum(map(state.is_whole, state.groups))
+            )
             event: ev.Event = ev.LighthouseStarted(name, proc.pid, proc.port)
         except MeshError as error:
             event = ev.LighthouseLost(str(error))

@@ -1,12 +1,15 @@
 """torchft's lighthouse, without importing torch.
 
-Usage: python -m meshctl.worker.lighthouse IP MIN_REPLICAS HEARTBEAT_S JOIN_S USED_QUORUM_IDS
+Usage: python -m meshctl.worker.lighthouse IP MIN_REPLICAS HEARTBEAT_S JOIN_S USED_IDS EXPECTED
 """
 
 import importlib.machinery
 import importlib.util
+import math
+import re
 import signal
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -63,7 +66,25 @@ def _skip_quorum_ids(native: Any, address: str, count: int, members: int) -> Non
         list(pool.map(stand_in, range(members)))
 
 
-def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str) -> None:
+def _hold_first_quorum(native: Any, host: str, port: int, expected: int, patience: float) -> None:
+    """Keep the quickest replica from training alone, by outnumbering it until all have come."""
+    import http.client
+
+    client = native.LighthouseClient(f"http://{host}:{port}", timedelta(seconds=30))
+    dashboard, deadline = http.client.HTTPConnection(host.strip("[]"), port, timeout=30), math.inf
+    while time.monotonic() < deadline:
+        for index in range(expected):
+            client.heartbeat(f"placeholder-{index}")
+        dashboard.request("GET", "/status")
+        seen = re.search(rb"\[(\d+) heartbeating", dashboard.getresponse().read())
+        if not seen or int(seen[1]) >= 2 * expected:
+            return
+        if int(seen[1]) > expected:
+            deadline = min(deadline, time.monotonic() + patience)
+        time.sleep(0.05)
+
+
+def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str, expected: str) -> None:
     native = _native()
     host = f"[{ip}]" if ":" in ip else ip
     server = native.LighthouseServer(
@@ -77,6 +98,8 @@ def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str) -> No
     if int(used):
         _skip_quorum_ids(native, f"http://{host}:{port}", int(used), int(min_replicas))
     reports.send("port", port, patient=True)
+    if not int(used) and int(expected) > int(min_replicas):
+        _hold_first_quorum(native, host, port, int(expected), float(join))
     signal.pause()
 
 

@@ -154,7 +154,8 @@ class Peer:
                 raise FabricError(f"RDMA is required, but {problem}") from None
             if "verbs" in membership.channels() and str(problem) not in _warned:
                 _warned.add(str(problem))
-                warnings.warn(f"RDMABuffer is using TCP: {problem}", RuntimeWarning, stacklevel=1)
+                message = f"RDMABuffer is using TCP: {problem}"
+                warnings.warn_explicit(message, RuntimeWarning, "<meshctl>", 0)
         self._by_tcp(moves)
         return "tcp"
 

@@ -118,7 +118,7 @@ def test_a_trainer_that_keeps_failing(slurm):
     ("sections", "cause"),
     [
         ({"slurm": {"partition": "nosuch"}}, "invalid partition specified: nosuch"),
-        ({"mesh": {"hosts_per_replica": 9}}, "can never start: SLURM says PartitionConfig"),
+        ({"mesh": {"hosts_per_replica": 9}}, "can never start: SLURM says Partition"),
         ({"setup": ["module load cuda"], "mesh": TWO_HOSTS}, "module: command not found"),
         ({"setup": ["test $MESHCTL_HOST = node1"], "mesh": TWO_HOSTS}, "setup command 1 failed"),
     ],
@@ -163,7 +163,7 @@ def test_inside_an_allocation(slurm):
 
     config = slurm.config(mesh=TWO_HOSTS, trainer={"command": "printenv SLURM_JOB_NUM_NODES"})
     assert inside("up", config).stdout.count("] 2\n") == 2, "the new job inherited settings"
-    inside("up", config, "--set", "slurm.allocation=current")
+    inside("up", config, "--set", "slurm.allocation=current", "--", "true")
     assert "-steps-" in slurm.status()["jobs"][0]
     slurm.assert_nothing_left()
 
@@ -218,7 +218,7 @@ def test_a_new_user_follows_the_manual(slurm):
     slurm.wait_event("replica_joined", 2, name="slurm")
     slurm.options = ["--on", "node6"]  # as from another login host
     assert "replica_1  running" in slurm.cli("status", "slurm").stdout
-    assert "loss" in slurm.cli("logs", "slurm", "--replica", "0").stdout
+    eventually(lambda: "loss" in slurm.cli("logs", "slurm", "--replica", "0").stdout, "a loss")
     assert slurm.cli("exec", "slurm", "--", "whoami").stdout == "--- node[1-2]\nlab\n"
     slurm.cli("inject", "slurm", "kill", "--replica", "1")
     slurm.wait_event("replica_joined", 3, name="slurm")

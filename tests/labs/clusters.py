@@ -149,6 +149,8 @@ class RoceLab(Lab):
         super().__init__(nodes)
         self.share = self.root / "share"
         self.env |= {"LAB_NAME": self.name, "LAB_DIR": str(self.root)}
+        if "OPENBLAS_CORETYPE" in os.environ:  # jobs inherit it, so the guests need such a CPU
+            self.env.setdefault("LAB_CPU_MODEL", "max")
 
     def up(self):
         super().up()

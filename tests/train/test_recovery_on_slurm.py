@@ -3,6 +3,7 @@
 import pytest
 
 from tests.site import Training, eventually
+from tests.train.soak import soak
 
 QUICK = {"host_timeout": "4s", "hang_timeout": "3s"}
 
@@ -166,3 +167,8 @@ def test_workers_save_before_the_time_limit_and_carry_on_in_a_new_allocation(slu
     assert len(slurm.events("job_submitted")) == 2
     assert slurm.events("replica_failed") == []
     slurm.assert_nothing_left()
+
+
+def test_a_short_soak(slurm):
+    _, descriptors = soak(slurm, 10, seed=4)
+    assert descriptors < 30

@@ -1,0 +1,22 @@
+"""many_agents.py FIRST COUNT: real agents, many to one process, in place of one host's."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from meshctl import system
+from meshctl.agent.children import Children
+from meshctl.agent.server import Agent
+from meshctl.runfolder import RunFolder
+
+
+async def main(first, count):
+    folder = RunFolder(Path(os.environ["MESHCTL_RUN_DIR"]))
+    plan, children, job = folder.plan(), Children(), os.environ["MESHCTL_JOB"]
+    hosts = [f"local{i}" for i in range(first, first + count)]
+    await asyncio.gather(*(Agent(folder, plan, job, host, children).run() for host in hosts))
+
+
+system.raise_limits()
+asyncio.run(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,52 @@
+"""From submit to a working mesh in the SLURM lab, and the calls and memory of one."""
+
+import contextlib
+import random
+import time
+
+from benchmarks.figures import PEERS, last_json, peer_environment
+from tests.labs.clusters import SlurmLab
+from tests.site import ROOT, eventually
+
+ROUNDS = 3
+
+
+def run(figures):
+    for peer in ("submitit", "monarch", "torch"):
+        peer_environment(peer)
+    with SlurmLab(16, exports=[PEERS]) as lab, contextlib.closing(lab.site()) as site:
+
+        def measure(who, environment, program, *args, memory=False):
+            python = (
+                lab.exported(PEERS) / environment / "bin/python" if environment else site.python
+            )
+            script = lab.exported(ROOT) / "benchmarks" / "programs" / program
+            found = last_json(
+                site.run(python, script, *args, env={"PEER_MEMORY": "1" * memory}).stdout
+            )
+            figures.add(who, **{name: value for name, value in found.items() if name != "peer"})
+            eventually(lambda: not site.jobs(), "an empty queue")
+            time.sleep(random.random())  # out of step with the scheduler's one-second tick
+
+        for turn in range(ROUNDS):
+            measure("meshctl", None, "with_meshctl.py", "calls", 16, memory=not turn)
+            measure("Monarch", "monarch", "with_monarch.py", "slurm", 16, memory=not turn)
+            measure("submitit", "submitit", "with_submitit.py", 16)
+        for title, name, peer, target in [
+            ("Submit to first call on 16 hosts", "ready_s", "Monarch", "0.8 or less"),
+            ("Submit to first call on 16 hosts", "ready_s", "submitit", "1.5"),
+            ("Call to one actor", "call_one_ms", "Monarch", "1 or less"),
+            ("Call to all 16", "call_all_ms", "Monarch", "1 or less"),
+            ("A host with one actor process", "rss_mib", "Monarch", "0.4 or less"),
+        ]:
+            figures.show(title, ("meshctl", name), (peer, name), target)
+        figures.show("Submit to a checked mesh", ("meshctl", "state_s"))
+
+        for nodes in (4, 16):
+            ours, theirs = f"meshctl on {nodes}", f"torchrun on {nodes}"
+            for _ in range(ROUNDS if nodes == 4 else 2):
+                measure(ours, None, "with_meshctl.py", "all_reduce", nodes)
+                measure(theirs, "torch", "with_torchrun.py", nodes)
+            figures.show(
+                "Submit to first all_reduce", (ours, "ready_s"), (theirs, "ready_s"), "0.65 or less"
+            )

@@ -1,0 +1,123 @@
+"""What is sent to SLURM and how its answers are read. The lab tests run the real thing."""
+
+import subprocess
+
+import pytest
+
+from meshctl.allocators.slurm_options import overriding_variables, parse_time
+from meshctl.allocators.slurm_queries import parse_job
+from meshctl.config.load import load
+from meshctl.mesh import allocation, history
+
+
+def scripts(tmp_path, **sections):
+    plan = load({"allocator": "slurm", **sections})
+    allocator = allocation.allocator_for(plan, tmp_path)
+    return [allocator.script(request) for request in allocation.requests(plan, plan.job_sizes)]
+
+
+def directives(script):
+    return [
+        line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")
+    ]
+
+
+def test_nothing_is_asked_for_that_the_user_did_not_ask_for(tmp_path):
+    (script,) = scripts(tmp_path)
+    assert directives(script) == [
+        "--job-name=mesh",
+        "--no-kill",
+        "--no-requeue",
+        "--nodes=1",
+        "--ntasks-per-node=1",
+        "--open-mode=append",
+        "--output=jobs/%j.out",
+    ]
+
+
+def test_cpus_go_to_both_sbatch_and_srun_and_memory_as_given(tmp_path):
+    (script,) = scripts(tmp_path, slurm={"cpus_per_task": 16, "mem_per_cpu": "3GB"})
+    assert script.count("--cpus-per-task=16") == 2
+    assert [line for line in directives(script) if "mem" in line] == ["--mem-per-cpu=3G"]
+
+
+def test_per_replica_jobs_keep_apart_and_spares_get_their_own(tmp_path):
+    mesh = {"replicas": 2, "hosts_per_replica": 3, "spares": 1}
+    jobs = [
+        directives(script) for script in scripts(tmp_path, mesh=mesh, slurm={"jobs": "per-replica"})
+    ]
+    assert [next(d for d in job if "--nodes" in d) for job in jobs] == ["--nodes=3"] * 2 + [
+        "--nodes=1"
+    ]
+    assert all("--exclusive" in job for job in jobs)
+
+
+def test_setup_cannot_end_its_here_document_or_leak_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    setup = ["true\nEND_OF_HOST_SCRIPT\n)", "export T=${TOKEN}"]
+    (script,) = scripts(tmp_path, setup=setup, trainer={"command": "true", "env": {"K": "hunter2"}})
+    assert "hunter2" not in script
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
+
+
+def test_variables_that_would_beat_the_config():
+    beaten = overriding_variables({"time": "5", "mem-per-cpu": "1G", "partition": "a"})
+    assert {
+        "SBATCH_TIMELIMIT",
+        "SBATCH_MEM_PER_NODE",
+        "SBATCH_PARTITION",
+        "SBATCH_ARRAY_INX",
+    } <= beaten
+    assert "SBATCH_ACCOUNT" not in beaten
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 5400),
+        ("1:30", 90),
+        ("12:00:00", 43200),
+        ("2-3", 183600),
+        ("1-0:30", 88200),
+        ("1-00:00:01", 86401),
+        ("soon", None),
+    ],
+)
+def test_every_time_format(text, seconds):
+    assert parse_time(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("7|PENDING||5:00|N/A|Priority", ("pending", "PENDING", False)),
+        ("7|PENDING||5:00|N/A|QOSMaxWallDurationPerJobLimit", ("pending", "PENDING", True)),
+        ("7|PENDING||5:00|N/A|QOSMaxJobsPerUserLimit", ("pending", "PENDING", False)),
+        ("7|CONFIGURING|n1|5:00|N/A|None", ("pending", "CONFIGURING", False)),
+        ("7|SUSPENDED|n1|5:00|N/A|None", ("running", "SUSPENDED", False)),
+        ("7|SOME_NEW_STATE|n1|NOT_SET|N/A|None", ("running", "SOME_NEW_STATE", False)),
+        ("7|RUNNING|n1|5:00|2026-01-01T00:00:00|None", ("ended", "PREEMPTED", False)),
+        ("7|COMPLETING|n1|INVALID|N/A|TimeLimit", ("ended", "TIMEOUT", False)),
+        ("7|CANCELLED+|n1|5:00|N/A|None", ("ended", "CANCELLED", False)),
+        ("7|OUT_OF_MEMORY|n1|5:00|N/A|None", ("ended", "OUT_OF_MEMORY", False)),
+    ],
+)
+def test_job_states(line, expected):
+    _, status = parse_job(line)
+    assert (status.phase, status.state, status.hopeless) == expected
+
+
+def test_a_running_jobs_hosts_and_time():
+    _, status = parse_job("7|RUNNING|a,b[1-2]|1-00:00:00|N/A|None")
+    assert (status.hosts, status.seconds_left) == (("a", "b1", "b2"), 86400)
+    assert parse_job("7|RUNNING|a|UNLIMITED|N/A|None")[1].seconds_left is None
+
+
+def test_offences_expire_and_one_is_not_enough(tmp_path):
+    for host, times in {"old": (1, 2), "once": (4e9,), "twice": (4e9, 4e9)}.items():
+        (folder := tmp_path / "history" / host).mkdir(parents=True)
+        for i, time in enumerate(times):
+            (folder / f"{i}.json").write_text(f'{{"time": {time}, "run": "r", "reason": "x"}}')
+    known = history.offences(tmp_path)
+    assert history.to_avoid(known, ["old", "once", "twice"], 1) == ["twice"]
+    assert history.to_avoid(known, ["old", "once", "twice"], 3) == []
