@@ -51,7 +51,7 @@ def test_examples_are_valid(path, tmp_path):
 
 
 def test_every_command_and_flag_is_listed():
-    rows = dict(re.findall(r"(?m)^\| `([a-z-]+)\b(.*)", page("cli")))
+    rows = dict(reversed(re.findall(r"(?m)^\| `([a-z-]+)\b(.*)", page("cli"))))
     for name, command in cli.commands.items():
         for option in (p for p in command.params if isinstance(p, click.Option)):
             assert option.opts[0] in rows[name], (name, option.opts)

@@ -43,7 +43,7 @@ def test_init_and_up_train_outside_the_checkout(local, repository, source):
         assert {"meshctl/py.typed", "meshctl/rdma/probe.py", "meshctl/report/page.css"} <= names
         assert {name.partition("/")[0] for name in names} == {"meshctl", "hostmesh-0.1.0.dist-info"}
     else:
-        requirement = f"hostmesh @ git+file://{repository}"
+        requirement = f"git+file://{repository}"
     venv = local.folder / "venv"
     local.run(sys.executable, "-m", "venv", "--without-pip", venv)
     # The dependencies are borrowed, as torch alone takes half a minute to install.

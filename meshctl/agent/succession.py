@@ -70,7 +70,7 @@ class Succession:
 
     async def outlive_own(self, seconds: float) -> None:
         """Give a supervisor on this host time to finish what it is doing."""
-        if self._own:
+        if self._own and system.process_state(self._own[1]) != "T":  # a frozen one never will
             await asyncio.wait([self._own[2]], timeout=seconds)
 
     async def run(self, agent: Duties) -> None:
