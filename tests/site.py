@@ -142,11 +142,12 @@ class Site:
 class Training:
     """A detached run of ft_trainer.py, which logs a hash of its weights at every commit."""
 
-    def __init__(self, site, *, steps=10**6, step_time=0.05, timeout=5, **sections):
+    def __init__(self, site, *, steps=10**6, step_time=0.05, timeout=5, healing=False, **sections):
         self.site = site
         self.mesh = {"replicas": 2, **sections.pop("mesh", {})}
         shutil.copy(PROGRAMS / "ft_trainer.py", site.folder)
         command = f"python ft_trainer.py {steps} {step_time} --log-dir commits --timeout {timeout}"
+        command += " --rdma-transport" * healing
         trainer = {"command": command, **sections.pop("trainer", {})}
         self.config = site.config(mesh=self.mesh, trainer=trainer, **sections)
         self._read = defaultdict(int)
@@ -182,6 +183,14 @@ class Training:
             )
 
         eventually(full, "full strength", timeout)
+
+    def kill_and_heal(self, timeout=90):
+        """Ends the run, and returns the channel over which replica 0 got its state back."""
+        self.site.cli("inject", "mesh", "kill", "--replica", "0")
+        self.site.wait_event("replica_joined", 3, timeout=timeout)
+        self.wait_full_strength(timeout)
+        self.finish()
+        return self.commits(0)[-1]["channel"]
 
     def assert_consistent(self):
         """Equal weights at every step, no step missing, and no replica ever went back."""

@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from meshctl import ConfigError
 from meshctl.journal import events as ev
 from meshctl.journal.file import Journal
+from meshctl.mesh import history
 from tests.site import ROOT
 
 
@@ -38,7 +40,7 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
         Journal(tmp_path / "j").read()
 
 
-def test_a_version_1_home_opens_whole(local):
+def test_a_version_1_home_opens_whole(local, monkeypatch):
     """tests/stored/1 holds what the first release wrote. It must never be edited."""
     shutil.copytree(ROOT / "tests" / "stored" / "1", local.home)
     lines = (local.run_dir("demo") / "events.jsonl").read_text().splitlines()
@@ -50,3 +52,5 @@ def test_a_version_1_home_opens_whole(local):
     assert "loss" in local.cli("logs", "demo").stdout
     code = "import meshctl; print(meshctl.attach('demo').report.transport)"
     assert local.run(local.python, "-c", code).stdout == "tcp\n"
+    monkeypatch.setattr(history, "EXPIRY_SECONDS", math.inf)
+    assert history.offences(local.home)["gpu07"][0].reason == "mlx5_0:1 is DOWN"

@@ -17,7 +17,7 @@ _SBIN = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 class Lab:
     script: Path
-    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip")
+    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "nft")
 
     @classmethod
     def missing(cls):
@@ -111,6 +111,32 @@ class SlurmLab(Lab):
         self._hurt[node] = "heal"
         self("cut", node)
 
+    @contextlib.contextmanager
+    def only_ipv6_between(self, *numbers):
+        """A second network, with the lab's user kept off the first except to talk to SLURM."""
+        switch, nodes = f"{self.name}-switch", {n: f"{self.name}-node{n}" for n in numbers}
+        others = ", ".join(f"10.77.0.{n}" for n in numbers)
+        rules = (
+            "add table ip six; add chain ip six out { type filter hook output priority 0; }; "
+            f"add rule ip six out meta skuid 47000 ip daddr {{ {others} }} "
+            "tcp dport != 6818 tcp flags == syn drop"
+        )
+
+        def ip(*words):
+            subprocess.run(["ip", *" ".join(words).split()], env=self.env, check=True)
+
+        for n, node in nodes.items():
+            ip(f"-n {switch} link add six{n} up master br0 type veth peer name six netns {node}")
+            ip(f"-n {node} address add fd77::{n}/64 dev six nodad")
+            ip(f"-n {node} link set six up")
+            ip(f"netns exec {node} nft", rules)
+        try:
+            yield
+        finally:
+            for n, node in nodes.items():
+                ip(f"-n {switch} link del six{n}")
+                ip(f"netns exec {node} nft delete table ip six")
+
     def mend(self):
         for node, remedy in self._hurt.items():
             self(remedy, node)
@@ -143,7 +169,7 @@ class SlurmSite(LabSite):
 
 class RoceLab(Lab):
     script = HERE / "softroce-lab.sh"
-    tools = (*Lab.tools, "qemu-system-x86_64", "busybox", "cpio", "nft", "xz", "depmod")
+    tools = (*Lab.tools, "qemu-system-x86_64", "busybox", "cpio", "xz", "depmod")
 
     def __init__(self, nodes):
         super().__init__(nodes)

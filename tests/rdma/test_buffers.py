@@ -77,35 +77,9 @@ def test_losing_rails_and_running_out_of_locked_memory(roce):
     assert script.wait(60) == 0
 
 
-def healing_trainer(site, **sections):
-    training = Training(site, **sections)
-    script = site.folder / "ft_trainer.py"
-    changes = {
-        "    import torchft\n": "    import torchft, meshctl\n",
-        "    timeout = ": "    transport = meshctl.RDMATransport(into=save)\n    timeout = ",
-        "        state_dict=save,\n": "        state_dict=save, checkpoint_transport=transport,\n",
-        "loss=loss.item(),": "channel=transport.last_transfer and transport.last_transfer.channel,",
-    }
-    text = script.read_text()
-    for old, new in changes.items():
-        assert old in text
-        text = text.replace(old, new)
-    script.write_text(text)
-    return training
-
-
-def heal(training, timeout=120):
-    training.start(timeout)
-    training.site.cli("inject", "mesh", "kill", "--replica", "0")
-    training.site.wait_event("replica_joined", 3, timeout=timeout)
-    training.wait_full_strength(timeout)
-    training.finish()
-    return training.commits(0)[-1]["channel"]
-
-
 @pytest.mark.slow
 def test_a_killed_replica_heals_with_identical_weights(local):
-    assert heal(healing_trainer(local)) == "memory"
+    assert Training(local, healing=True).start().kill_and_heal() == "memory"
 
 
 def test_falling_back_warns_once_and_is_an_error_if_rdma_is_required(shared_job):

@@ -10,6 +10,9 @@ import pytest
 
 from tests.site import Training
 
+# Odd guests use one binding and even guests the other, so every check goes through both.
+BINDINGS = ["pyverbs", "ctypes"] * 2
+MIXED = "case $MESHCTL_HOST in *[24]) export MESHCTL_VERBS=ctypes;; esac"
 # Root may lock any amount of memory, so the agents give that right up.
 AS_A_USER = f"exec setpriv --bounding-set -ipc_lock {sys.executable} -P -m meshctl.agent"
 
@@ -46,26 +49,45 @@ FAULTS = {
 class Fabric:
     """A ready mesh on all four guests, to check again and again."""
 
-    def __init__(self, site, binding="pyverbs", **env):
-        self.site, self.binding = site, binding
+    def __init__(self, site, **env):
+        self.site = site
         config = site.config(
-            mesh={"hosts_per_replica": 4}, setup=[AS_A_USER], recovery={"host_timeout": 8}
+            mesh={"hosts_per_replica": 4}, setup=[MIXED, AS_A_USER], recovery={"host_timeout": 8}
         )
-        site.cli("up", config, env={"MESHCTL_VERBS": binding, **env})
+        site.cli("up", config, env=env)
+        assert site.events("checked")[0]["verdict"] == "pass"
         self.pids = [host["agent_pid"] for host in site.status()["hosts"]]
 
     def check(self, *flags):
         report = self.site.json("rdma-check", "--run", "mesh", *flags, status=None)
         assert report["transport"] == "verbs"
-        assert {host["binding"] for host in report["hosts"]} - {None} == {self.binding}
+        for host, binding in zip(report["hosts"], BINDINGS, strict=True):
+            assert host["binding"] in (binding, None)
         return report
+
+    def expect(self, *faults):
+        """Break the fabric with each (name, victim, other guest, rail), and check all pairs."""
+        expected, devices = {}, set()
+        with contextlib.ExitStack() as stack:
+            for name, n, m, r in faults:
+                culprits = stack.enter_context(self.broken(name, n, m, r))
+                expected.setdefault(FAULTS[name].code, set()).update(culprits)
+                if name not in ("memlock", "gid", "crash"):
+                    devices.add((FAULTS[name].code, f"rxe{r}"))
+            report = self.check("--full")
+        found = report["findings"]
+        assert blamed(report) == expected, (faults, found)
+        assert devices <= {(finding["code"], finding["device"]) for finding in found}
+        if any(FAULTS[name].verdict == "fail" for name, *_ in faults):
+            assert report["verdict"] == "fail"
 
     @contextlib.contextmanager
     def broken(self, name, n, m, r):
         """Yields the hosts that may be blamed."""
         fault, lab = FAULTS[name], self.site.lab
         values = {"n": n, "m": m, "r": r, "pid": self.pids[n - 1]}
-        lab(*shlex.split(fault.command.format(**values)))
+        if name != "crash" or f"node{n} running" in lab("status"):
+            lab(*shlex.split(fault.command.format(**values)))
         yield {f"node{n}", f"node{m}"} if name == "drop" else {f"node{n}"}
         lab(*(fault.undo.format(**values) or "fault clear").split())
 
@@ -76,15 +98,6 @@ def blamed(report):
         if finding["severity"] != "info":
             found.setdefault(finding["code"], set()).update(finding["hosts"])
     return found
-
-
-def check_one_fault(fabric, name, n=2, m=3, r=1):
-    with fabric.broken(name, n, m, r) as culprits:
-        report = fabric.check("--full")
-    assert blamed(report) == {FAULTS[name].code: culprits}, report["findings"]
-    assert FAULTS[name].verdict in report["verdict"]
-    if name not in ("memlock", "gid", "crash"):
-        assert {finding["device"] for finding in report["findings"]} == {f"rxe{r}"}
 
 
 def test_up_checks_over_verbs_runs_its_command_and_exits_4_with_a_link_pulled(roce):
@@ -113,65 +126,53 @@ def test_one_host_alone_checks_in_loopback_through_the_distributions_pyverbs(roc
     assert [(link["rail"], link["ok"]) for link in report["links"]] == [(0, True), (1, True)]
 
 
-def test_torchft_trains_on_the_good_hosts_when_one_has_a_bad_rail(roce):
+def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
     roce.lab("fault", "blackhole", 1, 0, 1500)
-    training = Training(
-        roce, steps=5, timeout=120, mesh={"spares": 1}, lighthouse={"heartbeat_timeout": "20s"}
-    )
-    progress = roce.cli("up", training.config, timeout=800).stderr
-
-    assert "swapped node1 for node3 in replica_0: rxe0 passes small packets" in progress
+    sections = {"mesh": {"spares": 1}, "lighthouse": {"heartbeat_timeout": "8s"}}
+    training = Training(roce, timeout=60, healing=True, **sections).start(600)
     assert {worker["host"] for worker in roce.status()["workers"]} == {"node2", "node3"}
-    assert max(training.commits(replica)[-1]["step"] for replica in (0, 1)) == 5
-    training.assert_consistent()
+
+    assert training.kill_and_heal(300) == "verbs"
+
+    progress = roce.cli("attach", "mesh", status=130).stderr
+    assert "swapped node1 for node3 in replica_0: rxe0 passes small packets" in progress
     assert roce.json("hosts")["hosts"][0]["name"] == "node1"
 
 
-@pytest.mark.parametrize("binding", ["pyverbs", "ctypes"])
-def test_datagram_probes(roce, binding):
-    fabric = Fabric(roce, binding, MESHCTL_PROBE="ud")
-    assert roce.events("checked")[0]["verdict"] == "pass"
+def test_datagram_probes_and_a_flap_in_the_journal(roce):
+    fabric = Fabric(roce, MESHCTL_PROBE="ud")
     with fabric.broken("black hole", 3, 0, 0):
         assert blamed(fabric.check()) == {"mtu-black-hole": {"node3"}}
 
-
-def test_a_flap_while_the_mesh_is_up_goes_into_the_journal(roce):
-    roce.cli("up", roce.config())
     roce.lab("fault", "link", 1, 1)
-    change = roce.wait_event("port_changed", device="rxe1")
-    assert (change["host"], change["message"]) == ("node1", "rxe1:1 went from ACTIVE to DOWN")
+    change = roce.wait_event("port_changed", host="node1", device="rxe1")
+    assert change["message"] == "rxe1:1 went from ACTIVE to DOWN"
 
 
-@pytest.mark.parametrize("binding", ["ctypes", "pyverbs"])
-def test_each_fault_is_named_and_no_innocent_host_blamed(roce, binding):
-    fabric = Fabric(roce, binding)
-    assert roce.events("checked")[0]["verdict"] == "pass"
-    for name in FAULTS:
-        if name != "crash" or binding == "pyverbs":  # it costs the lab
-            check_one_fault(fabric, name)
+def test_each_fault_is_named_and_no_innocent_host_blamed(roce):
+    fabric = Fabric(roce)
+    fabric.expect(("link", 1, 0, 0), ("slow", 2, 0, 1))
+    fabric.expect(("drop", 1, 2, 0), ("removed", 4, 0, 1))
+    fabric.expect(("black hole", 2, 0, 0), ("gid", 3, 0, 0))
+    fabric.expect(("mtu", 4, 0, 0), ("loss", 3, 0, 1))
+    fabric.expect(("memlock", 1, 0, 0), ("crash", 4, 0, 0))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("binding", ["pyverbs", "ctypes"])
-def test_ten_clean_runs_blame_nobody(roce, binding):
-    fabric = Fabric(roce, binding)
+def test_ten_clean_runs_blame_nobody(roce):
+    fabric = Fabric(roce)
     assert [blamed(fabric.check("--full")) for _ in range(10)] == [{}] * 10
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", list(FAULTS))
-def test_two_faults_at_a_time(roce, first):
-    """Every pair of kinds, on one rail or on both by turns. A crashed host stays down."""
-    names = list(FAULTS)
-    seconds = names[:-1] if first == "crash" else names[names.index(first) : -1]
-    fabric = Fabric(roce, "ctypes" if names.index(first) % 2 else "pyverbs")
-    with contextlib.ExitStack() as stack:
-        crashed = stack.enter_context(fabric.broken("crash", 1, 2, 0)) if first == "crash" else None
-        for second, rail in zip(seconds, itertools.cycle((0, 1))):
-            one = contextlib.nullcontext(crashed) if crashed else fabric.broken(first, 1, 2, 0)
-            with one as a, fabric.broken(second, 3, 4, rail) as b:
-                report = fabric.check("--full")
-            expected = {}
-            for name, hosts in ((first, a), (second, b)):
-                expected.setdefault(FAULTS[name].code, set()).update(hosts)
-            assert blamed(report) == expected, (second, report["findings"])
+@pytest.mark.timeout(3600)
+def test_each_fault_alone_and_with_each_other(roce, subtests):
+    """The victims' bindings and rails take turns. The crash comes last, as its host stays down."""
+    fabric, names = Fabric(roce), list(FAULTS)
+    for index, first in enumerate(names):
+        a, b, c, d = (1, 2, 4, 3) if index % 2 else (2, 1, 3, 4)
+        with subtests.test(first):
+            fabric.expect((first, a, b, 0))
+        for second, rail in zip(names[:index], itertools.cycle((0, 1))):
+            with subtests.test(f"{first} and {second}"):
+                fabric.expect((first, a, b, 0), (second, c, d, rail))

@@ -120,6 +120,13 @@ def test_a_link_is_cut_and_healed(slurm, seat):
     training.finish()
 
 
+def test_hosts_whose_names_resolve_to_ipv4_train_and_heal_over_ipv6(slurm):
+    with slurm.lab.only_ipv6_between(1, 2):
+        training = Training(slurm, healing=True, slurm={"nodelist": "node[1-2]"}).start()
+        assert {host["address"] for host in slurm.status()["hosts"]} == {"fd77::1", "fd77::2"}
+        assert training.kill_and_heal() == "tcp"
+
+
 def test_a_preempted_job_is_replaced(slurm):
     training = Training(slurm, slurm={"jobs": "per-replica"}).start()
     node = slurm.status()["supervisor"]["host"]
