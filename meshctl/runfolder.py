@@ -87,8 +87,11 @@ def all_runs() -> list[RunFolder]:
 
 def find(name: str | None) -> RunFolder:
     """The newest run called `name`, or of any name. `name` may also be a run's id or folder."""
-    if name and os.sep in name and (Path(name) / "run.json").is_file():
-        return RunFolder(Path(name).resolve())
+    try:
+        if name and os.sep in name and (Path(name) / "run.json").is_file():
+            return RunFolder(Path(name).resolve())
+    except OSError as error:
+        raise ConfigError(f"cannot open {name}: {error.strerror}; is it your own run?") from None
     runs = all_runs()
     if matching := [run for run in runs if name in (None, run.path.parent.name, run.id)]:
         return matching[-1]

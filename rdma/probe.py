@@ -132,11 +132,12 @@ class End:
     def _stream(self, size: int, depth: int) -> float:
         posted = done = 0
         start = time.perf_counter()
-        while done < posted or not posted:
-            filling = time.perf_counter() - start < _STREAM_SECONDS or not posted
-            while filling and posted - done < depth:
+        while not posted or time.perf_counter() - start < _STREAM_SECONDS:
+            while posted - done < depth:
                 self._post(Opcode.WRITE, 0, size)
                 posted += 1
+            done += self._complete()
+        while done < posted:
             done += self._complete()
         return float(f"{done * size * 8 / (time.perf_counter() - start) / 1e9:.4g}")
 

@@ -1,12 +1,8 @@
-"""The child process that makes a host's verbs and NVML calls, where they can block no agent.
-
-Usage: python -m meshctl.rdma.prober FD, where FD is its end of a socket pair.
-"""
+"""The child process that makes a host's verbs and NVML calls, where they can block no agent."""
 
 import asyncio
 import os
 import socket
-import sys
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -99,10 +95,11 @@ class Prober:
         return Step(target=end.target)
 
 
-async def _serve(fd: int) -> None:
-    connection = await wire.over(socket.socket(fileno=fd), "the agent", Prober().handlers())
-    await connection.closed
+def serve(fd: int) -> None:
+    """Answer the agent over one end of a socket pair, until it hangs up."""
 
+    async def answer() -> None:
+        connection = await wire.over(socket.socket(fileno=fd), "the agent", Prober().handlers())
+        await connection.closed
 
-if __name__ == "__main__":
-    asyncio.run(_serve(int(sys.argv[1])))
+    asyncio.run(answer())

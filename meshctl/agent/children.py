@@ -1,12 +1,16 @@
 """Starting child processes and learning of their ends."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from meshctl import system
+from meshctl import files, system
 from meshctl.errors import MeshError
 
 _MAX_UNCLAIMED = 1024
@@ -49,6 +53,30 @@ class Children:
         process.returncode = 0  # keeps subprocess from reaping it behind our back
         self._unclaimed.pop(process.pid, None)
         return process.pid, self.exit_of(process.pid)
+
+    def fork(self, work: Callable[[int], object], fd: int) -> tuple[int, asyncio.Future[int]]:
+        """Call `work(fd)` in a copy of this process, which has no imports to wait for.
+
+        The copy keeps no other descriptor but its standard streams.
+        """
+        if (pid := os.fork()) == 0:
+            try:
+                gc.freeze()  # a collected socket would close a number that has been reused
+                signal.set_wakeup_fd(-1)
+                for number in (signal.SIGCHLD, signal.SIGTERM):
+                    signal.signal(number, signal.SIG_DFL)
+                for other in {*map(int, files.names(Path("/proc/self/fd")))} - {0, 1, 2, fd}:
+                    with contextlib.suppress(OSError):  # one was the listing's own
+                        os.close(other)
+                work(fd)
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        os.setpgid(pid, pid)
+        self._unclaimed.pop(pid, None)
+        return pid, self.exit_of(pid)
 
     def exit_of(self, pid: int) -> asyncio.Future[int]:
         ended = self._loop.create_future()

@@ -48,8 +48,7 @@ class Probes:
         if self._child is None:
             ours, theirs = socket.socketpair()
             with theirs:
-                command = system.python_module("meshctl.rdma.prober", str(theirs.fileno()))
-                pid, ended = self._children.start(command, pass_fds=[theirs.fileno()])
+                pid, ended = self._children.fork(prober.serve, theirs.fileno())
             self._child = pid, ended, asyncio.ensure_future(wire.over(ours, "its verbs prober"))
         return await (await self._child[2]).send(request)
 

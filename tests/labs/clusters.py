@@ -13,6 +13,8 @@ from tests.site import ROOT, Site, eventually
 
 HERE = Path(__file__).parent
 _SBIN = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+# Newer models bring features, such as fast string moves, that are slow to emulate.
+_WITH_AVX2 = "Nehalem,+xsave,+avx,+avx2,+fma,+f16c,+movbe,+bmi1,+bmi2,+abm"
 
 
 class Lab:
@@ -176,7 +178,7 @@ class RoceLab(Lab):
         self.share = self.root / "share"
         self.env |= {"LAB_NAME": self.name, "LAB_DIR": str(self.root)}
         if "OPENBLAS_CORETYPE" in os.environ:  # jobs inherit it, so the guests need such a CPU
-            self.env.setdefault("LAB_CPU_MODEL", "max")
+            self.env.setdefault("LAB_CPU_MODEL", _WITH_AVX2)
 
     def up(self):
         super().up()
