@@ -64,7 +64,7 @@ class _Diagnosis:
 
     def _describe(self, subject: str, link: Link, others: str) -> str:
         symptom = _SYMPTOMS.get(link.code or "", "fails with")
-        return f"{subject} {symptom} {others}: {link.detail}"
+        return f"{subject} {symptom} {others}" + f": {link.detail}" * bool(link.detail)
 
     def _host(self, host: str) -> Finding:
         if not (links := self._evidence([host])):

@@ -67,9 +67,7 @@ def findings(found: Sequence[Finding], limit: int = _MAX_FINDINGS) -> list[Rende
     rows = []
     for first, *rest in list(groups.values())[:limit]:
         hosts = terminal.hosts((host for item in (first, *rest) for host in item.hosts), 40)
-        example = (
-            f"{first.hosts[0]}, and {len(rest)} more like it: " if rest and first.hosts else ""
-        )
+        example = f"on {first.hosts[0]}, for one, " if rest and first.hosts else ""
         body = Text(f"{first.code}{f' on {hosts}' if hosts else ''}: ", "bold")
         body.append(terminal.clean(example + first.message), "not bold")
         body.append(f"\nfix: {first.fix}", "not bold dim")

@@ -11,6 +11,7 @@ from meshctl.report.page import Markup, tag
 
 _MAX_CELLS = 64  # along one side; beyond that, a cell shows the worst link of several hosts
 _SIDE, _MARGIN = 256, 74
+_HEADINGS = ("Severity", "Code", "Hosts", "Finding", "Fix")
 
 
 def render(report: Report) -> str:
@@ -30,9 +31,7 @@ def render(report: Report) -> str:
         tag("h1", "Fabric check: ", page.verdict(report.verdict)),
         tag("p", fabric.headline(report)),
         tag("h2", "Findings"),
-        page.table(("Severity", "Code", "Hosts", "Finding", "Fix"), findings)
-        if findings
-        else tag("p", "None."),
+        tag("div", page.table(_HEADINGS, findings), class_="findings") if findings else "None.",
         tag("h2", "Links"),
         tag(
             "p",

@@ -28,7 +28,7 @@ def verdict(word: str) -> Markup:
     return tag("b", word, class_=word)
 
 
-def document(title: str, *body: Markup) -> str:
+def document(title: str, *body: str) -> str:
     style = Markup(resources.files(__package__).joinpath("page.css").read_text())
     meta = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
     head = tag("head", meta, tag("title", title), tag("style", style))
