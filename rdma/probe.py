@@ -6,6 +6,7 @@ import mmap
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -82,20 +83,16 @@ class End:
         exchange(_SMALL)
         latency = sorted(exchange(_SMALL) for _ in range(5))[2] * 1e6
         size = mtu if self._datagrams else 4 * mtu
-        try:
+        with _silence_means("mtu-black-hole", f"{_SMALL} B arrive, but packets of {mtu} B do not"):
             seconds = exchange(size)
-        except ProbeError as error:
-            if error.code != "unreachable":
-                raise
-            detail = f"{_SMALL} B arrive, but packets of {mtu} B do not"
-            raise ProbeError("mtu-black-hole", detail) from None
         if self._datagrams:  # Python cannot fill a link one packet at a time
             return Measurement(None, round(latency, 1), mtu)
-        while size < LARGE and (seconds < _MESSAGE_SECONDS or size < LARGE // 16):
-            size = min(LARGE, 4 * size)
-            seconds = exchange(size)
-        depth = _DEPTH if seconds < 0.001 else 4
-        return Measurement(self._stream(size, depth), round(latency, 1), mtu)
+        with _silence_means("link-errors", "short messages arrive, but long ones break off"):
+            while size < LARGE and (seconds < _MESSAGE_SECONDS or size < LARGE // 16):
+                size = min(LARGE, 4 * size)
+                seconds = exchange(size)
+            gbps = self._stream(size, depth=_DEPTH if seconds < 0.001 else 4)
+        return Measurement(gbps, round(latency, 1), mtu)
 
     def close(self) -> dict[str, int]:
         """Release everything, and return the error counters that grew meanwhile."""
@@ -174,6 +171,15 @@ class End:
                 if data := self._received(0.02):
                     self._memory[: len(data)] = data
                     self._post(Opcode.SEND, 0, len(data))
+
+
+@contextlib.contextmanager
+def _silence_means(code: str, detail: str) -> Iterator[None]:
+    """A peer that has answered before is not unreachable: what it leaves unanswered tells why."""
+    try:
+        yield
+    except ProbeError as error:
+        raise (ProbeError(code, detail) if error.code == "unreachable" else error) from None
 
 
 def _pattern(size: int) -> bytes:

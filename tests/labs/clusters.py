@@ -13,8 +13,8 @@ from tests.site import ROOT, Site, eventually
 
 HERE = Path(__file__).parent
 _SBIN = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-# Newer models bring features, such as fast string moves, that are slow to emulate.
-_WITH_AVX2 = "Nehalem,+xsave,+avx,+avx2,+fma,+f16c,+movbe,+bmi1,+bmi2,+abm"
+# AVX2, without what QEMU cannot emulate or, like fast string moves, emulates slowly.
+_WITH_AVX2 = "Haswell-noTSX,-erms,-smep,-pcid,-invpcid,-x2apic,-tsc-deadline"
 
 
 class Lab:

@@ -49,10 +49,12 @@ FAULTS = {
 class Fabric:
     """A ready mesh on all four guests, to check again and again."""
 
-    def __init__(self, site, **env):
+    def __init__(self, site, hosts=4, **env):
         self.site = site
         config = site.config(
-            mesh={"hosts_per_replica": 4}, setup=[MIXED, AS_A_USER], recovery={"host_timeout": 8}
+            mesh={"hosts_per_replica": hosts},
+            setup=[MIXED, AS_A_USER],
+            recovery={"host_timeout": 8},
         )
         site.cli("up", config, env=env)
         assert site.events("checked")[0]["verdict"] == "pass"
@@ -61,7 +63,7 @@ class Fabric:
     def check(self, *flags):
         report = self.site.json("rdma-check", "--run", "mesh", *flags, status=None)
         assert report["transport"] == "verbs"
-        for host, binding in zip(report["hosts"], BINDINGS, strict=True):
+        for host, binding in zip(report["hosts"], BINDINGS, strict=False):
             assert host["binding"] in (binding, None)
         return report
 
@@ -128,7 +130,11 @@ def test_one_host_alone_checks_in_loopback_through_the_distributions_pyverbs(roc
 
 def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
     roce.lab("fault", "blackhole", 1, 0, 1500)
-    sections = {"mesh": {"spares": 1}, "lighthouse": {"heartbeat_timeout": "8s"}}
+    sections = {
+        "mesh": {"spares": 1},
+        "slurm": {"nodelist": "node[1-3]"},  # or a fourth guest would come, and import torch
+        "lighthouse": {"heartbeat_timeout": "8s"},
+    }
     training = Training(roce, timeout=60, healing=True, **sections).start(600)
     assert {worker["host"] for worker in roce.status()["workers"]} == {"node2", "node3"}
 
@@ -140,9 +146,9 @@ def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
 
 
 def test_datagram_probes_and_a_flap_in_the_journal(roce):
-    fabric = Fabric(roce, MESHCTL_PROBE="ud")
-    with fabric.broken("black hole", 3, 0, 0):
-        assert blamed(fabric.check()) == {"mtu-black-hole": {"node3"}}
+    fabric = Fabric(roce, 2, MESHCTL_PROBE="ud")
+    with fabric.broken("black hole", 2, 0, 0):
+        assert blamed(fabric.check()) == {"mtu-black-hole": {"node1", "node2"}}
 
     roce.lab("fault", "link", 1, 1)
     change = roce.wait_event("port_changed", host="node1", device="rxe1")
