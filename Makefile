@@ -3,6 +3,7 @@
 PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
+IN_PARALLEL := -n 2 --dist loadfile
 
 .PHONY: demo quick test long bench lint packages
 
@@ -10,10 +11,11 @@ demo: $(VENV)/.train ## Train two replicas on this machine.
 	$(BIN)/meshctl up configs/local.yaml
 
 quick: lint ## Lint, and the tests that need no lab and train no model.
-	$(BIN)/pytest -m "not lab and not slow and not long"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not slow"
 
 test: packages lint ## Lint and every test but the long ones.
-	$(BIN)/pytest -m "not long"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not lab"
+	$(BIN)/pytest -m "lab and not long"
 
 long: packages $(VENV)/.dev ## Pairs of fabric faults, and repeated clean checks.
 	$(BIN)/pytest -m long

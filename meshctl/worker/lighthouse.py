@@ -66,7 +66,9 @@ def _skip_quorum_ids(native: Any, address: str, count: int, members: int) -> Non
         list(pool.map(stand_in, range(members)))
 
 
-def _hold_first_quorum(native: Any, host: str, port: int, expected: int, patience: float) -> None:
+def _hold_first_quorum(
+    native: Any, host: str, port: int, expected: int, heartbeat: float, patience: float
+) -> None:
     """Keep the quickest replica from training alone, by outnumbering it until all have come."""
     import http.client
 
@@ -81,7 +83,7 @@ def _hold_first_quorum(native: Any, host: str, port: int, expected: int, patienc
             return
         if int(seen[1]) > expected:
             deadline = min(deadline, time.monotonic() + patience)
-        time.sleep(0.05)
+        time.sleep(heartbeat / 5)
 
 
 def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str, expected: str) -> None:
@@ -99,7 +101,7 @@ def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str, expec
         _skip_quorum_ids(native, f"http://{host}:{port}", int(used), int(min_replicas))
     reports.send("port", port, patient=True)
     if not int(used) and int(expected) > int(min_replicas):
-        _hold_first_quorum(native, host, port, int(expected), float(join))
+        _hold_first_quorum(native, host, port, int(expected), float(heartbeat), float(join))
     signal.pause()
 
 

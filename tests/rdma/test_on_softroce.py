@@ -129,8 +129,11 @@ def test_one_host_alone_checks_in_loopback_through_the_distributions_pyverbs(roc
 
 
 def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
-    roce.lab("fault", "blackhole", 1, 0, 1500)
+    roce.lab("fault", "link", 1, 0)
+    (roce.folder / "unused").mkdir()
+    roce.write("unused/torch.py", "")  # spares the host that will not train a minute of importing
     sections = {
+        "setup": ["[ $MESHCTL_HOST != node1 ] || export PYTHONPATH=$PWD/unused"],
         "mesh": {"spares": 1},
         "slurm": {"nodelist": "node[1-3]"},  # or a fourth guest would come, and import torch
         "lighthouse": {"heartbeat_timeout": "8s"},
@@ -141,7 +144,7 @@ def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
     assert training.kill_and_heal(300) == "verbs"
 
     progress = roce.cli("attach", "mesh", status=130).stderr
-    assert "swapped node1 for node3 in replica_0: rxe0 passes small packets" in progress
+    assert "swapped node1 for node3 in replica_0: rxe0:1 is DOWN" in progress
     assert roce.json("hosts")["hosts"][0]["name"] == "node1"
 
 

@@ -74,27 +74,20 @@ def seated_on(index):
     return [f'[ "$MESHCTL_HOST" = "$(scontrol show hostnames | sed -n {index}p)" ] || sleep 1']
 
 
-@pytest.mark.parametrize("victim", ["worker", "lighthouse", "supervisor", "batch host"])
-def test_a_host_is_powered_off(slurm, victim):
-    sections = {
-        "mesh": {"spares": 1},
-        "recovery": QUICK,
-        "setup": seated_on(1 + (victim != "worker")),
-    }
-    training = Training(slurm, timeout=3, **sections).start()
+@pytest.mark.parametrize("victims", [("lighthouse", "batch host"), ("worker", "supervisor")])
+def test_hosts_are_powered_off(slurm, victims):
+    sections = {"mesh": {"spares": 2}, "recovery": QUICK, "setup": seated_on(2)}
+    training = Training(slurm, timeout=3, slurm={"nodelist": "node[1-4]"}, **sections).start()
     status = slurm.status()
-    first, second, spare = (host["name"] for host in status["hosts"])
-    assert status["supervisor"]["host"] == (first if victim == "worker" else second)
-    assert status["lighthouse"]["host"] == spare
-    node = {"worker": second, "lighthouse": spare, "supervisor": second, "batch host": first}[
-        victim
-    ]
+    assert (status["supervisor"]["host"], status["lighthouse"]["host"]) == ("node2", "node3")
+    nodes = {"worker": "node1", "lighthouse": "node3", "supervisor": "node2", "batch host": "node1"}
 
-    slurm.lab.power_off(node)
+    for node in map(nodes.get, victims):
+        slurm.lab.power_off(node)
+        slurm.wait_event("host_lost", host=node)
+        training.wait_full_strength()
+        assert roles(slurm)[node] == "lost"
 
-    slurm.wait_event("host_lost", host=node)
-    training.wait_full_strength()
-    assert roles(slurm)[node] == "lost"
     slurm.lab.mend()
     training.finish()
 
