@@ -58,14 +58,14 @@ def run(figures):
                 site.python, PROGRAMS / "heal_speed.py", env={"MESHCTL_CHANNELS": channel}
             ).stdout
             for row in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
-                who = row.pop("who")
-                figures.add(who if who == "HTTP" else f"{who}, {channel}", **row)
+                figures.add(f"{row.pop('who')}, {channel}", **row)
+            http = f"HTTP, {channel}"
             for who in (f"meshctl, {channel}", f"meshctl in place, {channel}"):
-                figures.show("Healing 1 GiB", (who, "s"), ("HTTP", "s"), "0.5 or less")
+                figures.show("Healing 1 GiB", (who, "s"), (http, "s"), "0.5 or less")
                 figures.show(
                     "Memory of both ends",
                     (who, "extra MiB"),
-                    ("HTTP", "extra MiB"),
+                    (http, "extra MiB"),
                     "102 MiB or less",
                 )
-                figures.show("CPU of both ends", (who, "CPU s"), ("HTTP", "CPU s"))
+                figures.show("CPU of both ends", (who, "CPU s"), (http, "CPU s"))

@@ -53,7 +53,7 @@ with meshctl.LocalJob({"a": 2}) as job:
     replicas = (
         job.state().a.spawn_procs(env={"MALLOC_MMAP_THRESHOLD_": "1000000"}).spawn("r", Replica)
     )
-    for name in ["HTTP", "meshctl", "meshctl in place"] * 3:
+    for name in ["HTTP", "meshctl", "meshctl in place"] * 5:
         replicas.reset.call().get()
         start = time.perf_counter()
         metadata = replicas.slice(hosts=0).send.call_one(name).get()
