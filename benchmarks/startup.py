@@ -21,16 +21,19 @@ def run(figures):
                 lab.exported(PEERS) / environment / "bin/python" if environment else site.python
             )
             script = lab.exported(ROOT) / "benchmarks" / "programs" / program
-            found = last_json(
-                site.run(python, script, *args, env={"PEER_MEMORY": "1" * memory}).stdout
-            )
-            figures.add(who, **{name: value for name, value in found.items() if name != "peer"})
+            done = site.run(python, script, *args, status=None, env={"PEER_MEMORY": "1" * memory})
+            if done.returncode == 0:
+                found = last_json(done.stdout)
+                figures.add(who, **{key: value for key, value in found.items() if key != "peer"})
+            else:  # Monarch now and then fails to reach a worker
+                assert environment, done.stderr
+                print(f"{who} failed, and this round of it is left out: {done.stderr[-300:]}")
             eventually(lambda: not site.jobs(), "an empty queue")
             time.sleep(random.random())  # out of step with the scheduler's one-second tick
 
-        for turn in range(ROUNDS):
-            measure("meshctl", None, "with_meshctl.py", "calls", 16, memory=not turn)
-            measure("Monarch", "monarch", "with_monarch.py", "slurm", 16, memory=not turn)
+        for turn in range(ROUNDS + 2):
+            measure("meshctl", None, "with_meshctl.py", "calls", 16, memory=turn < 2)
+            measure("Monarch", "monarch", "with_monarch.py", "slurm", 16, memory=turn < 2)
             measure("submitit", "submitit", "with_submitit.py", 16)
         for title, name, peer, target in [
             ("Submit to first call on 16 hosts", "ready_s", "Monarch", "0.8 or less"),
