@@ -11,14 +11,13 @@ from tests.rdma import model
 from tests.site import ROOT, eventually
 
 RATE = "60mbit"  # low enough for two rails to fit within what the emulated CPUs can do
+_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 def perftest(lab, tool, client, server, rail, *flags):
     """Gb/s from a client to a server, as the tool reports it."""
     common = [tool, "-d", f"rxe{rail}", "-x", "1", "-F", "-u", "18", *map(str, flags)]
-    with subprocess.Popen(
-        [lab.script, "exec", str(server), *common], env=lab.env, stdout=subprocess.DEVNULL
-    ):
+    with subprocess.Popen([lab.script, "exec", str(server), *common], env=lab.env, **_QUIET):
         eventually(lambda: "18515" in lab("exec", server, "ss", "-Hltn"), "perftest to listen")
         output = lab("exec", client, *common, f"node{server}")
     mebibytes = re.findall(r"(?m)^\s*\d+\s+\d+\s+[\d.]+\s+([\d.]+)", output)[-1]
@@ -38,9 +37,9 @@ def blame(figures):
     )
 
 
-def buffers(figures, site, who, rails):
+def buffers(figures, site, who, rails, rounds=1):
     program = ROOT / "benchmarks" / "programs" / "buffer_speed.py"
-    output = site.run(site.python, program, "SlurmJob", 24, 1, env={"RAILS": rails}).stdout
+    output = site.run(site.python, program, "SlurmJob", 24, rounds, env={"RAILS": rails}).stdout
     figures.add(who, **last_json(output))
 
 
@@ -86,10 +85,11 @@ def run(figures):
         buffers(figures, site, "one rail", "rxe0:1")
         buffers(figures, site, "two rails", "rxe0:1,rxe1:1")
         lab("fault", "clear")
-        for _ in range(2):
-            buffers(figures, site, "unlimited", "rxe0:1")
+        largest = "-s", 2**23, "-t", 4, "-n", 9  # 72 MiB, as ours moves
+        for _ in range(3):
+            buffers(figures, site, "unlimited", "rxe0:1", rounds=3)
             for tool in ("ib_write_bw", "ib_read_bw"):
-                figures.add(f"unlimited {tool}", **{"Gb/s": perftest(lab, tool, 2, 1, 0, *large)})
+                figures.add(f"unlimited {tool}", **{"Gb/s": perftest(lab, tool, 2, 1, 0, *largest)})
         for verb, tool in (("write_from", "ib_write_bw"), ("read_into", "ib_read_bw")):
             speed = f"{verb} Gb/s"
             figures.show(
