@@ -25,7 +25,11 @@ def blame(rail: RailEvidence, devices: Mapping[str, str]) -> list[Finding]:
 
 def _typical(links: Sequence[Link]) -> tuple[Link, Severity]:
     """The latest link with the commonest symptom. Only one that stopped traffic is a failure."""
-    code = Counter(link.code for link in links).most_common(1)[0][0]
+    counts = Counter(link.code for link in links)
+    code = counts.most_common(1)[0][0]
+    # Lost acknowledgements move no counter, so half of a lossy port's probes look merely slow.
+    if code == "slow-link" and 4 * counts["link-errors"] >= counts[code]:
+        code = "link-errors"
     alike = [link for link in links if link.code == code]
     failed = [link for link in alike if not link.ok]
     return (failed[-1], "fail") if 2 * len(failed) >= len(alike) else (alike[-1], "warn")

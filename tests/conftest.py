@@ -45,8 +45,7 @@ def _lab_of(item):
 def pytest_collection_modifyitems(items):
     for item in filter(_lab_of, items):
         item.add_marker(pytest.mark.lab)
-        if not item.get_closest_marker("timeout"):
-            item.add_marker(pytest.mark.timeout(900))
+        item.add_marker(pytest.mark.timeout(900))
     items.sort(key=_lab_of)  # one lab at a time, after the quick tests
 
 

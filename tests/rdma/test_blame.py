@@ -109,3 +109,13 @@ def test_a_stated_rate_catches_a_fabric_that_is_slow_everywhere():
     assert blamed(check(EIGHT, 1, lambda *_: "slow-link", min_gbps=350)[0]) == {
         ("slow-link", tuple(EIGHT))
     }
+
+
+def test_a_port_that_is_slow_because_it_loses_packets_is_called_lossy():
+    def probe(rail, src, dst):
+        if "h2" in (src, dst):
+            return "link-errors" if (src, dst) in (("h2", "h0"), ("h2", "h1")) else "slow-link"
+        return None
+
+    (found,), _ = model.check([f"h{i}" for i in range(4)], 1, probe, full=True)
+    assert (found.code, list(found.hosts)) == ("link-errors", ["h2"])

@@ -11,7 +11,7 @@ import pytest
 from tests.site import Training
 
 # Odd guests use one binding and even guests the other, so every check goes through both.
-BINDINGS = ["pyverbs", "ctypes"] * 2
+BINDINGS = ("ctypes", "pyverbs")
 MIXED = "case $MESHCTL_HOST in *[24]) export MESHCTL_VERBS=ctypes;; esac"
 # Root may lock any amount of memory, so the agents give that right up.
 AS_A_USER = f"exec setpriv --bounding-set -ipc_lock {sys.executable} -P -m meshctl.agent"
@@ -63,8 +63,8 @@ class Fabric:
     def check(self, *flags):
         report = self.site.json("rdma-check", "--run", "mesh", *flags, status=None)
         assert report["transport"] == "verbs"
-        for host, binding in zip(report["hosts"], BINDINGS, strict=False):
-            assert host["binding"] in (binding, None)
+        for host in report["hosts"]:
+            assert host["binding"] in (BINDINGS[int(host["name"][-1]) % 2], None)
         return report
 
     def expect(self, *faults):
@@ -90,8 +90,10 @@ class Fabric:
         values = {"n": n, "m": m, "r": r, "pid": self.pids[n - 1]}
         if name != "crash" or f"node{n} running" in lab("status"):
             lab(*shlex.split(fault.command.format(**values)))
-        yield {f"node{n}", f"node{m}"} if name == "drop" else {f"node{n}"}
-        lab(*(fault.undo.format(**values) or "fault clear").split())
+        try:
+            yield {f"node{n}", f"node{m}"} if name == "drop" else {f"node{n}"}
+        finally:
+            lab(*(fault.undo.format(**values) or "fault clear").split())
 
 
 def blamed(report):
@@ -174,14 +176,11 @@ def test_ten_clean_runs_blame_nobody(roce):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_each_fault_alone_and_with_each_other(roce, subtests):
+@pytest.mark.parametrize("first", list(FAULTS))
+def test_a_fault_alone_and_with_each_earlier_one(roce, first):
     """The victims' bindings and rails take turns. The crash comes last, as its host stays down."""
-    fabric, names = Fabric(roce), list(FAULTS)
-    for index, first in enumerate(names):
-        a, b, c, d = (1, 2, 4, 3) if index % 2 else (2, 1, 3, 4)
-        with subtests.test(first):
-            fabric.expect((first, a, b, 0))
-        for second, rail in zip(names[:index], itertools.cycle((0, 1))):
-            with subtests.test(f"{first} and {second}"):
-                fabric.expect((first, a, b, 0), (second, c, d, rail))
+    fabric, index = Fabric(roce), list(FAULTS).index(first)
+    a, b, c, d = (1, 2, 4, 3) if index % 2 else (2, 1, 3, 4)
+    fabric.expect((first, a, b, 0))
+    for second, rail in zip(list(FAULTS)[:index], itertools.cycle((0, 1))):
+        fabric.expect((first, a, b, 0), (second, c, d, rail))
