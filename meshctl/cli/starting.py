@@ -60,7 +60,7 @@ def up(
         return narrator.summarise()
     click.echo(run.name)
     verbs = "status, logs, attach or down" if plan.config.trainer else "status, exec or down"
-    click.echo(f"It runs on until it ends or you stop it. Next: meshctl {verbs}", err=True)
+    click.echo(f"It runs on in the background. Next: meshctl {verbs}", err=True)
     return 0
 
 

@@ -152,6 +152,7 @@ def main() -> None:
     text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
     if len(text) <= CONTEXT:
         parser.error(f"--text needs more than {CONTEXT} bytes")
+    torch.set_num_threads(1)  # more only slow a model this small; drop the line as yours grows
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     signals: list[int] = []  # SIGTERM comes before the time limit, and with `meshctl down`

@@ -163,6 +163,8 @@ class Supervisor:
 
     def _stop(self, cause: str) -> None:
         if not self._ledger.state.ending:
+            if self._training:
+                self._training.record_progress()
             self._ledger.record(ev.Ending("stopped", INTERRUPTED, cause))
 
     async def _release(self) -> None:

@@ -147,7 +147,7 @@ class Training:
                 state.replicas[index], self._kill_hung(state.replicas[index], rank, summary)
             )
         if time.time() >= self._progress_due:
-            self._record_progress()
+            self.record_progress()
 
     def _observe(self, replica: Replica, workers: dict[int, ProcState]) -> None:
         if any(worker.uses_torch for worker in workers.values()):
@@ -166,7 +166,7 @@ class Training:
             event = await verdict
             self._judging.discard(replica.index)
             if event and (replica.phase, replica.incarnation) == ("running", incarnation):
-                self._record_progress()
+                self.record_progress()
                 self._ledger.record(event)
 
         self._judging.add(replica.index)
@@ -228,7 +228,7 @@ class Training:
             replica.index, "hang", name, rank, summary, stacks.strip(), round(since, 3)
         )
 
-    def _record_progress(self) -> None:
+    def record_progress(self) -> None:
         """Often in a young run, once a minute in an old one, and before every verdict."""
         state, now = self._ledger.state, time.time()
         self._progress_due = now + min(60, max(2, (now - state.created_at) / 100))

@@ -117,5 +117,5 @@ def test_a_port_that_is_slow_because_it_loses_packets_is_called_lossy():
             return "link-errors" if (src, dst) in (("h2", "h0"), ("h2", "h1")) else "slow-link"
         return None
 
-    (found,), _ = model.check([f"h{i}" for i in range(4)], 1, probe, full=True)
+    (found,), _ = check([f"h{i}" for i in range(4)], 1, probe, full=True)
     assert (found.code, list(found.hosts)) == ("link-errors", ["h2"])

@@ -7,7 +7,7 @@ from rich.console import Console
 from meshctl.journal import events as ev
 from meshctl.rdma.findings import finding
 from meshctl.rdma.results import HostResult, Link, Report
-from meshctl.report import fabric, fabric_page, timeline
+from meshctl.report import fabric, fabric_page, folding, timeline
 from tests.rdma import model
 
 
@@ -77,3 +77,9 @@ def test_a_failures_cost_and_its_context():
         "training",
     ]
     assert line.goodput == pytest.approx(0.9)
+
+
+def test_folding_keeps_a_traceback_in_one_piece():
+    logs = {"a": ["start", "a1", "a2", "end"], "b": ["start", "b1", "b2", "end"]}
+    folded = folding.fold((label, line) for label, lines in logs.items() for line in lines)
+    assert [line for _, line in folded] == ["start", "a1", "a2", "b1", "b2", "end"]
