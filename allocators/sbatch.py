@@ -31,7 +31,7 @@ class Batch(submitit.SlurmExecutor):
     def __init__(self, folder: Path, request: JobRequest, options: Options) -> None:
         super().__init__(folder / "jobs")
         self._workdir, self._options = folder, options
-        chosen = {"job-name": re.sub(r"[^\w.-]", "_", request.name, flags=re.ASCII), **options}
+        chosen = {"job-name": request.name, **options}
         if request.exclude:
             excluded = hostlist.expand(str(options.get("exclude", "")))
             chosen["exclude"] = hostlist.fold([*excluded, *request.exclude])

@@ -144,12 +144,13 @@ def test_awkward_text_arrives_unchanged(slurm):
     command = [
         "python",
         "-c",
-        "import os, sys; print(ascii([sys.argv[1], os.environ['ODD']]))",
+        "import os, sys; print(ascii([sys.argv[1], *map(os.getenv, ['ODD', 'SLURM_JOB_NAME'])]))",
         odd,
     ]
     config = slurm.config(name="odd", trainer={"command": command, "env": {"ODD": odd}})
-    done = slurm.cli("up", config, "--set", "name=it's $(odd) é", env={"MESHCTL_HOME": home})
-    assert done.stdout == f"[replica 0 rank 0] {[odd, odd]!a}\n"
+    name = "it's #1 $(odd) é"
+    done = slurm.cli("up", config, "--set", f"name={name}", env={"MESHCTL_HOME": home})
+    assert done.stdout == f"[replica 0 rank 0] {[odd, odd, name]!a}\n"
 
 
 def test_inside_an_allocation(slurm):
