@@ -29,6 +29,7 @@ def the_cli(process):
 @pytest.fixture
 def full_cluster(slurm):
     slurm.run("sbatch", "-N6", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1000")
+    eventually(lambda: slurm.run("squeue", "-ho", "%T").stdout == "RUNNING\n", "the job to start")
     return slurm.jobs()
 
 
