@@ -117,11 +117,12 @@ class SlurmLab(Lab):
     def only_ipv6_between(self, *numbers):
         """A second network, with the lab's user kept off the first except to talk to SLURM."""
         switch, nodes = f"{self.name}-switch", {n: f"{self.name}-node{n}" for n in numbers}
+        nodes[254] = f"{self.name}-login"
         others = ", ".join(f"10.77.0.{n}" for n in numbers)
         rules = (
             "add table ip six; add chain ip six out { type filter hook output priority 0; }; "
             f"add rule ip six out meta skuid 47000 ip daddr {{ {others} }} "
-            "tcp dport != 6818 tcp flags == syn drop"
+            "tcp dport != { 6818, 61001-63000 } tcp flags == syn drop"
         )
 
         def ip(*words):

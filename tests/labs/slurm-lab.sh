@@ -140,6 +140,7 @@ GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
+SrunPortRange=61001-63000
 # Believe the node sizes below, whatever the machine has.
 SlurmdParameters=config_overrides
 # Shorter than SLURM's defaults, so that tests do not wait.

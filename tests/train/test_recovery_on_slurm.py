@@ -74,15 +74,19 @@ def seated_on(index):
     return [f'[ "$MESHCTL_HOST" = "$(scontrol show hostnames | sed -n {index}p)" ] || sleep 1']
 
 
-@pytest.mark.parametrize("victims", [("lighthouse", "batch host"), ("worker", "supervisor")])
+@pytest.mark.parametrize("victims", [("lighthouse", "batch host"), ("supervisor", "worker")])
 def test_hosts_are_powered_off(slurm, victims):
-    sections = {"mesh": {"spares": 2}, "recovery": QUICK, "setup": seated_on(2)}
+    sections = {"mesh": {"spares": 2}, "recovery": QUICK, "setup": seated_on(4)}
     training = Training(slurm, timeout=3, slurm={"nodelist": "node[1-4]"}, **sections).start()
-    status = slurm.status()
-    assert (status["supervisor"]["host"], status["lighthouse"]["host"]) == ("node2", "node3")
-    nodes = {"worker": "node1", "lighthouse": "node3", "supervisor": "node2", "batch host": "node1"}
 
-    for node in map(nodes.get, victims):
+    for victim in victims:
+        status = slurm.status()
+        node = {
+            "lighthouse": status["lighthouse"]["host"],
+            "supervisor": status["supervisor"]["host"],
+            "batch host": "node1",
+            "worker": max(worker["host"] for worker in status["workers"]),
+        }[victim]
         slurm.lab.power_off(node)
         slurm.wait_event("host_lost", host=node)
         training.wait_full_strength()
