@@ -10,17 +10,19 @@ Options = Mapping[str, str | bool]
 FLAGS = frozenset(
     {"contiguous", "exclusive", "get-user-env", "hold", "nice", "overcommit", "oversubscribe"}
     | {"propagate", "reboot", "spread-job", "stepmgr", "use-min-nodes"}
+    | {"consolidate-segments", "spread-segments"}
 )
 """Options that can stand without a value."""
 
 KNOWN = FLAGS | frozenset(
-    """account acctg-freq bb bbf begin cluster-constraint comment constraint container core-spec
-    cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution
-    exclude export extra-node-info gpu-bind gpu-freq gpus-per-node gpus-per-socket gpus-per-task
-    gres gres-flags hint job-name kill-on-invalid-dep licenses mail-type mail-user mcs-label mem
-    mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist partition prefer priority
-    profile qos reservation segment signal sockets-per-node switches thread-spec threads-per-core
-    time time-min tmp tres-bind tres-per-task wait-all-nodes wckey""".split()  # noqa: SIM905
+    """account acctg-freq batch bb bbf begin cluster-constraint comment constraint container
+    container-id container-type core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task
+    deadline delay-boot dependency distribution exclude export extra-node-info gpu-bind gpu-freq
+    gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint job-name kill-on-invalid-dep
+    licenses mail-type mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mem-update mincpus
+    network nodefile nodelist oom-kill-step partition prefer priority profile qos reservation
+    resources resv-ports segment signal sockets-per-node switches thread-spec threads-per-core time
+    time-min tmp tres-bind tres-per-task wait-all-nodes wckey""".split()  # noqa: SIM905
 )
 
 RESERVED = {
@@ -45,7 +47,13 @@ RESERVED = {
 EXCLUSIVE = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
 """Groups of options of which sbatch takes at most one."""
 
-_VARIABLES = {"time": "TIMELIMIT", "switches": "REQ_SWITCH", "array": "ARRAY_INX"}
+_VARIABLES = {
+    "array": "ARRAY_INX",
+    "mem": "MEM_PER_NODE",
+    "segment": "SEGMENT_SIZE",
+    "switches": "REQ_SWITCH",
+    "time": "TIMELIMIT",
+}
 _TIME = re.compile(r"(?:([0-9]+)-)?([0-9]+)(?::([0-9]+))?(?::([0-9]+))?")
 
 
@@ -53,10 +61,7 @@ def overriding_variables(options: Options) -> set[str]:
     """The SBATCH_* variables that would beat these options, or ours, in a script."""
     names = {*options, *RESERVED}
     names |= {rival for group in EXCLUSIVE if names & set(group) for rival in group}
-    variables = {_VARIABLES.get(name, name.upper().replace("-", "_")) for name in names}
-    if "MEM" in variables:
-        variables.add("MEM_PER_NODE")
-    return {f"SBATCH_{variable}" for variable in variables}
+    return {f"SBATCH_{_VARIABLES.get(name, name.upper().replace('-', '_'))}" for name in names}
 
 
 def parse_time(value: str) -> float | None:

@@ -21,9 +21,11 @@ _CLOSING = {"COMPLETING", "STAGE_OUT"}
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
 _ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"}
 _HOPELESS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints"
-    r"|Invalid(Account|QOS)|(QOS|Assoc)M(ax|in)\w*Per(Job|Node)(Limit)?$"
+    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints|MaxMemPerLimit"
+    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|QOSMin|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?$"
 )
+# The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
+_TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
 _JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:"
 
 
@@ -59,9 +61,14 @@ def run(*command: str) -> str:
 
 
 def _without_formats() -> dict[str, str]:
-    """The environment, less the user's own filters, which would hide our jobs from us."""
-    prefixes = ("SQUEUE_", "SINFO_", "SCANCEL_")
+    """The environment, less the user's own filters and formats, which would mislead us."""
+    prefixes = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
     return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+
+
+def _rows(output: str) -> list[str]:
+    """With SLURM_CLUSTERS set, a line with the cluster's name can come first."""
+    return [line for line in output.splitlines() if "|" in line]
 
 
 def job_status(jobs: Sequence[str]) -> dict[str, JobStatus]:
@@ -72,7 +79,7 @@ def job_status(jobs: Sequence[str]) -> dict[str, JobStatus]:
         if "Invalid job id" not in str(error):
             raise
         output = ""
-    found = dict(parse_job(line) for line in output.splitlines() if line.strip())
+    found = dict(map(parse_job, _rows(output)))
     return {job: found.get(job, JobStatus("ended", "GONE")) for job in jobs}
 
 
@@ -97,7 +104,7 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
 
 def jobs_in(folder: str) -> list[str]:
     """This user's live jobs whose working folder is `folder`."""
-    rows = (line.partition("|") for line in run("squeue", "--me", "-aho", "%i|%Z").splitlines())
+    rows = (line.partition("|") for line in _rows(run("squeue", "--me", "-aho", "%i|%Z")))
     return [job for job, _, workdir in rows if workdir == folder]
 
 
@@ -117,11 +124,15 @@ def switches() -> dict[str, str]:
 
 
 def partitions() -> list[Partition]:
+    return parse_partitions(run("sinfo", "-ho", "%P|%a|%t|%l|%G|%N"))
+
+
+def parse_partitions(output: str) -> list[Partition]:
     found: dict[str, Partition] = {}
-    for line in run("sinfo", "-ho", "%P|%a|%t|%l|%G|%N").splitlines():
+    for line in _rows(output):
         marked, available, state, limit, gres, nodes = line.split("|")
         name = marked.rstrip("*")
-        usable = available == "up" and state.rstrip("~#%-+") in ("idle", "mix", "alloc", "comp")
+        usable = available == "up" and _TAKES_JOBS.fullmatch(state)
         counts = re.findall(r"\bgpu(?::[^:,(]+)?:([0-9]+)", gres)
         before = found.get(name, Partition(name, False, (), 0, 0))
         found[name] = Partition(

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from meshctl.allocators.slurm_options import overriding_variables, parse_time
-from meshctl.allocators.slurm_queries import parse_job
+from meshctl.allocators.slurm_queries import parse_job, parse_partitions
 from meshctl.config.load import load
 from meshctl.mesh import allocation, history
 
@@ -93,6 +93,9 @@ def test_every_time_format(text, seconds):
         ("7|PENDING||5:00|N/A|Priority", ("pending", "PENDING", False)),
         ("7|PENDING||5:00|N/A|QOSMaxWallDurationPerJobLimit", ("pending", "PENDING", True)),
         ("7|PENDING||5:00|N/A|QOSMaxJobsPerUserLimit", ("pending", "PENDING", False)),
+        ("7|PENDING||5:00|N/A|QOSMinGRES", ("pending", "PENDING", True)),
+        ("7|PENDING||5:00|N/A|AccountNotAllowed", ("pending", "PENDING", True)),
+        ("7|PENDING||5:00|N/A|AssocMaxJobsLimit", ("pending", "PENDING", False)),
         ("7|CONFIGURING|n1|5:00|N/A|None", ("pending", "CONFIGURING", False)),
         ("7|SUSPENDED|n1|5:00|N/A|None", ("running", "SUSPENDED", False)),
         ("7|SOME_NEW_STATE|n1|NOT_SET|N/A|None", ("running", "SOME_NEW_STATE", False)),
@@ -111,6 +114,13 @@ def test_a_running_jobs_hosts_and_time():
     _, status = parse_job("7|RUNNING|a,b[1-2]|1-00:00:00|N/A|None")
     assert (status.hosts, status.seconds_left) == (("a", "b1", "b2"), 86400)
     assert parse_job("7|RUNNING|a|UNLIMITED|N/A|None")[1].seconds_left is None
+
+
+def test_a_partitions_hosts_are_those_that_will_take_jobs():
+    states = ["idle~", "mix-", "plnd", "alloc@", "idle*", "idle$", "drng", "down", "maint"]
+    rows = [f"gpu*|up|{state}|1:00:00|gpu:h100:8(S:0-1)|n{i}" for i, state in enumerate(states)]
+    (found,) = parse_partitions("\n".join(["CLUSTER: west", *rows]))
+    assert (found.hosts, found.gpus_per_node) == (("n0", "n1", "n2", "n3"), 8)
 
 
 def test_offences_expire_and_one_is_not_enough(tmp_path):

@@ -125,6 +125,7 @@ def test_hosts_whose_names_resolve_to_ipv4_train_and_heal_over_ipv6(slurm):
 
 
 def test_a_preempted_job_is_replaced(slurm):
+    slurm.env["SLURM_TIME_FORMAT"] = "%a %H:%M"  # a user's taste, which changes what squeue prints
     training = Training(slurm, slurm={"jobs": "per-replica"}).start()
     node = slurm.status()["supervisor"]["host"]
 
