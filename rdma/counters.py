@@ -1,10 +1,10 @@
 """A port's error counters. Only growth means anything: totals are history."""
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from meshctl import files
 from meshctl.rdma.inventory import number_in
 
 Meaning = Literal["flap", "corruption", "loss"]
@@ -21,7 +21,7 @@ _COUNTERS: dict[Meaning, str] = {
         hw_counters/rx_drops hw_counters/retrans_timeout_events
         hw_counters/unresponsive_remote_events""",
 }
-_PATHS = [path for paths in _COUNTERS.values() for path in paths.split()]
+_PATHS = {path for paths in _COUNTERS.values() for path in paths.split()}
 MEANING = {
     path.partition("/")[2]: meaning
     for meaning, paths in _COUNTERS.items()
@@ -31,12 +31,13 @@ _CEILINGS = {"link_downed": 255, "link_error_recovery": 255, "symbol_error": 655
 
 
 def read(port: Path) -> dict[str, int]:
-    return {path.name: int(n) for path in _present(port) if (n := number_in(path)) is not None}
-
-
-@functools.lru_cache(maxsize=256)
-def _present(port: Path) -> list[Path]:
-    return [port / path for path in _PATHS if (port / path).exists()]
+    """A driver has few of these, so listing its folders is cheaper than trying each."""
+    return {
+        name: int(count)
+        for folder in ("counters", "hw_counters")
+        for name in files.names(port / folder)
+        if f"{folder}/{name}" in _PATHS and (count := number_in(port / folder / name)) is not None
+    }
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

@@ -50,8 +50,19 @@ def read_table(port: Path) -> tuple[Gid, ...] | None:
     return tuple(table) if slots else None
 
 
-def best(table: Sequence[Gid], family: int = 4, within: str | None = None) -> Gid | None:
-    """The entry for RoCE: routable, then v2, then of `family`, then with an interface, then first.
+def leaf_id(gid: str | None) -> int:
+    """An InfiniBand GID's FLID: the address by which other subnets reach its switch, or 0."""
+    return int(ipaddress.IPv6Address(gid or 0)) >> 80 & 0xFFFF
+
+
+def subnet_id(gid: str | None) -> int:
+    return int(ipaddress.IPv6Address(gid or 0)) >> 64 & 0xFFFF
+
+
+def best(
+    table: Sequence[Gid], family: int = 4, within: str | None = None, version: int = 2
+) -> Gid | None:
+    """The entry for RoCE: routable, then of `version`, of `family`, with an interface, and first.
 
     `within` is a CIDR range that it must lie in. As in NCCL, one without a length is ignored.
     """
@@ -61,8 +72,9 @@ def best(table: Sequence[Gid], family: int = 4, within: str | None = None) -> Gi
             table = [gid for gid in table if gid.ip in network]
         except ValueError:
             pass
-    return min(
-        table,
-        key=lambda g: (not g.routable, g.version == 1, g.ip.version != family, not g.netdev),
-        default=None,
-    )
+
+    def rank(gid: Gid) -> tuple[bool, ...]:
+        other_version = gid.version not in (version, None)
+        return not gid.routable, other_version, gid.ip.version != family, not gid.netdev
+
+    return min(table, key=rank, default=None)

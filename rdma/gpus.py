@@ -31,6 +31,7 @@ class Health(Struct, frozen=True):
     uncorrected_errors: int = 0
     bar1_covers_memory: bool = True
     exports_dmabuf: bool = False
+    chip_to_chip: bool = False  # it hangs on its CPU by NVLink, as on Grace, and not by PCIe
 
 
 class Gpu(Struct, frozen=True):
@@ -52,6 +53,13 @@ def granted() -> list[str]:
     if "SLURM_JOB_ID" in os.environ:
         return []
     return [str(index) for index in range(len(files.names(DRIVER / "gpus")))]
+
+
+def share_of(gpus: list[str], index: int, hosts: int) -> list[str]:
+    """The GPUs of one of several hosts on one machine: a slice of its own, or one to share."""
+    each = len(gpus) // hosts
+    index %= hosts
+    return gpus[index * each : (index + 1) * each] if each else [gpus[index % len(gpus)]]
 
 
 def ask_nvml() -> dict[str, Health] | None:
@@ -78,7 +86,7 @@ def ask_nvml() -> dict[str, Health] | None:
 
 
 def _health(nvml: Any, handle: Any, index: int) -> Health:
-    errors, covers = 0, True
+    errors, covers, c2c = 0, True, False
     with contextlib.suppress(nvml.NVMLError):  # no ECC memory
         errors = nvml.nvmlDeviceGetTotalEccErrors(
             handle, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
@@ -86,9 +94,11 @@ def _health(nvml: Any, handle: Any, index: int) -> Health:
     with contextlib.suppress(nvml.NVMLError):
         window = nvml.nvmlDeviceGetBAR1MemoryInfo(handle).bar1Total
         covers = window >= nvml.nvmlDeviceGetMemoryInfo(handle).total
+    with contextlib.suppress(nvml.NVMLError, AttributeError):  # an older driver or binding
+        c2c = bool(nvml.nvmlDeviceGetC2cModeInfoV(handle).isC2cEnabled)
     is_open = "Open Kernel Module" in (files.read_text(DRIVER / "version") or "")
     dmabuf = is_open and nvml.nvmlSystemGetCudaDriverVersion() >= _FIRST_DMABUF_CUDA
-    return Health(index, nvml.nvmlDeviceGetUUID(handle), errors, covers, dmabuf)
+    return Health(index, nvml.nvmlDeviceGetUUID(handle), errors, covers, dmabuf, c2c)
 
 
 def has_peer_memory(sysfs: Path) -> bool:
@@ -135,6 +145,8 @@ def _gpudirect(
         return "unknown", "no peer memory module, and dma-buf cannot be judged without NVML"
     if route is None:
         return "no", "neither peer memory nor dma-buf is available"
+    if health and health.chip_to_chip and distance == "PHB":  # NCCL calls this path P2C
+        return "likely", f"by {route}, through the CPU's link to the GPU"
     if health and not health.bar1_covers_memory:
         return "no", "the GPU's BAR1 is smaller than its memory"
     if distance == "unknown" and not forced:

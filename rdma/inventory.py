@@ -28,6 +28,7 @@ class Port(Struct, frozen=True, kw_only=True):
     selected: bool = False
     reason: str = ""
     gid_index: int | None = None
+    pkey_index: int | None = 0  # None if the partition that was asked for is not in its table
     fabric: Fabric = "unknown"
     phys_state: str | None = None
     mtu: int | None = None
@@ -115,6 +116,15 @@ def _port(sysfs: Path, device: str, number: int, no_access: str | None) -> Port:
         pcie_max_gts=number_in(pci / "max_link_speed"),
         no_access=no_access,
     )
+
+
+def pkey_index(port: Path, pkey: int) -> int | None:
+    """The slot of a partition's key. The top bit is the kind of membership, and may differ."""
+    for slot in sorted(int(name) for name in files.names(port / "pkeys") if name.isdecimal()):
+        found = files.read_text(port / "pkeys" / str(slot)) or ""
+        if re.fullmatch("0x[0-9a-f]{4}", found) and not (int(found, 16) ^ pkey) & 0x7FFF:
+            return slot
+    return None
 
 
 def read_state(port: Path) -> str | None:

@@ -6,14 +6,18 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from meshctl import files
+from meshctl.rdma import inventory
 from meshctl.rdma.findings import Finding, finding
 from meshctl.rdma.inventory import Port
 
 SETTINGS = frozenset(
     """NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE NCCL_IB_DISABLE NCCL_NET
-    NCCL_IB_ROCE_VERSION_NUM NCCL_IB_PKEY NCCL_IB_SL NCCL_IB_TC NCCL_SOCKET_IFNAME NCCL_TOPO_FILE
-    NCCL_NET_GDR_LEVEL GLOO_SOCKET_IFNAME""".split()  # noqa: SIM905
+    NCCL_IB_ROCE_VERSION_NUM NCCL_IB_ROUTABLE_FLID_GID_INDEX NCCL_IB_PKEY NCCL_IB_PKEY_VALUE
+    NCCL_IB_SL NCCL_IB_TC NCCL_SOCKET_IFNAME NCCL_TOPO_FILE NCCL_NET_GDR_LEVEL
+    GLOO_SOCKET_IFNAME""".split()  # noqa: SIM905
 )
 """The settings that bear on a check. No other variable leaves the host."""
 
@@ -35,6 +39,19 @@ def number(chosen: Mapping[str, str], name: str) -> int | None:
     except ValueError:
         return None
     return value if value >= 0 else None
+
+
+def with_pkeys(
+    ports: Sequence[Port], chosen: Mapping[str, str], sysfs: Path = inventory.SYSFS
+) -> list[Port]:
+    """The ports, each in the partition that NCCL would use. A key's value beats an index."""
+    value, index = number(chosen, "NCCL_IB_PKEY_VALUE"), number(chosen, "NCCL_IB_PKEY") or 0
+
+    def slot(port: Port) -> int | None:
+        folder = inventory.port_folder(port.device, port.port, sysfs)
+        return index if value is None else inventory.pkey_index(folder, value)
+
+    return [replace(port, pkey_index=slot(port)) for port in ports]
 
 
 def matches(spec: str, name: str, port: int | None = None) -> bool:
@@ -97,9 +114,9 @@ def audit_fabric(chosen: Mapping[str, str], ports: Sequence[Port]) -> list[Findi
     problems = []
     if number(chosen, "NCCL_IB_DISABLE"):
         problems.append("NCCL_IB_DISABLE is set, so NCCL will fall back to TCP")
-    if chosen.get("NCCL_NET", "").lower() == "socket":
+    if (net := chosen.get("NCCL_NET", "").lower()) == "socket":
         problems.append("NCCL_NET=Socket makes NCCL use TCP")
-    if chosen.get("NCCL_NET") == "IB" and any(p.selected and p.fabric == "efa" for p in ports):
+    if net == "ib" and any(p.selected and p.fabric == "efa" for p in ports):
         problems.append("NCCL_NET=IB shuts out the plugin that EFA needs")
     if spec := chosen.get("NCCL_IB_HCA"):
         taken = [p.name for p in ports if p.state == "ACTIVE" and matches(spec, p.device, p.port)]

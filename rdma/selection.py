@@ -46,12 +46,19 @@ def select(
 
 
 def with_gid(port: Port, settings: Mapping[str, str], family: int | None = None) -> Port:
+    """The port with the GID that NCCL would use on it."""
+    if port.fabric == "infiniband":
+        routed = nccl.number(settings, "NCCL_IB_ROUTABLE_FLID_GID_INDEX")
+        port = replace(port, gid_index=1 if routed is None else routed)
+        if port.gid and gids.leaf_id(port.gid.value):
+            return port
     if port.fabric != "roce":
         return replace(port, gid_index=0)
     index = nccl.number(settings, "NCCL_IB_GID_INDEX")
     if index is None:
         family = family or (6 if settings.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4)
-        gid = gids.best(port.gids or (), family, settings.get("NCCL_IB_ADDR_RANGE"))
+        version = nccl.number(settings, "NCCL_IB_ROCE_VERSION_NUM") or 2
+        gid = gids.best(port.gids or (), family, settings.get("NCCL_IB_ADDR_RANGE"), version)
         index = gid.index if gid else None
     return replace(port, gid_index=index)
 
@@ -70,6 +77,9 @@ def fault(port: Port) -> Finding | None:
         return failure("port-down", f"{state}: {why}" if why else state, fix)
     if port.no_access:
         return failure("no-device-node", f"is active, but {port.no_access}")
+    if port.pkey_index is None:
+        fix = "have the subnet manager add the port to that partition, or correct the variable"
+        return failure("unreachable", "is not in the partition of NCCL_IB_PKEY_VALUE", fix)
     if port.fabric == "roce" and port.gids is not None and port.gid is None:
         if port.gid_index is None:
             return failure("bad-gid", "has no usable GID")
@@ -103,7 +113,7 @@ def _remarks(port: Port, settings: Mapping[str, str]) -> Iterator[Finding]:
         source = "NCCL_IB_GID_INDEX" if "NCCL_IB_GID_INDEX" in settings else "its best GID"
         if not gid.routable:
             yield warning("bad-gid", f"uses a link-local address ({source} is {gid.index})")
-        elif gid.version == 1:
+        elif gid.version == 1 and nccl.number(settings, "NCCL_IB_ROCE_VERSION_NUM") != 1:
             fix = "enable RoCE v2 on the adapter, and leave NCCL_IB_GID_INDEX unset"
             yield warning("bad-gid", "uses RoCE v1, which cannot cross a router", fix)
     if port.pcie_width and port.pcie_width < (port.pcie_max_width or 0):

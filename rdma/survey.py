@@ -79,7 +79,7 @@ def memlock_findings(limit: int | None) -> list[Finding]:
 def _judge(
     sysfs: Path, ports: Sequence[Port], devices: str | None, settings: Mapping[str, str]
 ) -> Survey:
-    ports, found = selection.select(ports, devices, settings)
+    ports, found = selection.select(nccl.with_pkeys(ports, settings, sysfs), devices, settings)
     found += nccl.audit_fabric(settings, ports)
     for port in (port for port in ports if port.selected):
         counts = counters.read(inventory.port_folder(port.device, port.port, sysfs))

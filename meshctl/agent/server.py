@@ -187,13 +187,6 @@ class Agent:
             self._look_at_ports.clear()
 
 
-def share_of(granted: list[str], index: int, hosts: int) -> list[str]:
-    """The GPUs of one of several hosts on one machine: a slice of its own, or one to share."""
-    each = len(granted) // hosts
-    index %= hosts
-    return granted[index * each : (index + 1) * each] if each else [granted[index % len(granted)]]
-
-
 async def _serve(folder: RunFolder, plan: Plan, job: str, host: str) -> None:
     agent = Agent(folder, plan, job, host, Children())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, agent.drain)
@@ -210,7 +203,7 @@ def main() -> int:
         # A supervisor here may start further hosts, which must divide the same GPUs.
         granted = os.environ.setdefault("MESHCTL_GPUS", ",".join(gpus.granted()))
         if granted:
-            share = share_of(granted.split(","), int(re.sub(r"\D", "", host)), plan.hosts)
+            share = gpus.share_of(granted.split(","), int(re.sub(r"\D", "", host)), plan.hosts)
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share)
     asyncio.new_event_loop().run_until_complete(
         _serve(folder, plan, os.environ["MESHCTL_JOB"], host)

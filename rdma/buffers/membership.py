@@ -52,9 +52,8 @@ def channels() -> list[str]:
 def rails() -> list[Local]:
     """The ports that passed the check, in rail order, and that can do one-sided transfers."""
     settings = nccl.settings({})
-    ports = {
-        port.name: port for port in selection.select(inventory.read_ports(), None, settings)[0]
-    }
+    found = nccl.with_pkeys(inventory.read_ports(), settings)
+    ports = {port.name: port for port in selection.select(found, None, settings)[0]}
     if "MESHCTL_PORTS" in os.environ:
         chosen = [ports[name] for name in os.environ["MESHCTL_PORTS"].split(",") if name in ports]
     else:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from meshctl.rdma import nccl
+from meshctl.rdma import gids, nccl
 from meshctl.rdma.inventory import Port
 from meshctl.rdma.verbs import interface
 from meshctl.rdma.verbs.interface import Access, Completion, Device, Route
@@ -48,15 +48,23 @@ class Local(Struct, frozen=True):
 
     @classmethod
     def of(cls, port: Port, settings: Mapping[str, str]) -> "Local":
-        names = ("NCCL_IB_PKEY", "NCCL_IB_SL", "NCCL_IB_TC")
         return cls(
             port.device,
             port.port,
             port.gid_index or 0,
             port.gid.value if port.gid else None,
             port.fabric != "infiniband",
-            *(nccl.number(settings, name) or 0 for name in names),
+            port.pkey_index or 0,
+            nccl.number(settings, "NCCL_IB_SL") or 0,
+            nccl.number(settings, "NCCL_IB_TC") or 0,
         )
+
+    def route_to(self, peer: "Endpoint", *, needs_grh: bool) -> Route:
+        """Within an InfiniBand subnet a LID is enough. Across routers, the peer's FLID leads."""
+        routed = not self.ethernet and gids.subnet_id(self.gid) != gids.subnet_id(peer.gid)
+        lid = (routed and gids.leaf_id(peer.gid)) or peer.lid
+        gid = peer.gid if self.ethernet or needs_grh or routed else None
+        return Route(self.port, lid, self.service_level, gid, self.gid_index, self.traffic_class)
 
 
 class Endpoint(Struct, frozen=True):
@@ -87,11 +95,7 @@ class Channel:
         own, local = self.endpoint, self._local
         self.mtu = min(own.mtu, peer.mtu)
         reads = min(own.max_reads, peer.max_reads)
-        other_subnet = (own.gid or "")[:19] != (peer.gid or "")[:19]
-        gid = peer.gid if local.ethernet or self.info.needs_grh or other_subnet else None
-        route = Route(
-            local.port, peer.lid, local.service_level, gid, local.gid_index, local.traffic_class
-        )
+        route = local.route_to(peer, needs_grh=self.info.needs_grh)
         entry = {"qkey": _QKEY} if self._datagrams else {"qp_access_flags": int(Access.ALL)}
         self._move(_INIT, None, pkey_index=local.pkey_index, port_num=local.port, **entry)
         if self._datagrams:

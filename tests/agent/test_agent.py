@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from meshctl import MeshError, SupervisionError, protocol, wire
-from meshctl.agent.server import share_of
 from meshctl.wire import tls
 from tests.site import eventually
 
@@ -113,8 +112,3 @@ def test_the_agent_never_loads_torch_or_the_scheduler(local):
         "import sys, meshctl.agent.server; print(*{'torch', 'submitit', 'rich'} & set(sys.modules))"
     )
     assert local.run(local.python, "-c", code).stdout == "\n"
-
-
-def test_local_hosts_divide_the_gpus():
-    assert [share_of(list("abcde"), i, 2) for i in range(3)] == [["a", "b"], ["c", "d"], ["a", "b"]]
-    assert [share_of(["a"], i, 2) for i in range(2)] == [["a"], ["a"]]

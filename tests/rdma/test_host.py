@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshctl.rdma import counters, gpus, inventory
-from meshctl.rdma.gpus import Health
+from meshctl.rdma.gpus import Health, share_of
 from meshctl.rdma.verbs import structs
+from meshctl.rdma.verbs.channel import Endpoint, Local
 from meshctl.rdma.watch import PortWatch
-from tests.rdma.sysfs import adapter, look, pci_device, put, roce
+from tests.rdma.sysfs import adapter, codes, look, pci_device, put, roce
 
 GPU = {"vendor": "0x10de", "class": "0x030200"}
 
@@ -61,7 +62,7 @@ def test_gpudirect_needs_a_route_and_a_near_nic(machine):
 
 
 @pytest.mark.parametrize(
-    ("health", "nics", "reason", "codes"),
+    ("health", "nics", "reason", "expected"),
     [
         ({"exports_dmabuf": True}, ["mlx5_0"], "by dma-buf", []),
         ({"exports_dmabuf": True}, [], "neither", ["no-gpudirect"]),
@@ -74,11 +75,66 @@ def test_gpudirect_needs_a_route_and_a_near_nic(machine):
         ({"exports_dmabuf": True, "uncorrected_errors": 2}, ["mlx5_0"], "by dma-buf", ["gpu-ecc"]),
     ],
 )
-def test_what_nvml_says_decides_the_rest(machine, health, nics, reason, codes):
+def test_what_nvml_says_decides_the_rest(machine, health, nics, reason, expected):
     answers = {"0000:04:00.0": Health(0, "GPU-0", **health)}
     (gpu,) = gpus.describe(machine, look(machine).selected, {}, answers, nics)
     assert reason in gpu.reason
-    assert [found.code for found in gpus.findings([gpu])] == codes
+    assert [found.code for found in gpus.findings([gpu])] == expected
+
+
+def test_a_gpu_on_a_chip_to_chip_link_may_use_its_cpus_nic(machine):
+    health = Health(0, "GPU-0", exports_dmabuf=True, chip_to_chip=True)
+    answers = dict.fromkeys(["0000:08:00.0", "0000:81:00.0"], health)
+    found = gpus.describe(machine, look(machine).selected, {}, answers, ["mlx5_0"])
+    assert [(gpu.distance, gpu.gpudirect) for gpu in found] == [("PHB", "likely"), ("SYS", "no")]
+
+
+def test_local_hosts_divide_the_gpus():
+    assert [share_of(list("abcde"), i, 2) for i in range(3)] == [["a", "b"], ["c", "d"], ["a", "b"]]
+    assert [share_of(["a"], i, 2) for i in range(2)] == [["a"], ["a"]]
+
+
+def test_infiniband_crosses_routers_by_flid(tmp_path):
+    adapter(tmp_path, "a", gids={0: ("fe80:0:0:1::5", None), 1: ("fec0:0:aa:1::5", None)})
+    adapter(tmp_path, "b", gids={0: ("fe80::6", None)})
+    routed, plain = (Local.of(port, {}) for port in look(tmp_path).ports)
+    assert (routed.gid_index, plain.gid_index) == (1, 0)
+
+    def route(local, gid):
+        found = local.route_to(Endpoint(1, 0, 7, gid, 4096, 1), needs_grh=False)
+        return found.lid, found.gid
+
+    assert route(plain, "fe80::9") == (7, None)
+    assert route(routed, "fec0:0:bb:1::9") == (7, None), "another leaf of the same subnet"
+    assert route(routed, "fec0:0:bb:2::9") == (0xBB, "fec0:0:bb:2::9")
+
+
+def test_a_partition_is_found_by_its_key_on_each_port(tmp_path, monkeypatch):
+    for name, keys in {"a": ["0xffff", "0x8600"], "b": ["0x0600"], "c": ["0xffff"]}.items():
+        adapter(tmp_path, name)
+        put(
+            inventory.port_folder(name, 1, tmp_path) / "pkeys",
+            **dict(zip("01", keys, strict=False)),
+        )
+    monkeypatch.setenv("NCCL_IB_PKEY", "3")
+    assert [Local.of(port, {}).pkey_index for port in look(tmp_path).ports] == [3, 3, 3]
+    monkeypatch.setenv("NCCL_IB_PKEY_VALUE", "0x8600")
+    found = look(tmp_path)
+    assert [Local.of(port, {}).pkey_index for port in found.selected] == [1, 0]
+    assert codes(found, "fail") == ["unreachable"]
+
+
+def test_roce_v1_is_used_when_asked_for(tmp_path, monkeypatch):
+    roce(tmp_path, "a", {2: ("192.0.2.1", 1), 3: ("192.0.2.1", 2)})
+    monkeypatch.setenv("NCCL_IB_ROCE_VERSION_NUM", "1")
+    found = look(tmp_path)
+    assert (found.ports[0].gid_index, codes(found)) == (2, [])
+
+
+def test_counters_are_read_again_after_a_port_was_gone(tmp_path):
+    assert counters.read(tmp_path) == {}
+    put(tmp_path / "counters", symbol_error=3, port_xmit_data=9)
+    assert counters.read(tmp_path) == {"symbol_error": 3}
 
 
 def test_only_growth_in_a_counter_counts():
