@@ -11,7 +11,8 @@ import psutil
 from benchmarks.figures import local_site
 from meshctl.config.load import load, with_groups
 from meshctl.mesh import allocation
-from meshctl.mesh.run import submit
+from meshctl.mesh.run import Run
+from meshctl.mesh.submission import submit
 from tests.labs.clusters import SlurmLab
 from tests.site import ROOT
 
@@ -51,7 +52,7 @@ def on_loopback(figures, agents):
         )
         plan = with_groups(load({"name": "mesh"}), {"all": agents})
         began = time.monotonic()
-        run = stack.enter_context(submit(plan, detach=False))
+        run = stack.enter_context(Run(submit(plan, detach=False)))
         run.state()
         figures.add(f"{agents} agents", s=time.monotonic() - began)
         supervisor = psutil.Process(run.status().supervisor.pid)

@@ -1,8 +1,10 @@
 """A run is a folder on the shared file system. This module knows its layout."""
 
 import os
+import re
 import secrets
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -79,6 +81,11 @@ class RunFolder:
         return folder
 
 
+def current() -> RunFolder:
+    """The run of the agent that this process is, or descends from."""
+    return RunFolder(Path(os.environ["MESHCTL_RUN_DIR"]))
+
+
 def all_runs() -> list[RunFolder]:
     """Oldest first."""
     found = (home() / "runs").glob("*/*/run.json")
@@ -100,3 +107,25 @@ def find(name: str | None) -> RunFolder:
     raise ConfigError(
         f"no run is called {name!r}; {text.suggest(name, {run.path.parent.name for run in runs})}"
     )
+
+
+def log_label(
+    file: str,
+    replicas: Collection[int],
+    ranks: Collection[int],
+    hosts: Collection[str],
+    *,
+    system: bool,
+) -> str | None:
+    """The label for a file in a run's logs folder, or None if the filters leave it out."""
+    if worker := re.fullmatch(r"replica(\d+)\.rank(\d+)\.(.+)\.log", file):
+        replica, rank, host = int(worker[1]), int(worker[2]), worker[3]
+        fits = (
+            replica in (replicas or [replica])
+            and rank in (ranks or [rank])
+            and host in (hosts or [host])
+        )
+        return f"replica {replica} rank {rank}" if fits and not system else None
+    kind, _, subject = file.removesuffix(".log").partition(".")
+    fits = file.endswith(".log") and not (replicas or ranks) and subject in (hosts or [subject])
+    return f"{kind} {subject}".strip() if fits and system != (kind == "proc") else None

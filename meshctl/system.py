@@ -46,6 +46,16 @@ def raise_limits() -> None:
             resource.setrlimit(limit, (hard, hard))
 
 
+def bind_to_node(pid: int, node: int) -> None:
+    """Keep a process on those of its CPUs that belong to a NUMA node, if there are any."""
+    with contextlib.suppress(OSError):
+        listed = Path(f"/sys/devices/system/node/node{node}/cpulist").read_text().strip()
+        spans = [span.partition("-") for span in listed.split(",") if span]
+        cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
+        if allowed := cpus & os.sched_getaffinity(pid):
+            os.sched_setaffinity(pid, allowed)
+
+
 def python_module(module: str, *args: str) -> list[str]:
     """The command that runs one of our modules, safe from files in the working folder."""
     return [sys.executable, "-P", "-m", module, *args]
@@ -62,6 +72,11 @@ def process_state(pid: int) -> str | None:
 def signal_group(pid: int, sig: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, sig)
+
+
+def shell_status(code: int) -> int:
+    """An exit code as a shell reports it, from one as `subprocess` does."""
+    return code if code >= 0 else 128 - code
 
 
 def describe_exit(code: int) -> str:

@@ -3,16 +3,14 @@
 import asyncio
 import os
 import sys
-from pathlib import Path
 
-from meshctl import system
+from meshctl import runfolder, system
 from meshctl.agent.children import Children
 from meshctl.agent.server import Agent
-from meshctl.runfolder import RunFolder
 
 
 async def main(first, count):
-    folder = RunFolder(Path(os.environ["MESHCTL_RUN_DIR"]))
+    folder = runfolder.current()
     plan, children, job = folder.plan(), Children(), os.environ["MESHCTL_JOB"]
     hosts = [f"local{i}" for i in range(first, first + count)]
     await asyncio.gather(*(Agent(folder, plan, job, host, children).run() for host in hosts))

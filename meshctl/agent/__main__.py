@@ -50,8 +50,7 @@ def main() -> int:
         pass
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _sweep()
-    code = os.waitstatus_to_exitcode(ended[1])
-    return code if code >= 0 else 128 - code
+    return system.shell_status(os.waitstatus_to_exitcode(ended[1]))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from meshctl import files, system, wire
+from meshctl import system, wire
 from meshctl.agent.children import Children
 from meshctl.agent.output import Output
 from meshctl.agent.vitals import Vitals
@@ -130,7 +130,7 @@ class Processes:
             if listener:
                 listener.close()
         if spec.numa is not None:
-            bind_to_node(pid, spec.numa)
+            system.bind_to_node(pid, spec.numa)
         self._keep(self._see_out(process, ended))
         return pid
 
@@ -203,13 +203,3 @@ class Processes:
                 self._changed()
             if process.vitals.port:
                 process.announced.set()
-
-
-def bind_to_node(pid: int, node: int) -> None:
-    """Keep a process on those of its CPUs that belong to a NUMA node, if there are any."""
-    listed = files.read_text(Path(f"/sys/devices/system/node/node{node}/cpulist")) or ""
-    spans = [span.partition("-") for span in listed.split(",") if span]
-    cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
-    with contextlib.suppress(OSError):
-        if allowed := cpus & os.sched_getaffinity(pid):
-            os.sched_setaffinity(pid, allowed)

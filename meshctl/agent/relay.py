@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import socket
-import struct
 
-from meshctl.wire import Address
+from meshctl.wire import Address, reset_on_close
 
 _HOLD_SECONDS = 120
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Relay:
@@ -44,9 +41,7 @@ class Relay:
                 stack.callback(self._links.discard, task)
                 back, out = await asyncio.open_connection(self._target.ip, self._target.port)
             stack.callback(out.transport.abort)
-            # Requests still queued when a link was cut must not arrive once it has healed.
-            upstream = out.get_extra_info("socket")
-            upstream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            reset_on_close(out.get_extra_info("socket"))
             pumps = [
                 asyncio.ensure_future(_pump(*ends)) for ends in ((reader, out), (back, writer))
             ]

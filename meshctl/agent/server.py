@@ -6,13 +6,12 @@ import os
 import re
 import signal
 from collections import deque
-from pathlib import Path
 
 import msgspec
 
-from meshctl import files, protocol, system, wire
+from meshctl import files, protocol, runfolder, system, wire
 from meshctl.agent.children import Children
-from meshctl.agent.output import Output
+from meshctl.agent.execute import execute
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
 from meshctl.agent.relay import Relay
@@ -24,7 +23,6 @@ from meshctl.rdma.watch import PortWatch
 from meshctl.runfolder import RunFolder
 
 _WATCH_SECONDS = 5
-_EXECUTE_BYTES = 1 << 20  # of each stream
 
 
 class Agent:
@@ -106,7 +104,7 @@ class Agent:
             protocol.Signal: lambda r: processes.find(r.key).signal(r.number),
             protocol.Stacks: lambda r: processes.stacks(r.key),
             protocol.Stop: self._stop,
-            protocol.Execute: self._execute,
+            protocol.Execute: lambda r: execute(self._children, r),
             protocol.Shutdown: self._shutdown,
         }
 
@@ -146,26 +144,6 @@ class Agent:
         self._succession.admit(request.epoch)
         await self._processes.stop(request.prefixes, request.grace)
 
-    async def _execute(self, request: protocol.Execute) -> protocol.Output:
-        out, err = Output(None, _EXECUTE_BYTES), Output(None, _EXECUTE_BYTES)
-        try:
-            pid, ended = self._children.start(
-                request.argv, cwd=request.cwd, env=request.env, stdout=out.fd, stderr=err.fd
-            )
-        finally:
-            out.begin()
-            err.begin()
-        waits: list[asyncio.Future[int] | asyncio.Future[str]] = [
-            ended,
-            wire.Connection.caller().closed,
-        ]
-        await asyncio.wait(waits, timeout=request.timeout, return_when=asyncio.FIRST_COMPLETED)
-        if timed_out := not ended.done():
-            system.signal_group(pid, signal.SIGKILL)
-        await asyncio.gather(out.drain(), err.drain())
-        code = 124 if timed_out else ended.result()
-        return protocol.Output(code if code >= 0 else 128 - code, out.with_note(), err.with_note())
-
     def _shutdown(self, request: protocol.Shutdown) -> None:
         self._succession.admit(request.epoch)
         if request.crash:
@@ -194,7 +172,7 @@ async def _serve(folder: RunFolder, plan: Plan, job: str, host: str) -> None:
 
 
 def main() -> int:
-    folder, host = RunFolder(Path(os.environ["MESHCTL_RUN_DIR"])), os.environ["MESHCTL_HOST"]
+    folder, host = runfolder.current(), os.environ["MESHCTL_HOST"]
     if folder.ended.exists():
         return 0
     plan = folder.plan()

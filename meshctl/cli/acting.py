@@ -108,15 +108,16 @@ def prune(older_than: str, dry_run: bool) -> None:
 
     from meshctl import runfolder
     from meshctl.mesh.run import Run
+    from meshctl.mesh.tracker import Tracker
 
     cutoff = time.time() - _seconds("--older-than", older_than)
     for folder in runfolder.all_runs():
         try:
-            run = Run(folder)
-            if (ended := run.status().ended_at) is None or ended > cutoff:
+            tracker = Tracker(folder)
+            if (ended := Run(tracker).status().ended_at) is None or ended > cutoff:
                 continue
             if not dry_run:
-                run._tracker.release()  # the folder is the only record of a job that lingers
+                tracker.release()  # the folder is the only record of a job that lingers
                 shutil.rmtree(folder.path)
                 with contextlib.suppress(OSError):
                     folder.path.parent.rmdir()

@@ -39,7 +39,8 @@ def rdma_check(
     """
     from meshctl.cli import follow
     from meshctl.mesh import check_plan
-    from meshctl.mesh.run import attach, submit
+    from meshctl.mesh.run import Run, attach
+    from meshctl.mesh.submission import submit
     from meshctl.report import fabric, fabric_page, terminal
 
     if sum(target is not None for target in (config, run_name, job, nodes)) > 1:
@@ -52,10 +53,10 @@ def rdma_check(
     else:
         plan = check_plan.make(config, job=job, nodes=nodes, overrides=overrides, full=full)
         follow.signals_interrupt()
-        run = submit(plan, detach=False)
-        if not follow.own(run, follow.Narrator(run)):
+        tracker = submit(plan, detach=False)
+        if not follow.Narrator(tracker).own():
             return INTERRUPTED
-        report = run.report
+        report = Run(tracker).report
     if as_json:
         options.print_json(report)
     else:

@@ -11,20 +11,17 @@ from meshctl import files, text
 from meshctl.errors import MeshError
 from meshctl.journal import events as ev
 from meshctl.mesh.logs import Follower
-from meshctl.mesh.run import Run
-from meshctl.mesh.tracker import Tracker
+from meshctl.mesh.tracker import Tracker, stopped
 from meshctl.report import fabric, narration, terminal
 from meshctl.report.narration import Line
-from meshctl.runfolder import RunFolder
 from meshctl.state import State
 
 _BACKLOG_BYTES = 2000  # of each log, for someone who attaches late
 
 
 class Narrator:
-    def __init__(self, run: Run, *, late: bool = False) -> None:
-        self._run, self._late = run, late
-        self._tracker = Tracker(RunFolder(run.run_dir))
+    def __init__(self, tracker: Tracker, *, late: bool = False) -> None:
+        self._tracker, self._late = tracker, late
         self._err = terminal.console(stderr=True)
         self._logs = Follower()
         self._said: dict[str, str] = {}
@@ -47,6 +44,21 @@ class Narrator:
                 break
         print_lines(self._logs.rest())
 
+    def own(self, until: Callable[[State], bool] = lambda _: False) -> bool:
+        """Follow a run that ends with us. Returns False if it was interrupted, and so stopped."""
+        try:
+            self.follow(until)
+            if self.state.ended:
+                self._tracker.release()
+            self._tracker.detach()
+        except KeyboardInterrupt:
+            self._say(Line("end", "releasing the hosts", "warn"))
+            # After a second Ctrl-C, the lease's guard finishes this.
+            self._tracker.stop(stopped("interrupted"))
+            self.follow()
+            return False
+        return True
+
     def summarise(self) -> int:
         """Say how the run ended, and return its exit status."""
         ended, folder = self._tracker.refresh().ended, self._tracker.folder
@@ -54,9 +66,8 @@ class Narrator:
         took = text.duration(ended.time - self.state.created_at)
         restarts = sum(max(0, replica.incarnation) for replica in self.state.replicas)
         extra = f", with {text.count(restarts, 'restart')}" if restarts else ""
-        parts = [
-            Text.assemble(f"{self._run.name} ", terminal.mark(ended.state), f" after {took}{extra}")
-        ]
+        name = self.state.plan.config.name
+        parts = [Text.assemble(f"{name} ", terminal.mark(ended.state), f" after {took}{extra}")]
         if ended.cause:
             parts.append(Text(terminal.clean(f"cause: {ended.cause}")))
         if ended.detail:
@@ -67,7 +78,7 @@ class Narrator:
             self._err.print(part, soft_wrap=True)
         return ended.exit_code
 
-    def say(self, line: Line, when: float | None = None) -> None:
+    def _say(self, line: Line, when: float | None = None) -> None:
         elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))
         style = terminal.style_of(line.tone)
         row = (
@@ -82,7 +93,7 @@ class Narrator:
         slow = not self.state.checking or time.time() - self.state.checking.time > 1
         if message and slow and self._said.get(topic) != message:
             self._said[topic] = message
-            self.say(Line(topic, message))
+            self._say(Line(topic, message))
 
     def _tell(self, event: ev.Event) -> None:
         if isinstance(event, ev.ReplicaStarted):
@@ -100,18 +111,18 @@ class Narrator:
             if not self.state.plan.check_only:
                 self._tell_check(event, line)
         elif not line.routine:
-            self.say(line, event.time)
+            self._say(line, event.time)
 
     def _tell_check(self, event: ev.Checked, line: Line) -> None:
         try:
-            report = self._run._read_report(event.number, patience=5)
+            report = self._tracker.report(event.number, patience=5)
         except MeshError:
-            return self.say(line, event.time)
-        self.say(line._replace(message=fabric.headline(report)), event.time)
+            return self._say(line, event.time)
+        self._say(line._replace(message=fabric.headline(report)), event.time)
         notable = [found for found in report.findings if found.severity != "info"]
         for found in report.findings:
             if found.severity == "info" and found.code == "no-device" and event.number == 1:
-                self.say(Line("check", found.message), event.time)
+                self._say(Line("check", found.message), event.time)
         return terminal.show(self._err, *fabric.findings(notable))
 
 
@@ -126,18 +137,3 @@ def signals_interrupt() -> None:
     """Treat SIGTERM, and a SIGINT that the parent shell told us to ignore, like Ctrl-C."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-
-
-def own(run: Run, narrator: Narrator, until: Callable[[State], bool] = lambda _: False) -> bool:
-    """Follow a run that ends with us. Returns False if it was interrupted, and so stopped."""
-    try:
-        narrator.follow(until)
-        if narrator.state.ended:
-            run._tracker.release()
-        run.detach()
-    except KeyboardInterrupt:
-        narrator.say(Line("end", "releasing the hosts", "warn"))
-        run._stop("interrupted")  # after a second Ctrl-C, the lease's guard finishes this
-        narrator.follow()
-        return False
-    return True

@@ -12,12 +12,13 @@ def ls(as_json: bool) -> None:
     """List runs, oldest first."""
     from meshctl import runfolder
     from meshctl.mesh.run import Run
+    from meshctl.mesh.tracker import Tracker
     from meshctl.report import runs, terminal
 
     statuses = []
     for folder in runfolder.all_runs():
         try:
-            statuses.append(Run(folder).status())
+            statuses.append(Run(Tracker(folder)).status())
         except ConfigError as error:
             click.echo(f"meshctl: {error}", err=True)
     if as_json:
@@ -79,7 +80,7 @@ def logs(
     from meshctl import files, runfolder, text
     from meshctl.allocators import hostlist
     from meshctl.cli.follow import print_lines
-    from meshctl.mesh.logs import Follower, label_of
+    from meshctl.mesh.logs import Follower
     from meshctl.mesh.tracker import Tracker
     from meshctl.report import folding
 
@@ -90,7 +91,7 @@ def logs(
     def discover() -> int:
         found = 0
         for file in sorted(files.names(tracker.folder.logs), key=text.natural):
-            if label := label_of(file, replicas, ranks, wanted, system=system):
+            if label := runfolder.log_label(file, replicas, ranks, wanted, system=system):
                 follower.add(tracker.folder.logs / file, label)
                 found += 1
         return found
@@ -140,10 +141,11 @@ def events(name: str | None, as_json: bool) -> None:
 @options.optional_name
 def attach(name: str | None) -> int:
     """Follow a run as `up` does. Ctrl-C leaves it running."""
+    from meshctl import runfolder
     from meshctl.cli.follow import Narrator
-    from meshctl.mesh.run import attach
+    from meshctl.mesh.tracker import Tracker
 
-    narrator = Narrator(attach(name), late=True)
+    narrator = Narrator(Tracker(runfolder.find(name)), late=True)
     narrator.follow()
     return narrator.summarise()
 
@@ -155,13 +157,15 @@ def report(name: str | None, html: str | None) -> None:
     """Show each replica's timeline, each failure's cost, and goodput."""
     import time
 
-    from meshctl.mesh.run import attach
+    from meshctl import runfolder
+    from meshctl.mesh.run import Run
+    from meshctl.mesh.tracker import Tracker
     from meshctl.report import terminal, timeline, timeline_views
 
     options.check_writable(html)
-    run = attach(name)
-    now = run.status()
-    line = timeline.build(run._tracker.take_events(), time.time())
+    tracker = Tracker(runfolder.find(name))
+    now = Run(tracker).status()
+    line = timeline.build(tracker.take_events(), time.time())
     terminal.show(terminal.console(), timeline_views.in_terminal(now, line))
     if html:
         options.write_page(html, timeline_views.as_page(now, line))

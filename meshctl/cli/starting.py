@@ -48,17 +48,16 @@ def up(
         return 0
 
     from meshctl.cli import follow
-    from meshctl.mesh.run import submit
+    from meshctl.mesh.submission import submit
 
     follow.signals_interrupt()
-    run = submit(plan, detach=detach)
-    narrator = follow.Narrator(run)
-    if not follow.own(run, narrator, lambda s: detach or (s.ready and not plan.config.trainer)):
+    narrator = follow.Narrator(submit(plan, detach=detach))
+    if not narrator.own(lambda s: detach or (s.ready and not plan.config.trainer)):
         narrator.summarise()
         return INTERRUPTED
     if narrator.state.ended and not detach:
         return narrator.summarise()
-    click.echo(run.name)
+    click.echo(plan.config.name)
     verbs = "status, logs, attach or down" if plan.config.trainer else "status, exec or down"
     click.echo(f"It runs on in the background. Next: meshctl {verbs}", err=True)
     return 0

@@ -128,8 +128,10 @@ def _explain(error: yaml.MarkedYAMLError, source: str, line: int) -> str:
     typed = "".join(source.split("\n")[line : line + 1])
     if "\t" in typed:
         return "a tab; YAML needs spaces"
-    if ":\xa0" in source or "\xa0" in typed:  # after a key, YAML trips only on a later line
-        return "a no-break space, here or above; type an ordinary one"
+    # After a key, YAML takes the rest for text and trips only on the next line that has any.
+    above = next((row for row in reversed(source.split("\n")[:line]) if row.strip()), "")
+    if "\xa0" in typed or ":\xa0" in above:
+        return "a no-break space, here or on the line above; type an ordinary one"
     if "single document" in (error.context or ""):
         return "a second document; keep one config in a file"
     problem = ", ".join(filter(None, (error.context, error.problem)))

@@ -100,6 +100,10 @@ class Plan(Section, frozen=True, kw_only=True):
         return sum(self.groups.values()) + self.config.mesh.spares
 
     @property
+    def workdir(self) -> str:
+        return self.config.trainer.workdir if self.config.trainer else self.base
+
+    @property
     def job_sizes(self) -> list[int]:
         """The number of hosts in each job of a whole allocation."""
         if self.config.slurm.jobs == "single":

@@ -12,14 +12,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from meshctl import future, wire
+from meshctl import future, runfolder, wire
 from meshctl.errors import ActorError, ConfigError, MeshError
 from meshctl.mesh import actors, calls
 from meshctl.mesh.shape import Point
-from meshctl.runfolder import RunFolder
 from meshctl.worker import hooks
 
 
@@ -181,7 +179,7 @@ def main() -> None:
     listener = socket.socket(fileno=int(os.environ.pop("MESHCTL_LISTENER")))
     listener.set_inheritable(False)
     hooks.when_imported("torchft", hooks.attend_torchft)
-    process, key = ActorProcess(), RunFolder(Path(os.environ["MESHCTL_RUN_DIR"])).key
+    process, key = ActorProcess(), runfolder.current().key
     future.start(wire.serve(listener, key, process.handlers())).get()
     process.main.serve()
 

@@ -25,11 +25,10 @@ def allocator_for(plan: Plan, folder: Path) -> Allocator:
 
 
 def host_script(plan: Plan) -> str:
-    workdir = plan.config.trainer.workdir if plan.config.trainer else plan.base
     lines = [
         "export MESHCTL_RUN_DIR=$PWD",
         'exec >>"logs/agent.$MESHCTL_HOST.log" 2>&1',
-        f"cd {shlex.quote(workdir)} || exit",
+        f"cd {shlex.quote(plan.workdir)} || exit",
     ]
     for number, command in enumerate(plan.config.setup, 1):
         lines.append(f'{{ {command}\n}} || {{ echo "setup command {number} failed"; exit 1; }}')

@@ -39,13 +39,12 @@ def execute(
     tracker: Tracker, hosts: Sequence[state.Host], argv: Sequence[str], timeout: float
 ) -> list[tuple[str, protocol.Output]]:
     plan = tracker.plan
-    cwd = plan.config.trainer.workdir if plan.config.trainer else plan.base
     argv = [sys.executable if argv[0] == "python" else argv[0], *argv[1:]]
 
     async def on(record: state.Host) -> tuple[str, protocol.Output]:
         host = Host.of(record, tracker.folder, plan.config.recovery.host_timeout)
         try:
-            request = protocol.Execute(list(argv), cwd, record.clearance.env, timeout)
+            request = protocol.Execute(list(argv), plan.workdir, record.clearance.env, timeout)
             return host.name, await host.call(request, timeout + CALL_SECONDS)
         except MeshError as error:
             code = _UNREACHABLE if isinstance(error, SupervisionError) else _CANNOT_START

@@ -1,14 +1,16 @@
-"""Handles on one host's agent, and on one process that it runs. Use them on the background loop."""
+"""Handles on one host's agent, and on the processes that it runs. Use them on their event loop."""
 
 import asyncio
 import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from meshctl import protocol, state, wire
-from meshctl.errors import SupervisionError
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.future import all_of
 from meshctl.journal.events import Clearance
 from meshctl.runfolder import RunFolder
 
@@ -105,3 +107,25 @@ class Proc:
         self.pid = await host.call(
             protocol.Spawn(replace(spec, env=env, numa=numa), host.epoch), 180
         )
+
+
+async def start_procs(
+    hosts: Sequence[Host], counts: Sequence[int], spec_for: Callable[[int], protocol.ProcSpec]
+) -> list[Proc]:
+    """Start `counts[i]` processes on host i, or none at all. `spec_for` is given each rank."""
+    places = [(host, local) for host, n in zip(hosts, counts, strict=True) for local in range(n)]
+    specs = [spec_for(rank) for rank in range(len(places))]
+    procs = [Proc(host, spec.key, local) for (host, local), spec in zip(places, specs, strict=True)]
+    try:
+        await all_of(proc.start(spec) for proc, spec in zip(procs, specs, strict=True))
+    except MeshError:
+        await stop_procs(procs, 0)
+        raise
+    return procs
+
+
+async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
+    keys: dict[Host, list[str]] = {}
+    for proc in procs:
+        keys.setdefault(proc.host, []).append(proc.key)
+    await all_of(host.stop(prefixes, grace) for host, prefixes in keys.items())

@@ -6,7 +6,8 @@ from typing import Self
 from meshctl.config import load
 from meshctl.config.spec import Plan
 from meshctl.errors import ConfigError
-from meshctl.mesh.run import JobState, Run, submit
+from meshctl.mesh.run import JobState, Run
+from meshctl.mesh.submission import submit
 from meshctl.rdma.results import Report
 
 Section = Mapping[str, object]
@@ -38,7 +39,7 @@ class Job:
         Unless `detach` is set, the job ends when this process does.
         """
         if self._run is None:
-            self._run = submit(self._plan, detach=False)
+            self._run = Run(submit(self._plan, detach=False))
             try:
                 self._run.state(timeout)
             except BaseException:

@@ -1,22 +1,17 @@
 """Reading logs as they grow, in bounded memory and at a bounded rate of file access."""
 
-import atexit
 import contextlib
 import itertools
 import os
-import re
-import sys
-import threading
-import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 _CHUNK = 256 << 10
 _MAX_LINE = 64 << 10
 _MAX_BEHIND = 16 << 20
-_FILES_PER_TURN = 64
+FILES_PER_TURN = 64
 
 
 @dataclass
@@ -49,7 +44,7 @@ class Follower:
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Some of the new (label, line) pairs. The logs take turns."""
-        for _ in range(min(len(self._logs), _FILES_PER_TURN)):
+        for _ in range(min(len(self._logs), FILES_PER_TURN)):
             self._logs.rotate(-1)
             yield from self._read(self._logs[-1])
 
@@ -58,7 +53,7 @@ class Follower:
         behind = [(log, _size(log.path)) for log in self._logs]
         while behind:
             offsets = [log.offset for log, _ in behind]
-            chunk = max(4096, _CHUNK * _FILES_PER_TURN // max(len(behind), _FILES_PER_TURN))
+            chunk = max(4096, _CHUNK * FILES_PER_TURN // max(len(behind), FILES_PER_TURN))
             yield [line for log, _ in behind for line in self._read(log, chunk)]
             behind = [
                 (log, size)
@@ -101,70 +96,3 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0
-
-
-def label_of(
-    file: str,
-    replicas: Collection[int],
-    ranks: Collection[int],
-    hosts: Collection[str],
-    *,
-    system: bool,
-) -> str | None:
-    """The label for a file in a run's logs folder, or None if the filters leave it out."""
-    if worker := re.fullmatch(r"replica(\d+)\.rank(\d+)\.(.+)\.log", file):
-        replica, rank, host = int(worker[1]), int(worker[2]), worker[3]
-        fits = (
-            replica in (replicas or [replica])
-            and rank in (ranks or [rank])
-            and host in (hosts or [host])
-        )
-        return f"replica {replica} rank {rank}" if fits and not system else None
-    kind, _, subject = file.removesuffix(".log").partition(".")
-    fits = file.endswith(".log") and not (replicas or ranks) and subject in (hosts or [subject])
-    return f"{kind} {subject}".strip() if fits and system != (kind == "proc") else None
-
-
-class _RemoteOutput:
-    """Prints, with labels, what the processes that this one spawned write."""
-
-    def __init__(self) -> None:
-        self._followers: dict[tuple[Path, str], Follower] = {}
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-
-    def watch(self, run_dir: Path, key: str, log: Path, label: str) -> None:
-        with self._lock:
-            self._followers.setdefault((run_dir, key), Follower()).add(log, label)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._print, name="meshctl-logs", daemon=True
-                )
-                self._thread.start()
-                atexit.register(self.finish)
-
-    def finish(self, run_dir: Path | None = None, key: str | None = None) -> None:
-        """Print the rest for one process, one run or all, and stop watching them."""
-        with self._lock:
-            for watched in list(self._followers):
-                if run_dir in (None, watched[0]) and key in (None, watched[1]):
-                    _show(self._followers.pop(watched).rest())
-
-    def _print(self) -> None:
-        turn = 0
-        while True:
-            time.sleep(0.2)
-            with self._lock:
-                followers = list(self._followers.values())
-                for _ in range(min(len(followers), _FILES_PER_TURN)):
-                    turn += 1
-                    _show(followers[turn % len(followers)].lines())
-
-
-def _show(lines: Iterator[tuple[str, str]]) -> None:
-    with contextlib.suppress(OSError, ValueError):  # our own stdout has been closed
-        sys.stdout.write("".join(f"[{label}] {line}\n" for label, line in lines))
-        sys.stdout.flush()
-
-
-remote_output = _RemoteOutput()

@@ -5,19 +5,21 @@ import math
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from meshctl import future, protocol, system, wire
+from meshctl import future, system, wire
 from meshctl.allocators import hostlist
-from meshctl.errors import ConfigError, MeshError
+from meshctl.errors import ConfigError
 from meshctl.future import Future, all_of
-from meshctl.mesh import calls, logs, torch_env
+from meshctl.mesh import calls, lighthouse, remote_output, torch_env
 from meshctl.mesh.actors import Actor, ActorMesh
-from meshctl.mesh.host import Host, Proc
+from meshctl.mesh.host import Host, Proc, start_procs, stop_procs
+from meshctl.mesh.lighthouse import Lighthouse
 from meshctl.mesh.shape import Mesh, Point
 from meshctl.protocol import ProcSpec
+from meshctl.worker.lighthouse import Settings
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
@@ -59,27 +61,13 @@ class ProcMesh(Mesh[Proc]):
         async def stop() -> None:
             await stop_procs(self._members, _STOP_SECONDS)
             for proc in self._members:
-                await asyncio.to_thread(logs.remote_output.finish, proc.host.folder.path, proc.key)
+                await asyncio.to_thread(remote_output.finish, proc.host.folder.path, proc.key)
 
         return future.start(stop())
 
     def _ask_each(self, request: Callable[[int], wire.Request[None]]) -> None:
         sends = (calls.send(proc, request(rank)) for rank, proc in enumerate(self._members))
         future.start(all_of(sends)).get()
-
-
-class Lighthouse:
-    """A running torchft lighthouse. Give workers `address` as TORCHFT_LIGHTHOUSE."""
-
-    def __init__(self, proc: Proc) -> None:
-        self._proc = proc
-        self.address = f"http://{wire.Address(proc.host.address.ip, proc.port)}"
-
-    def stop(self) -> Future[None]:
-        return future.start(stop_procs([self._proc], 0))
-
-    def __repr__(self) -> str:
-        return f"Lighthouse({self.address})"
 
 
 class HostMesh(Mesh[Host]):
@@ -118,12 +106,12 @@ class HostMesh(Mesh[Host]):
             return ProcSpec(key, command, f"proc.{key}log", str(Path.cwd()), extra, key, tied=True)
 
         counts = [math.prod(per_host.values())] * len(self._members)
-        procs = future.start(start_procs(self, counts, spec)).get()
-        mesh = ProcMesh(sizes, procs._members)
-        for rank, proc in enumerate(mesh._members):
+        procs = future.start(start_procs(self._members, counts, spec)).get()
+        mesh = ProcMesh(sizes, procs)
+        for rank, proc in enumerate(procs):
             label = " ".join([name, *(f"{d}={at}" for d, at in Point(rank, sizes).items())])
             folder = proc.host.folder
-            logs.remote_output.watch(folder.path, proc.key, folder.logs / spec(rank).log, label)
+            remote_output.watch(folder.path, proc.key, folder.logs / spec(rank).log, label)
         try:
             mesh._ask_each(lambda rank: calls.Bootstrap(rank, sizes, sys.path, function))
         except BaseException:
@@ -135,9 +123,9 @@ class HostMesh(Mesh[Host]):
         self, *, min_replicas: int = 1, heartbeat_timeout: float = 1, join_timeout: float = 60
     ) -> Lighthouse:
         """Start torchft's lighthouse on the first host. Timeouts are in seconds."""
-        settings = min_replicas, heartbeat_timeout, join_timeout
+        settings = Settings(min_replicas, heartbeat_timeout, join_timeout)
         key = f"lighthouse.{secrets.token_hex(4)}"
-        return Lighthouse(future.start(start_lighthouse(self._members[0], key, *settings)).get())
+        return Lighthouse(future.start(lighthouse.start(self._members[0], key, settings)).get())
 
     def to_monarch(self) -> Any:
         """Start Monarch's workers on these hosts, and return its HostMesh.
@@ -148,50 +136,3 @@ class HostMesh(Mesh[Host]):
         from meshctl.mesh import monarch
 
         return monarch.attach(self._members)
-
-
-async def start_procs(
-    hosts: HostMesh, counts: Sequence[int], spec_for: Callable[[int], ProcSpec]
-) -> ProcMesh:
-    """Start `counts[i]` processes on host i, or none at all. `spec_for` is given each rank."""
-    places = [
-        (host, local) for host, n in zip(hosts._members, counts, strict=True) for local in range(n)
-    ]
-    specs = [spec_for(rank) for rank in range(len(places))]
-    procs = [Proc(host, spec.key, local) for (host, local), spec in zip(places, specs, strict=True)]
-    try:
-        await all_of(proc.start(spec) for proc, spec in zip(procs, specs, strict=True))
-    except MeshError:
-        await stop_procs(procs, 0)
-        raise
-    return ProcMesh({"rank": len(procs)}, procs)
-
-
-async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
-    keys: dict[Host, list[str]] = {}
-    for proc in procs:
-        keys.setdefault(proc.host, []).append(proc.key)
-    await all_of(host.stop(prefixes, grace) for host, prefixes in keys.items())
-
-
-async def start_lighthouse(
-    host: Host,
-    key: str,
-    min_replicas: int,
-    heartbeat: float,
-    join: float,
-    used_ids: int = 0,
-    expected: int = 0,
-) -> Proc:
-    """`used_ids` are the quorum ids to skip, and `expected` the replicas to start together."""
-    settings = map(str, (host.address.ip, min_replicas, heartbeat, join, used_ids, expected))
-    command = system.python_module("meshctl.worker.lighthouse", *settings)
-    log, quiet = f"lighthouse.{host.name}.log", {"RUST_LOG": "warn"}
-    proc = Proc(host, key)
-    await proc.start(ProcSpec(key, command, log, "/", quiet, tied=not host.epoch))
-    state = await host.call(protocol.Wait(key, for_port=True), 120)
-    if not state.port:
-        await host.stop([key], 0)
-        raise MeshError(f"the lighthouse could not start on {host.name}: {state.tail.strip()}")
-    proc.port = state.port
-    return proc

@@ -1,7 +1,6 @@
 """A run, as its user holds it."""
 
 import contextlib
-import importlib.util
 import pickle
 import sys
 import time
@@ -9,24 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import msgspec
-
 from meshctl import protocol, runfolder, text, wire
-from meshctl.allocators import hostlist
-from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError, ConfigError, MeshError, error_for
 from meshctl.journal import events as ev
-from meshctl.journal.file import Journal
-from meshctl.mesh import allocation, logs
+from meshctl.mesh import remote_output
 from meshctl.mesh.calls import dumps
 from meshctl.mesh.host import Host
-from meshctl.mesh.lease import Lease
 from meshctl.mesh.meshes import HostMesh
 from meshctl.mesh.status import Status, status_of
+from meshctl.mesh.submission import submit
 from meshctl.mesh.tracker import Tracker, stopped
 from meshctl.rdma.buffers import membership
 from meshctl.rdma.results import Report
-from meshctl.runfolder import RunFolder
 from meshctl.state import State
 
 if TYPE_CHECKING:
@@ -55,8 +48,8 @@ class JobState:
 class Run:
     """Get one from `up` or `attach`. As a context manager, it stops the run on leaving."""
 
-    def __init__(self, folder: RunFolder, lease: Lease | None = None) -> None:
-        self._tracker, self._lease = Tracker(folder), lease
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
         self._asked = False
         self._hosts: dict[tuple[str, int], Host] = {}
 
@@ -125,12 +118,12 @@ class Run:
         if state.check is None:
             assert state.ended
             raise _error(state.ended)
-        return self._read_report(state.check.number)
+        return self._tracker.report(state.check.number)
 
     def rdma_check(self, *, full: bool = False) -> Report:
         """Check the fabric again. This only reports: no host is swapped because of it."""
         self._until(lambda state: state.ready, None)
-        return self._read_report(self._tracker.ask(protocol.CheckNow(full), _CHECK_SECONDS))
+        return self._tracker.report(self._tracker.ask(protocol.CheckNow(full), _CHECK_SECONDS))
 
     def replace(self, host: str, timeout: float | None = None) -> str:
         """Give up a host, and return the name of the checked spare that takes its place."""
@@ -154,18 +147,12 @@ class Run:
 
     def detach(self) -> None:
         """Let the run outlive this process. `attach` finds it again."""
-        if self._lease:
-            self._lease.give_up()
-            self._lease = None
+        self._tracker.detach()
 
     def kill(self) -> None:
         """Stop everything, and return once the scheduler agrees. Safe to repeat."""
-        self._stop("stopped on request")
-
-    def _stop(self, cause: str) -> None:
-        self._tracker.stop(stopped(cause))
-        self.detach()
-        logs.remote_output.finish(self.run_dir)
+        self._tracker.stop(stopped("stopped on request"))
+        remote_output.finish(self.run_dir)
 
     def _until(self, holds: Callable[[State], bool], timeout: float | None) -> State:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -195,50 +182,10 @@ class Run:
             hosts.append(self._hosts.setdefault((host.name, host.address.port), host))
         return HostMesh({"hosts": len(hosts)}, hosts)
 
-    def _read_report(self, number: int, patience: float = 60) -> Report:
-        path, deadline = self._tracker.folder.report(number), time.monotonic() + patience
-        while not any(path.parent.glob(path.name)) and time.monotonic() < deadline:
-            time.sleep(0.2)  # NFS shows a new file late, and listing the folder hurries it
-        try:
-            return msgspec.json.decode(path.read_bytes(), type=Report)
-        except OSError as error:
-            raise MeshError(f"cannot read {path}: {error.strerror}") from None
-
 
 def _error(ended: ev.Ended) -> MeshError:
     message = "\n".join(filter(None, (ended.cause or f"the run has {ended.state}", ended.detail)))
     return error_for(ended.exit_code, message)
-
-
-def submit(plan: Plan, *, detach: bool, attachments: Mapping[str, bytes] | None = None) -> Run:
-    """Make the run's folder and submit its jobs. Whatever goes wrong, no job is left behind."""
-    trains = plan.config.trainer and not plan.check_only
-    if trains and plan.config.lighthouse and not importlib.util.find_spec("torchft"):
-        raise ConfigError(
-            f"replicas need torchft's lighthouse, which {sys.executable} lacks; "
-            "install meshctl with its `train` extra"
-        )
-    folder = RunFolder.create(plan)
-    for name, data in (attachments or {}).items():
-        (folder.path / name).write_bytes(data)
-    journal = Journal(folder.journal)
-    journal.append(ev.Created(plan.config.name))
-    run = Run(folder, Lease(folder.lease))
-    try:
-        if avoided := allocation.hosts_to_avoid(plan, runfolder.home()):
-            message = f"avoiding {hostlist.fold(avoided)}, which failed in earlier runs"
-            journal.append(ev.Notice(f"{message}; see `meshctl hosts`"))
-        for request in allocation.requests(plan, plan.job_sizes, exclude=avoided):
-            journal.append(ev.JobSubmitted(run._tracker.allocator.submit(request), request.hosts))
-        journal.append(ev.Queued())
-    except BaseException as error:
-        refusal = ev.Ending("failed", AllocationError.exit_code, str(error))
-        run._tracker.stop(refusal if isinstance(error, Exception) else stopped("interrupted"))
-        run.detach()
-        raise
-    if detach:
-        run.detach()
-    return run
 
 
 def up(
@@ -252,13 +199,13 @@ def up(
     from meshctl.config.load import load
 
     if function is None:
-        return submit(load(config), detach=detach)
+        return Run(submit(load(config), detach=detach))
     payload = pickle.dumps((sys.path, dumps(function, "the function")))
     command = ["python", "-m", "meshctl.worker.call", "{run_dir}/function.pickle"]
     plan = load(config, command=command)
-    return submit(plan, detach=detach, attachments={"function.pickle": payload})
+    return Run(submit(plan, detach=detach, attachments={"function.pickle": payload}))
 
 
 def attach(name: str | None = None) -> Run:
     """The newest run of that name, or of any name."""
-    return Run(runfolder.find(name))
+    return Run(Tracker(runfolder.find(name)))

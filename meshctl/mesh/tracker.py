@@ -5,12 +5,16 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
+import msgspec
+
 from meshctl import files, future, protocol, text, wire
 from meshctl.allocators import JobStatus
 from meshctl.errors import INTERRUPTED, AllocationError, MeshError, SupervisionError
 from meshctl.journal import events as ev
 from meshctl.journal.file import Journal
 from meshctl.mesh import allocation
+from meshctl.mesh.lease import Lease
+from meshctl.rdma.results import Report
 from meshctl.runfolder import RunFolder
 from meshctl.state import State
 
@@ -23,8 +27,10 @@ _HOPELESS_SECONDS = 3  # a job's first reason can be a stale one
 
 
 class Tracker:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.plan = folder, folder.plan()
+    """With a lease, the run ends when this process does."""
+
+    def __init__(self, folder: RunFolder, lease: Lease | None = None) -> None:
+        self.folder, self.plan, self._lease = folder, folder.plan(), lease
         self.state = State(self.plan)
         self.allocator = allocation.allocator_for(self.plan, folder.path)
         self.jobs: dict[str, JobStatus] = {}  # as the scheduler last told
@@ -112,6 +118,15 @@ class Tracker:
         logs = [*sorted(self.folder.logs.glob("agent.*")), *self.folder.path.glob("jobs/*.out")]
         return next((f"{log}:\n{end}" for log in logs[:50] if (end := files.tail(log))), "")
 
+    def report(self, number: int, patience: float = 60) -> Report:
+        path, deadline = self.folder.report(number), time.monotonic() + patience
+        while not any(path.parent.glob(path.name)) and time.monotonic() < deadline:
+            time.sleep(0.2)  # NFS shows a new file late, and listing the folder hurries it
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=Report)
+        except OSError as error:
+            raise MeshError(f"cannot read {path}: {error.strerror}") from None
+
     def ask(self, request: wire.Request[R], timeout: float = 30) -> R:
         """Put a request to the supervisor."""
         state = self.refresh()
@@ -143,6 +158,12 @@ class Tracker:
             self.folder.ended.touch()
         self.release()
         self._end(self.state.ending or ending)
+        self.detach()
+
+    def detach(self) -> None:
+        if self._lease:
+            self._lease.give_up()
+            self._lease = None
 
     def release(self) -> None:
         """Wait for the jobs of a run that is over to go, and cancel those that stay."""

@@ -34,7 +34,7 @@ async def inject(ledger: Ledger, roster: Roster, request: protocol.Inject, has_s
     if fault == "kill-lighthouse":
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
             raise ConfigError("the run has no lighthouse at the moment")
-        host, key = roster.host(state.lighthouse.host), f"lighthouse.{state.lighthouses}."
+        host, key = roster.host(state.lighthouse.host), launch.lighthouse_key(state)
         target = announce(f"the lighthouse on {host.name}")
         await host.call(protocol.Signal(key, signal.SIGKILL))
         return target

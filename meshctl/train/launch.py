@@ -14,10 +14,9 @@ from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import all_of
 from meshctl.journal import events as ev
 from meshctl.mesh import torch_env
-from meshctl.mesh.host import Host, Proc
-from meshctl.mesh.meshes import HostMesh, start_procs
+from meshctl.mesh.host import Host, Proc, start_procs
 from meshctl.protocol import ProcSpec
-from meshctl.state import Replica
+from meshctl.state import Replica, State
 from meshctl.train import backend, command, mpi
 from meshctl.train.command import Command
 from meshctl.train.ledger import Ledger
@@ -33,6 +32,10 @@ def prefix(replica: Replica) -> str:
 
 def worker_key(replica: Replica, rank: int) -> str:
     return f"{prefix(replica)}rank{rank}."
+
+
+def lighthouse_key(state: State) -> str:
+    return f"lighthouse.{state.lighthouses}."
 
 
 class Launcher:
@@ -108,8 +111,8 @@ class Launcher:
                 mpi.launcher(spec(0), run.argv, on, plan, local=local)
             )
             return [ev.Worker(0, hosts[0].name, mpirun.pid)]
-        procs = await start_procs(HostMesh({"hosts": len(hosts)}, hosts), counts, spec)
-        return [ev.Worker(rank, p.host.name, p.pid) for rank, p in enumerate(procs._members)]
+        procs = await start_procs(hosts, counts, spec)
+        return [ev.Worker(rank, p.host.name, p.pid) for rank, p in enumerate(procs)]
 
     async def _serve_store(self, host: Host, key: str, envs: list[dict[str, str]]) -> None:
         if importlib.util.find_spec("torch"):

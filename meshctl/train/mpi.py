@@ -13,11 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl import future, protocol, system
+from meshctl import future, protocol, runfolder, system
 from meshctl.mesh.host import Host, Proc
 from meshctl.mesh.tracker import Tracker
 from meshctl.protocol import ProcSpec
-from meshctl.runfolder import RunFolder
 
 # Open MPI must not see SLURM, or it would take this one-task step for the whole allocation.
 _WITHOUT_SLURM = 'unset "${!SLURM_@}"; '
@@ -51,7 +50,7 @@ def launcher(
 
 
 async def _remote_shell(name: str, command: str) -> int:
-    tracker = Tracker(RunFolder(Path(os.environ["MESHCTL_RUN_DIR"])))
+    tracker = Tracker(runfolder.current())
     record, timeout = tracker.refresh().hosts[name], tracker.plan.config.recovery.host_timeout
     host, key = Host.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
     argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]

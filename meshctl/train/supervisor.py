@@ -11,17 +11,16 @@ import signal
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import msgspec
 
-from meshctl import files, protocol, wire
-from meshctl.errors import INTERRUPTED
+from meshctl import files, protocol, runfolder, wire
 from meshctl.journal import events as ev
 from meshctl.mesh import lease
-from meshctl.runfolder import RunFolder
+from meshctl.mesh.tracker import stopped
 from meshctl.state import TAKEN_BACK
 from meshctl.train import inject, policy
+from meshctl.train.adoption import Adoption
 from meshctl.train.checks import Checks
 from meshctl.train.jobs import Jobs
 from meshctl.train.ledger import Ledger
@@ -64,7 +63,8 @@ class Supervisor:
             )
         self._roster.resume(silent_host, silence)
         await self._jobs.refresh()
-        for duty in (self._jobs.watch(), self._roster.watch(), self._guard_lease()):
+        adoption = Adoption(ledger, self._roster, self._jobs.hurry)
+        for duty in (self._jobs.watch(), adoption.watch(), self._guard_lease()):
             ledger.run(duty)
         while not state.ended:
             began = time.monotonic()
@@ -84,7 +84,7 @@ class Supervisor:
         ledger = self._ledger
         self._roster.sweep()
         if self._training:
-            self._training.observe()
+            self._training.observer.observe()
         while decisions := policy.decide(ledger.state, time.time()):
             for decision in decisions:
                 ledger.record(decision)
@@ -164,8 +164,8 @@ class Supervisor:
     def _stop(self, cause: str) -> None:
         if not self._ledger.state.ending:
             if self._training:
-                self._training.record_progress()
-            self._ledger.record(ev.Ending("stopped", INTERRUPTED, cause))
+                self._training.observer.record_progress()
+            self._ledger.record(stopped(cause))
 
     async def _release(self) -> None:
         """Send the agents home, which ends their jobs. Cancel those that would stay."""
@@ -191,7 +191,7 @@ class Supervisor:
             protocol.CheckNow: lambda r: self._checks.requested(full=r.full),
             protocol.Exclude: self._exclude,
             protocol.Inject: lambda r: inject.inject(self._ledger, self._roster, r, has_shim),
-            protocol.Steps: lambda _: training.steps() if training else {},
+            protocol.Steps: lambda _: training.observer.steps() if training else {},
         }
 
     def _exclude(self, request: protocol.Exclude) -> None:
@@ -201,7 +201,7 @@ class Supervisor:
 
 async def _supervise(epoch: int, silent_host: str, silence: float) -> None:
     async with asyncio.TaskGroup() as tasks:
-        ledger = Ledger(RunFolder(Path(os.environ["MESHCTL_RUN_DIR"])), epoch, tasks)
+        ledger = Ledger(runfolder.current(), epoch, tasks)
         await Supervisor(ledger).run(silent_host, silence)
         os._exit(0)  # our tasks run for ever, and a thread may be waiting for SLURM
 

@@ -8,6 +8,7 @@ from meshctl.wire.sockets import (
     listening_socket,
     local_ip_towards,
     over,
+    reset_on_close,
     serve,
     watch_host,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "local_ip_towards",
     "over",
     "reply_type",
+    "reset_on_close",
     "serve",
     "watch_host",
 ]

@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import ssl
+import struct
 from pathlib import Path
 
 import msgspec
@@ -104,6 +105,11 @@ def watch_host(sock: socket.socket, timeout: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, tick)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, tick)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 700))
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """Have `close` drop what is still queued, so that it cannot arrive once a link has healed."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 async def over(sock: socket.socket, peer: str, handlers: Handlers | None = None) -> Connection:

@@ -1,7 +1,6 @@
 """What meshctl adds to torch and torchft in a worker, as the script imports them."""
 
 import functools
-import importlib.abc
 import importlib.util
 import logging
 import os
@@ -12,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from meshctl.worker import reports
+from meshctl.worker import own_address, reports
 
 _stores: list[object] = []
 
@@ -24,7 +23,9 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, action))
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
+class _AfterImport:
+    """A finder. It does without importlib.abc, whose import costs every start 8 ms."""
+
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action, self._searching = name, action, False
 
@@ -84,8 +85,7 @@ def attend_torchft() -> None:
     manager_log.addFilter(lambda record: "NCCL flight recorder" not in record.getMessage())
 
     # torchft advertises gethostname(), which peers may resolve wrongly or not at all.
-    name, ip = socket.gethostname(), os.environ["MESHCTL_ADDRESS"]
-    host = f"[{ip}]" if ":" in ip else ip
+    name, host = socket.gethostname(), own_address()
     construct = torchft.Manager.__init__
     construct.__defaults__ = tuple(
         host if isinstance(value, str) and value == name else value

@@ -1,21 +1,30 @@
 """torchft's lighthouse, without importing torch.
 
-Usage: python -m meshctl.worker.lighthouse IP MIN_REPLICAS HEARTBEAT_S JOIN_S USED_IDS EXPECTED
+Usage: python -m meshctl.worker.lighthouse SETTINGS_AS_JSON
 """
 
 import importlib.machinery
 import importlib.util
+import json
 import math
 import re
 import signal
 import sys
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshctl.worker import reports
+from meshctl.worker import own_address, reports
 
 _TICK_MS = 20
+
+
+class Settings(NamedTuple):
+    min_replicas: int
+    heartbeat_timeout: float
+    join_timeout: float
+    used_ids: int = 0  # quorum ids to skip
+    expected: int = 0  # replicas to start together
 
 
 def _native() -> Any:
@@ -66,12 +75,11 @@ def _skip_quorum_ids(native: Any, address: str, count: int, members: int) -> Non
         list(pool.map(stand_in, range(members)))
 
 
-def _hold_first_quorum(
-    native: Any, host: str, port: int, expected: int, heartbeat: float, patience: float
-) -> None:
+def _hold_first_quorum(native: Any, host: str, port: int, settings: Settings) -> None:
     """Keep the quickest replica from training alone, by outnumbering it until all have come."""
     import http.client
 
+    expected = settings.expected
     client = native.LighthouseClient(f"http://{host}:{port}", timedelta(seconds=30))
     dashboard, deadline = http.client.HTTPConnection(host.strip("[]"), port, timeout=30), math.inf
     while time.monotonic() < deadline:
@@ -82,28 +90,27 @@ def _hold_first_quorum(
         if not seen or int(seen[1]) >= 2 * expected:
             return
         if int(seen[1]) > expected:
-            deadline = min(deadline, time.monotonic() + patience)
-        time.sleep(heartbeat / 5)
+            deadline = min(deadline, time.monotonic() + settings.join_timeout)
+        time.sleep(settings.heartbeat_timeout / 5)
 
 
-def main(ip: str, min_replicas: str, heartbeat: str, join: str, used: str, expected: str) -> None:
-    native = _native()
-    host = f"[{ip}]" if ":" in ip else ip
+def main(settings: Settings) -> None:
+    native, host = _native(), own_address()
     server = native.LighthouseServer(
         bind=f"{host}:0",
-        min_replicas=int(min_replicas),
-        join_timeout_ms=round(float(join) * 1000),
+        min_replicas=settings.min_replicas,
+        join_timeout_ms=round(settings.join_timeout * 1000),
         quorum_tick_ms=_TICK_MS,
-        heartbeat_timeout_ms=round(float(heartbeat) * 1000),
+        heartbeat_timeout_ms=round(settings.heartbeat_timeout * 1000),
     )
     port = int(server.address().rpartition(":")[2])
-    if int(used):
-        _skip_quorum_ids(native, f"http://{host}:{port}", int(used), int(min_replicas))
+    if settings.used_ids:
+        _skip_quorum_ids(native, f"http://{host}:{port}", settings.used_ids, settings.min_replicas)
     reports.send("port", port, patient=True)
-    if not int(used) and int(expected) > int(min_replicas):
-        _hold_first_quorum(native, host, port, int(expected), float(heartbeat), float(join))
+    if not settings.used_ids and settings.expected > settings.min_replicas:
+        _hold_first_quorum(native, host, port, settings)
     signal.pause()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Settings(**json.loads(sys.argv[1])))

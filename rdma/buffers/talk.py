@@ -9,7 +9,6 @@ import hmac
 import secrets
 import select
 import socket
-import struct
 import time
 from pathlib import Path
 from typing import Any
@@ -124,8 +123,7 @@ class Line:
         self.deadline = Deadline(60)
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Bytes that are still queued when a transfer is given up must never arrive.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        wire.reset_on_close(sock)
         self._poll = select.poll()
 
     def close(self) -> None:

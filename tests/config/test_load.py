@@ -128,6 +128,7 @@ BOMB = "x-0: &a0 [a, a, a, a, a, a, a, a, a]\n" + "".join(
         ("replicas: 2", ":1: unknown key 'replicas'; it belongs under 'mesh'"),
         ("mesh:\n  replicas: 2\n  replicas: 3", ":3: 'replicas' is repeated (first at"),
         ("slurm:\n  cpus_per_task: 1\n  cpus-per-task: 2", ":3: 'cpus-per-task' is repeated"),
+        ("# note:\xa0x\nname: a\nmesh: [\n", "not valid YAML"),
         ("name:\xa0a\nmesh:\n  spares: 1", "a no-break space"),
         ("mesh:\n\treplicas: 2", ":2: a tab; YAML needs spaces"),
         ("mesh:\n  replicas: two", ":2: mesh.replicas is 'two': expected a whole number"),

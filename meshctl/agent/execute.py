@@ -1,0 +1,31 @@
+"""Running one command for `meshctl exec`."""
+
+import asyncio
+import signal
+from typing import Any
+
+from meshctl import protocol, system, wire
+from meshctl.agent.children import Children
+from meshctl.agent.output import Output
+
+_KEPT_BYTES = 1 << 20  # of each stream
+_TIMED_OUT = 124  # as timeout(1) reports it
+
+
+async def execute(children: Children, request: protocol.Execute) -> protocol.Output:
+    """The command is killed at its timeout, or when its caller hangs up."""
+    out, err = Output(None, _KEPT_BYTES), Output(None, _KEPT_BYTES)
+    try:
+        pid, ended = children.start(
+            request.argv, cwd=request.cwd, env=request.env, stdout=out.fd, stderr=err.fd
+        )
+    finally:
+        out.begin()
+        err.begin()
+    waits: list[asyncio.Future[Any]] = [ended, wire.Connection.caller().closed]
+    await asyncio.wait(waits, timeout=request.timeout, return_when=asyncio.FIRST_COMPLETED)
+    if timed_out := not ended.done():
+        system.signal_group(pid, signal.SIGKILL)
+    await asyncio.gather(out.drain(), err.drain())
+    code = _TIMED_OUT if timed_out else system.shell_status(ended.result())
+    return protocol.Output(code, out.with_note(), err.with_note())
