@@ -42,6 +42,7 @@ class ProcSpec(Struct, frozen=True):
     env: dict[str, str] = field(default_factory=dict)  # on top of the agent's
     listener: str | None = None  # a reserved socket, passed on as MESHCTL_LISTENER
     warm_args: list[str] | None = None  # what the fork server may run in place of argv
+    forked: str | None = None  # our module, whose main() a fork of the agent runs in place of argv
     numa: int | None = None
     tied: bool = False  # it ends when the connection that started it does
 

@@ -28,6 +28,12 @@ def die_with_parent(sig: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, sig)
 
 
+def name_process(name: str) -> None:
+    """Set the name that top and `ps -o comm` show. The kernel keeps 15 bytes."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
 def prefer_huge_pages(address: int, length: int) -> None:
     """Ask for transparent huge pages, which fault in several times faster. It is only a hint."""
     import ctypes

@@ -1,19 +1,22 @@
 """Starting child processes and learning of their ends."""
 
 import asyncio
+import atexit
 import contextlib
 import gc
 import os
 import signal
 import subprocess
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from meshctl import files, system
 from meshctl.errors import MeshError
 
 _MAX_UNCLAIMED = 1024
+_HANDLED = (signal.SIGCHLD, signal.SIGTERM)
 
 
 class Children:
@@ -51,31 +54,30 @@ class Children:
         except OSError as error:
             raise MeshError(f"could not start: {error.filename}: {error.strerror}") from None
         process.returncode = 0  # keeps subprocess from reaping it behind our back
-        self._unclaimed.pop(process.pid, None)
-        return process.pid, self.exit_of(process.pid)
+        return self._own(process.pid)
 
-    def fork(self, work: Callable[[int], object], fd: int) -> tuple[int, asyncio.Future[int]]:
-        """Call `work(fd)` in a copy of this process, which has no imports to wait for.
+    def fork(
+        self, name: str, work: Callable[[], object], keep: Collection[int]
+    ) -> tuple[int, asyncio.Future[int]]:
+        """Like `start`, but call `work` in a copy of this process, which has its imports made.
 
-        The copy keeps no other descriptor but its standard streams.
+        The copy shows as `name` in top. Of our descriptors it keeps the standard ones and `keep`.
         """
-        if (pid := os.fork()) == 0:
-            try:
-                gc.freeze()  # a collected socket would close a number that has been reused
-                signal.set_wakeup_fd(-1)
-                for number in (signal.SIGCHLD, signal.SIGTERM):
-                    signal.signal(number, signal.SIG_DFL)
-                for other in {*map(int, files.names(Path("/proc/self/fd")))} - {0, 1, 2, fd}:
-                    with contextlib.suppress(OSError):  # one was the listing's own
-                        os.close(other)
-                work(fd)
-                os._exit(0)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        os.setpgid(pid, pid)
-        self._unclaimed.pop(pid, None)
+        # Until the copy has dropped our handlers, a signal to it would wake our own loop.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        try:
+            if (pid := os.fork()) == 0:
+                _run_as_child(name, work, keep)
+        except OSError as error:
+            raise MeshError(f"could not start {name}: {error.strerror}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        with contextlib.suppress(OSError):  # it does this too, and may be first
+            os.setpgid(pid, pid)
+        return self._own(pid)
+
+    def _own(self, pid: int) -> tuple[int, asyncio.Future[int]]:
+        self._unclaimed.pop(pid, None)  # that was an earlier process with this id
         return pid, self.exit_of(pid)
 
     def exit_of(self, pid: int) -> asyncio.Future[int]:
@@ -103,3 +105,30 @@ class Children:
                 self._unclaimed[pid] = code
                 if len(self._unclaimed) > _MAX_UNCLAIMED:
                     del self._unclaimed[next(iter(self._unclaimed))]
+
+
+def _run_as_child(name: str, work: Callable[[], object], keep: Collection[int]) -> NoReturn:
+    """It must never return into the agent's code, so it ends as the interpreter would, by hand."""
+    code = 1
+    try:
+        gc.freeze()  # a collected socket would close a number that has been reused
+        os.setpgid(0, 0)
+        system.name_process(name)
+        signal.set_wakeup_fd(-1)
+        for number in _HANDLED:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        for fd in {*map(int, files.names(Path("/proc/self/fd")))} - {0, 1, 2, *keep}:
+            with contextlib.suppress(OSError):  # one was the listing's own
+                os.close(fd)
+        work()
+        code = 0
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            atexit._run_exitfuncs()
+        finally:
+            os._exit(code)

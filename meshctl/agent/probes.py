@@ -48,7 +48,8 @@ class Probes:
         if self._child is None:
             ours, theirs = socket.socketpair()
             with theirs:
-                pid, ended = self._children.fork(prober.serve, theirs.fileno())
+                fd = theirs.fileno()
+                pid, ended = self._children.fork("meshctl-prober", lambda: prober.serve(fd), [fd])
             self._child = pid, ended, asyncio.ensure_future(wire.over(ours, "its verbs prober"))
         return await (await self._child[2]).send(request)
 

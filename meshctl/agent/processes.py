@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
 import secrets
@@ -10,7 +11,7 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from meshctl import system, wire
+from meshctl import system, wire, worker
 from meshctl.agent.children import Children
 from meshctl.agent.output import Output
 from meshctl.agent.vitals import Vitals
@@ -107,19 +108,9 @@ class Processes:
     async def _start(self, spec: ProcSpec, process: Process) -> int:
         env = {**spec.env, reports.VARIABLE: f"{self._reports_name}:{process.token}"}
         listener = self._reserved.pop(spec.listener or "", None)
-        fds, out = [listener.fileno()] if listener else [], process.output.fd
+        fds = [listener.fileno()] if listener else []
         try:
-            pid = None
-            if spec.warm_args and self._fork_server:
-                pid = await self._fork_server.fork(spec.warm_args, spec.cwd, env, [out, *fds])
-            if pid is not None:
-                ended = self._children.exit_of(pid)
-            else:
-                env |= {"MESHCTL_LISTENER": str(fds[0])} if fds else {}
-                pid, ended = self._children.start(
-                    spec.argv, cwd=spec.cwd, env=env, stdout=out, stderr=out, pass_fds=fds
-                )
-            process.pid = pid
+            process.pid, ended = await self._launch(spec, env, process.output.fd, fds)
         except MeshError:
             self._forget(spec.key)
             process.ended.set()
@@ -130,9 +121,30 @@ class Processes:
             if listener:
                 listener.close()
         if spec.numa is not None:
-            system.bind_to_node(pid, spec.numa)
+            system.bind_to_node(process.pid, spec.numa)
         self._keep(self._see_out(process, ended))
-        return pid
+        return process.pid
+
+    async def _launch(
+        self, spec: ProcSpec, env: dict[str, str], out: int, fds: list[int]
+    ) -> tuple[int, asyncio.Future[int]]:
+        """By the quickest way that is open: the fork server, a fork of the agent, or cold."""
+        children, server = self._children, self._fork_server
+        warm = spec.warm_args
+        if warm and server and (pid := await server.fork(warm, spec.cwd, env, [out, *fds])):
+            return pid, children.exit_of(pid)
+        env |= {"MESHCTL_LISTENER": str(fds[0])} if fds else {}
+        # A folder that is missing gets its error from a cold start.
+        if (module := spec.forked) and os.access(spec.cwd, os.X_OK):
+
+            def become() -> None:
+                worker.move_in(out, spec.cwd, env)
+                importlib.import_module(module).main()
+
+            return children.fork("meshctl-actor", become, [out, *fds])
+        return children.start(
+            spec.argv, cwd=spec.cwd, env=env, stdout=out, stderr=out, pass_fds=fds
+        )
 
     async def _see_out(self, process: Process, ended: asyncio.Future[int]) -> None:
         code, now = await ended, self._clock()

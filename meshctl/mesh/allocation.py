@@ -32,7 +32,8 @@ def host_script(plan: Plan) -> str:
     ]
     for number, command in enumerate(plan.config.setup, 1):
         lines.append(f'{{ {command}\n}} || {{ echo "setup command {number} failed"; exit 1; }}')
-    return "\n".join([*lines, f"exec {shlex.quote(sys.executable)} -P -m meshctl.agent"])
+    # Unbuffered, for the sake of the actor processes that it forks.
+    return "\n".join([*lines, f"exec {shlex.quote(sys.executable)} -u -P -m meshctl.agent"])
 
 
 def requests(

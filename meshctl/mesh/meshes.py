@@ -25,6 +25,7 @@ A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
 
 _STOP_SECONDS = 5
+_ACTOR_MODULE = "meshctl.mesh.actor_process"
 
 
 class ProcMesh(Mesh[Proc]):
@@ -99,11 +100,13 @@ class HostMesh(Mesh[Host]):
         function = calls.dumps(bootstrap, "the bootstrap function") if bootstrap else None
         sizes, batch = self._sizes | per_host, secrets.token_hex(4)
         extra = {"PYTHONUNBUFFERED": "1", **{key: str(v) for key, v in (env or {}).items()}}
-        command = system.python_module("meshctl.mesh.actor_process")
+        command, cwd = system.python_module(_ACTOR_MODULE), str(Path.cwd())
+        forked = None if env else _ACTOR_MODULE  # some variables act only when Python starts
 
         def spec(rank: int) -> ProcSpec:
             key = f"{batch}.{rank}."
-            return ProcSpec(key, command, f"proc.{key}log", str(Path.cwd()), extra, key, tied=True)
+            log = f"proc.{key}log"
+            return ProcSpec(key, command, log, cwd, extra, listener=key, forked=forked, tied=True)
 
         counts = [math.prod(per_host.values())] * len(self._members)
         procs = future.start(start_procs(self._members, counts, spec)).get()

@@ -9,3 +9,12 @@ def own_address() -> str:
     """This host's checked address, as a URL spells it."""
     ip = os.environ["MESHCTL_ADDRESS"]
     return f"[{ip}]" if ":" in ip else ip
+
+
+def move_in(output: int, cwd: str, env: dict[str, str]) -> None:
+    """Give a forked process the output, folder and variables that a new one would start with."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.chdir(cwd)
+    os.environ.update(env)

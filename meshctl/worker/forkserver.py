@@ -15,7 +15,7 @@ import sys
 from typing import Any
 
 from meshctl import system
-from meshctl.worker import MAX_FORK_REQUEST, shim
+from meshctl.worker import MAX_FORK_REQUEST, move_in, shim
 
 _LATER_SECONDS = 20  # idle time before the imports that only a restart gains from
 
@@ -54,13 +54,9 @@ def _serve(agent: socket.socket, later: str) -> dict[str, Any]:
 
 def _become(request: dict[str, Any]) -> None:
     output, *listener = request["fds"]
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
-    os.environ.update(request["env"])
+    move_in(output, request["cwd"], request["env"])
     if listener:
         os.environ["MESHCTL_LISTENER"] = str(listener[0])
-    os.chdir(request["cwd"])
     # Python's own generator reseeds itself in a forked child. These two do not.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()

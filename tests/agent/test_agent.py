@@ -93,6 +93,27 @@ def test_a_frozen_supervisor_is_replaced(local):
     local.assert_nothing_left()
 
 
+def test_stopping_a_fork_at_once_does_not_stop_the_agent(local, agent):
+    def spec(key):
+        module = "meshctl.mesh.actor_process"
+        return protocol.ProcSpec(key, [], "proc.log", "/", listener=key, forked=module)
+
+    async def churn():
+        key = local.run_dir() / "key.pem"
+        with contextlib.closing(await wire.connect(agent, key, "the agent", 10)) as connection:
+            for name in map(str, range(30)):
+                requests = (
+                    protocol.Reserve(name),
+                    protocol.Spawn(spec(name)),
+                    protocol.Stop([""], 5),
+                )
+                await asyncio.gather(*map(connection.send, requests))
+            return await connection.call(protocol.Poll(0), 10)
+
+    seen = asyncio.run(churn())
+    assert (seen.draining, seen.procs) == (False, {})
+
+
 def test_workers_and_their_daemons_die_with_their_agent(local):
     command = "sh -c 'setsid sleep 1001 & sleep 1002'"
     local.cli("up", local.config(trainer={"command": command}), "--detach")

@@ -186,6 +186,43 @@ def test_environment_bootstrap_output_and_stop(shared_job, capsys):
         shared_job.state().a.spawn_procs(bootstrap=lambda: 1 / 0)
 
 
+def test_a_forked_process_cannot_be_told_from_a_new_one(shared_job, tmp_path, monkeypatch, capsys):
+    def bootstrap():
+        import atexit
+
+        atexit.register(print, "left in good order", end="")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+        assert asyncio.run(asyncio.sleep(0, "slept")) == "slept"
+
+    def facts():
+        import multiprocessing
+
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            squared = pool.apply(pow, (3, 2))
+        me = psutil.Process()
+        return me.name(), {
+            "cwd": me.cwd(),
+            "own group": os.getpgid(0) == me.pid,
+            "listens on": sum(c.status == "LISTEN" for c in me.net_connections()),
+            "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+            "sigchld": signal.getsignal(signal.SIGCHLD),
+            "child": (subprocess.run(["sh", "-c", "exit 5"]).returncode, squared),
+            "variables": sorted(os.environ.keys() - {"COLD"}),
+        }
+
+    monkeypatch.chdir(tmp_path)
+    host, seen = shared_job.state().a.slice(hosts=0), []
+    for env in (None, {"COLD": "1"}):
+        procs = host.spawn_procs(bootstrap=bootstrap, env=env)
+        seen.append(procs.spawn("plain", Plain).run.call_one(facts).get())
+        procs.stop().get()
+        assert "left in good order" in capsys.readouterr().out
+
+    (forked_name, forked), (cold_name, cold) = seen
+    assert (forked_name, cold_name[:6], forked) == ("meshctl-actor", "python", cold)
+    assert (cold["cwd"], cold["listens on"]) == (str(tmp_path), 1)
+
+
 def test_replacing_a_host(local):
     with meshctl.LocalJob({"a": 2}, spares=1) as job:
         assert job.replace("local0") == "local2"

@@ -71,7 +71,7 @@ def test_killing_the_script_releases_its_hosts(site):
 
 def test_a_detached_job_is_attached_from_another_process(site):
     site.run(site.python, "-c", HOLD, job_class(site), "detach")
-    eventually(lambda: not any("actor_process" in p.cmdline()[-1] for p in site.processes()))
+    eventually(lambda: not any(p.name() == "meshctl-actor" for p in site.processes()))
     code = "import meshctl\nwith meshctl.attach('held') as run: print(run.state().a.spawn_procs())"
     assert site.run(site.python, "-c", code).stdout.startswith("ProcMesh(hosts=2 on ")
     site.assert_nothing_left()
