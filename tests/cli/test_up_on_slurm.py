@@ -91,6 +91,21 @@ def test_a_pending_job_shows_its_reason_and_goes_with_its_killed_owner(slurm, fu
     eventually(lambda: slurm.jobs() == full_cluster, "the job to be cancelled", 60)
 
 
+def test_a_job_that_needs_a_drained_node_waits_for_it(slurm):
+    def admin(*words):
+        slurm.lab("exec", "--root", "scontrol", "update", "NodeName=node6", *words)
+
+    config = slurm.config(mesh={"hosts_per_replica": 6}, trainer={"command": "true"})
+    admin("State=DRAIN", "Reason=repair")
+    try:
+        up = slurm.start_cli("up", config)
+        told = next(line for line in up.stderr if "SLURM's reason" in line and "None" not in line)
+    finally:
+        admin("State=RESUME")
+    assert "Partition" not in told, "such reasons are taken to mean that a job can never start"
+    assert up.wait(120) == 0
+
+
 @pytest.mark.parametrize("with_its_host", [False, True])
 def test_kill_9_of_up_leaves_nothing(slurm, with_its_host):
     up = slurm.start_cli("up", slurm.config(mesh=TWO_HOSTS, trainer=SLEEP))
