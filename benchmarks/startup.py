@@ -43,7 +43,8 @@ def run(figures):
             ("A host with one actor process", "rss_mib", "Monarch", "0.4 or less"),
         ]:
             figures.show(title, ("meshctl", name), (peer, name), target)
-        figures.show("Submit to a checked mesh", ("meshctl", "state_s"))
+        for phase in ("submit", "agents", "supervisor", "check", "actors"):
+            figures.show(f"Of the time to the first call: {phase}", ("meshctl", f"{phase}_s"))
 
         for nodes in (4, 16):
             ours, theirs = f"meshctl on {nodes}", f"torchrun on {nodes}"

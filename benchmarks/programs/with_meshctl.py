@@ -1,5 +1,6 @@
 """with_meshctl.py calls|all_reduce NODES: the counterparts of with_monarch and with_torchrun."""
 
+import json
 import socket
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from common import host_memory, median_ms, report, run, wait_for_files
 
-from meshctl import Actor, SlurmJob, endpoint, up
+from meshctl import Actor, SlurmJob, attach, endpoint, up
 
 
 class Echo(Actor):
@@ -17,13 +18,30 @@ class Echo(Actor):
         return socket.gethostname()
 
 
+def phases(run_dir, start, answered):
+    """Where the time went, by the times that the run's folder records."""
+    events = map(json.loads, (run_dir / "events.jsonl").read_text().splitlines())
+    at = {event["event"]: event["time"] for event in events}
+    ends = {
+        "submit_s": at["queued"],
+        "agents_s": max(path.stat().st_mtime for path in run_dir.glob("hosts/*.json")),
+        "supervisor_s": at["check_started"],
+        "check_s": at["ready"],
+        "actors_s": answered,
+    }
+    return {
+        name: end - began
+        for (name, end), began in zip(ends.items(), [start, *ends.values()], strict=False)
+    }
+
+
 def calls(nodes):
     start = time.time()
     with SlurmJob({"hosts": nodes}) as job:
-        figures = {"state_s": time.time() - start}
         actors = job.state().hosts.spawn_procs().spawn("echo", Echo)
         assert len(set(actors.hostname.call().get(timeout=200).values())) == nodes
-        figures["ready_s"] = time.time() - start
+        answered = time.time()
+        figures = {"ready_s": answered - start, **phases(attach().run_dir, start, answered)}
         figures.update(host_memory(run("squeue", "-ho", "%i")))
         one = actors.slice(hosts=nodes - 1)
         figures["call_one_ms"] = median_ms(lambda: one.hostname.call_one().get())
