@@ -1,5 +1,6 @@
 """A place to run meshctl as its user would: this machine, or a lab's login host."""
 
+import compileall
 import contextlib
 import json
 import os
@@ -15,6 +16,10 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
+
+# As pip would. A lab's user, or anyone under PYTHONDONTWRITEBYTECODE, would compile at every start.
+for _package in ("meshctl", "allocators", "rdma"):
+    compileall.compile_dir(ROOT / _package, quiet=1)
 
 
 def eventually(check, what="the condition", timeout=90):

@@ -1,6 +1,5 @@
 """The two labs as Python objects: real SLURM in namespaces, and real verbs in QEMU guests."""
 
-import compileall
 import contextlib
 import os
 import shutil
@@ -35,9 +34,6 @@ class Lab:
         self.root = Path(tempfile.mkdtemp(prefix="meshctl-lab-", dir="/tmp"))
         self.root.chmod(0o755)
         self.env = {**os.environ, "PATH": _SBIN}
-        # The labs cannot write bytecode here, and would compile it at every start.
-        for package in ("meshctl", "allocators", "rdma"):
-            compileall.compile_dir(ROOT / package, quiet=1)
 
     def __call__(self, *args, check=True):
         command = [self.script, *map(str, args)]
