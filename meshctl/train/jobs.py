@@ -43,19 +43,21 @@ class Jobs:
             except TimeoutError:
                 pause = min(2 * pause, _POLL_SECONDS)
 
-    async def refresh(self) -> None:
+    async def refresh(self) -> bool:
+        """Returns whether the scheduler answered."""
         ledger = self._ledger
         async with self._turn:
             jobs = [job for job in ledger.state.jobs.values() if job.live]
             try:
                 found = await asyncio.to_thread(ledger.allocator.status, [job.id for job in jobs])
             except AllocationError:  # the controller is away, which ends no job
-                return
+                return False
             if self._switches is None:
                 self._switches = await asyncio.to_thread(ledger.allocator.switches)
             for job in jobs:
                 if job.live:
                     await self._note(job, found[job.id])
+        return True
 
     async def _note(self, job: Job, seen: JobStatus) -> None:
         record = self._ledger.record
@@ -83,7 +85,10 @@ class Jobs:
 
     async def grow(self) -> None:
         state = self._ledger.state
-        await self.refresh()  # a user's scancel looks like lost hosts until SLURM is asked
+        # A user's scancel looks like lost hosts until SLURM is asked. Its SIGTERM reaches every
+        # process of the job, so it can also kill the squeue that asks.
+        if not await self.refresh():
+            await self.refresh()
         in_use = [
             host.name
             for host in state.hosts.values()
