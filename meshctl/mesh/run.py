@@ -123,7 +123,7 @@ class Run:
     def rdma_check(self, *, full: bool = False) -> Report:
         """Check the fabric again. This only reports: no host is swapped because of it."""
         self._until(lambda state: state.ready, None)
-        return self._tracker.report(self._tracker.ask(protocol.CheckNow(full), _CHECK_SECONDS))
+        return self._tracker.report(self._tracker.insist(protocol.CheckNow(full), _CHECK_SECONDS))
 
     def replace(self, host: str, timeout: float | None = None) -> str:
         """Give up a host, and return the name of the checked spare that takes its place."""
@@ -136,7 +136,7 @@ class Run:
             raise AllocationError(f"there is no spare to replace {host}; ask for more spares")
         if state.hosts[host].usable and not state.hosts[host].group:
             raise ConfigError(f"{host} is a spare, so it has no place to give up")
-        self._tracker.ask(protocol.Exclude(host))
+        self._tracker.insist(protocol.Exclude(host))
         self._until(lambda state: not state.hosts[host].usable, timeout)
         self.state(timeout)
         while host in state.replaced_by and not state.hosts[host].group:

@@ -23,6 +23,7 @@ R = TypeVar("R")
 _ORDERLY_STOP_SECONDS = 30
 _FORCE_AFTER_SECONDS = 20
 _RELEASE_SECONDS = 120
+_SUCCESSION_SECONDS = 10  # for a new supervisor to start, once the old one is missed
 _HOPELESS_SECONDS = 3  # a job's first reason can be a stale one
 
 
@@ -146,6 +147,20 @@ class Tracker:
                 return await connection.call(request, timeout)
 
         return future.start(call()).get()
+
+    def insist(self, request: wire.Request[R], timeout: float = 30) -> R:
+        """Like `ask`, but if the supervisor has died, put the request to its successor."""
+        asked = self.refresh().supervisor
+        try:
+            return self.ask(request, timeout)
+        except SupervisionError:
+            patience = self.plan.config.recovery.host_timeout + _SUCCESSION_SECONDS
+            deadline = time.monotonic() + patience
+            while self.refresh().supervisor == asked and not self.state.ended:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+        return self.ask(request, timeout)
 
     def stop(self, ending: ev.Ending) -> None:
         """End the run, and return once the scheduler agrees that its jobs are gone."""

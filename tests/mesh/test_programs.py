@@ -1,10 +1,13 @@
 """Whole programs on the Python API: on this machine, and in the SLURM lab."""
 
+import os
 import re
 import shutil
+import signal
 
 import pytest
 
+import meshctl
 from tests.site import PROGRAMS, ROOT, eventually
 
 HOLD = """
@@ -93,13 +96,22 @@ def test_two_users_and_two_jobs_of_one_share_the_same_hosts(slurm):
         root.close()
 
 
-def test_a_dead_host_fails_its_calls_and_a_spare_takes_its_place(slurm):
+def test_a_request_outlives_the_supervisor_that_it_was_meant_for(local):
+    with meshctl.LocalJob({"a": 1}, spares=1, recovery={"host_timeout": 2}) as job:
+        os.kill(meshctl.attach().status().supervisor.pid, signal.SIGKILL)
+        assert job.rdma_check().verdict == "pass"
+    assert len(local.events("supervisor_started", name="job")) == 2
+
+
+@pytest.mark.parametrize("seat", ["node1", "node2"], ids=["a worker's", "the supervisor's"])
+def test_a_dead_host_fails_its_calls_and_a_spare_takes_its_place(slurm, seat):
     code = """
-import time, meshctl
+import sys, time, meshctl
 class A(meshctl.Actor):
     @meshctl.endpoint
     def nap(self, seconds): time.sleep(seconds)
-with meshctl.SlurmJob({"a": 2}, spares=1, recovery={"host_timeout": 4}) as job:
+setup = [f"[ $MESHCTL_HOST = {sys.argv[1]} ] || sleep 1"]  # the first agent starts the supervisor
+with meshctl.SlurmJob({"a": 2}, spares=1, setup=setup, recovery={"host_timeout": 4}) as job:
     hosts = job.state().a
     actors = hosts.spawn_procs().spawn("a", A)
     call = actors.slice(hosts=1).nap.call_one(1000)
@@ -111,12 +123,12 @@ with meshctl.SlurmJob({"a": 2}, spares=1, recovery={"host_timeout": 4}) as job:
     actors.slice(hosts=0).nap.call_one(0).get()
     print(job.replace(hosts.names[1]), job.state().a.names)
 """
-    script = slurm.start(slurm.python, "-c", code)
+    script = slurm.start(slurm.python, "-c", code, seat)
     slurm.lab.power_off(script.stdout.readline().strip())
     gone, replaced = script.stdout.readline(), script.stdout.readline()
     slurm.lab.mend()
     assert "its host has stopped answering" in gone
-    assert replaced == "node3 ['node1', 'node3']\n"
+    assert replaced == "node3 ['node1', 'node3']\n", script.communicate(timeout=100)[1]
     assert script.wait(100) == 0
 
 
