@@ -11,10 +11,18 @@ import msgspec.inspect
 import meshctl
 from meshctl.cli import cli
 from meshctl.config.spec import Config
+from meshctl.journal import events
+from meshctl.mesh.actors import Endpoint
+from meshctl.mesh.history import Offence
+from meshctl.mesh.lighthouse import Lighthouse
+from meshctl.mesh.shape import Point
 from meshctl.mesh.status import Status
+from meshctl.rdma.buffers.move import Transfer
 from meshctl.rdma.results import Report
 
 CONSTRUCTED = {"LocalJob", "SlurmJob", "RDMABuffer", "RDMATransport", "WeightSync"}
+# Programs get these from a call, and never spell their classes' names.
+RETURNED = {"<endpoint>": Endpoint, "<lighthouse>": Lighthouse, "<point>": Point}
 
 
 def spelled(name, thing):
@@ -27,8 +35,9 @@ def spelled(name, thing):
 
 
 def python_names():
-    for name in meshctl.__all__:
-        yield from spelled(name, thing := getattr(meshctl, name))
+    published = {name: getattr(meshctl, name) for name in meshctl.__all__}
+    for name, thing in (published | RETURNED).items():
+        yield from spelled(name, thing)
         for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else ():
             is_ours = not member.startswith("_") and not hasattr(Exception, member)
             if is_ours or (member == "__init__" and name in CONSTRUCTED):
@@ -51,7 +60,10 @@ def surface():
         yield f"meshctl {name}"
         flags = (flag for p in command.params for flag in (*p.opts, *p.secondary_opts))
         yield from (f"meshctl {name} {flag}" for flag in flags if flag.startswith("-"))
-    for name, struct in {"config": Config, "status": Status, "report": Report}.items():
+    yield from (f"<transfer>.{index}.{name}" for index, name in enumerate(Transfer._fields))
+    documents = {"config": Config, "status": Status, "report": Report, "offence": Offence}
+    documents |= {f"event.{kind.__struct_config__.tag}": kind for kind in events.KINDS}
+    for name, struct in documents.items():
         yield from fields(msgspec.inspect.type_info(struct), name)
 
 

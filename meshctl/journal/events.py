@@ -1,9 +1,8 @@
-"""Everything that can happen in a run. The names and fields are a stored format: only add.
+"""Everything that can happen in a run. The tags and fields are a stored format: only add.
 
 Some events are the policy's decisions, written before the supervisor carries them out.
 """
 
-import re
 from typing import Literal
 
 from msgspec import Struct, field
@@ -13,15 +12,11 @@ VERSION = 1
 Outcome = Literal["succeeded", "failed", "stopped"]
 
 
-def _tag(name: str) -> str:
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
-
-
-class Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=_tag):
+class Event(Struct, frozen=True, kw_only=True, tag_field="event"):
     time: float = 0
 
 
-class Created(Event, frozen=True):
+class Created(Event, frozen=True, tag="created"):
     name: str
     version: int = VERSION
 
@@ -29,66 +24,66 @@ class Created(Event, frozen=True):
 # Jobs
 
 
-class JobSubmitted(Event, frozen=True):
+class JobSubmitted(Event, frozen=True, tag="job_submitted"):
     job: str
     size: int
 
 
-class Queued(Event, frozen=True):
+class Queued(Event, frozen=True, tag="queued"):
     """Everything that was asked for has been submitted."""
 
 
-class JobStarted(Event, frozen=True):
+class JobStarted(Event, frozen=True, tag="job_started"):
     job: str
     hosts: list[str]
     switches: dict[str, str] = field(default_factory=dict)
 
 
-class JobDeadline(Event, frozen=True):
+class JobDeadline(Event, frozen=True, tag="job_deadline"):
     job: str
     ends_at: float | None
 
 
-class JobEnded(Event, frozen=True):
+class JobEnded(Event, frozen=True, tag="job_ended"):
     job: str
     outcome: str
 
 
-class HostsWanted(Event, frozen=True):
+class HostsWanted(Event, frozen=True, tag="hosts_wanted"):
     """Decision: ask for hosts in place of lost ones."""
 
 
-class HostsRefused(Event, frozen=True):
+class HostsRefused(Event, frozen=True, tag="hosts_refused"):
     reason: str
 
 
-class JobReleased(Event, frozen=True):
+class JobReleased(Event, frozen=True, tag="job_released"):
     """Decision: cancel a job that is of no more use."""
 
     job: str
 
 
-class TimeUp(Event, frozen=True):
+class TimeUp(Event, frozen=True, tag="time_up"):
     """Decision: the time limit is near, so the workers are to save and stop."""
 
     ends_at: float
 
 
-class Renewing(Event, frozen=True):
+class Renewing(Event, frozen=True, tag="renewing"):
     """Decision: carry on in a whole new allocation."""
 
 
 # Hosts
 
 
-class SupervisorStarted(Event, frozen=True):
+class SupervisorStarted(Event, frozen=True, tag="supervisor_started"):
     epoch: int
     host: str
     pid: int
     port: int
 
 
-class HostJoined(Event, frozen=True):
+class HostJoined(Event, frozen=True, tag="host_joined"):
     host: str
     address: str
     port: int
@@ -97,24 +92,24 @@ class HostJoined(Event, frozen=True):
     gpus: list[str] = field(default_factory=list)
 
 
-class HostLost(Event, frozen=True):
+class HostLost(Event, frozen=True, tag="host_lost"):
     host: str
     reason: str
     since: float = 0  # its last sign of life
 
 
-class HostSuspected(Event, frozen=True):
+class HostSuspected(Event, frozen=True, tag="host_suspected"):
     """Decision: workers keep failing here, so check it again and prefer a spare."""
 
     host: str
 
 
-class HostExcluded(Event, frozen=True):
+class HostExcluded(Event, frozen=True, tag="host_excluded"):
     host: str
     reason: str
 
 
-class CheckStarted(Event, frozen=True):
+class CheckStarted(Event, frozen=True, tag="check_started"):
     """Decision: check these hosts, against `references` that passed before."""
 
     hosts: list[str]
@@ -129,7 +124,7 @@ class Clearance(Struct, frozen=True):
     nearest: list[tuple[int | None, str | None]] = field(default_factory=list)  # by GPU: NUMA, NIC
 
 
-class Checked(Event, frozen=True):
+class Checked(Event, frozen=True, tag="checked"):
     number: int  # the report is checks/NUMBER.json
     verdict: str
     transport: str
@@ -138,14 +133,14 @@ class Checked(Event, frozen=True):
     requested: bool = False  # by a user, so it changes nothing
 
 
-class Placed(Event, frozen=True):
+class Placed(Event, frozen=True, tag="placed"):
     """Decision: these hosts, in rank order, make up a group."""
 
     group: str
     hosts: list[str]
 
 
-class Swapped(Event, frozen=True):
+class Swapped(Event, frozen=True, tag="swapped"):
     """Decision: `new` takes the place of `old`, which is None for an empty place."""
 
     group: str
@@ -154,11 +149,11 @@ class Swapped(Event, frozen=True):
     reason: str
 
 
-class Ready(Event, frozen=True):
+class Ready(Event, frozen=True, tag="ready"):
     """Decision: enough groups are whole."""
 
 
-class PortChanged(Event, frozen=True):
+class PortChanged(Event, frozen=True, tag="port_changed"):
     host: str
     device: str
     message: str
@@ -167,32 +162,32 @@ class PortChanged(Event, frozen=True):
 # Training
 
 
-class Preparing(Event, frozen=True):
+class Preparing(Event, frozen=True, tag="preparing"):
     """Decision: warm the hosts up, and choose the backend."""
 
 
-class Prepared(Event, frozen=True):
+class Prepared(Event, frozen=True, tag="prepared"):
     backend: str
     reason: str = ""
 
 
-class LighthouseStarting(Event, frozen=True):
+class LighthouseStarting(Event, frozen=True, tag="lighthouse_starting"):
     """Decision."""
 
     host: str
 
 
-class LighthouseStarted(Event, frozen=True):
+class LighthouseStarted(Event, frozen=True, tag="lighthouse_started"):
     host: str
     pid: int
     port: int
 
 
-class LighthouseLost(Event, frozen=True):
+class LighthouseLost(Event, frozen=True, tag="lighthouse_lost"):
     reason: str
 
 
-class ReplicaStarting(Event, frozen=True):
+class ReplicaStarting(Event, frozen=True, tag="replica_starting"):
     """Decision."""
 
     replica: int
@@ -205,24 +200,24 @@ class Worker(Struct, frozen=True):
     pid: int
 
 
-class ReplicaStarted(Event, frozen=True):
+class ReplicaStarted(Event, frozen=True, tag="replica_started"):
     replica: int
     workers: list[Worker]
 
 
-class ReplicaJoined(Event, frozen=True):
+class ReplicaJoined(Event, frozen=True, tag="replica_joined"):
     """The first step since it started."""
 
     replica: int
     step: int
 
 
-class Progress(Event, frozen=True):
+class Progress(Event, frozen=True, tag="progress"):
     steps: dict[int, int]
     quorum: int = 0
 
 
-class ReplicaFailed(Event, frozen=True):
+class ReplicaFailed(Event, frozen=True, tag="replica_failed"):
     replica: int
     kind: Literal["exit", "signal", "hang", "host"]
     host: str
@@ -232,41 +227,41 @@ class ReplicaFailed(Event, frozen=True):
     since: float = 0  # when it happened, as against when it was noticed
 
 
-class ReplicaStopping(Event, frozen=True):
+class ReplicaStopping(Event, frozen=True, tag="replica_stopping"):
     """Decision: SIGTERM, then SIGKILL after `grace` seconds."""
 
     replica: int
     grace: float
 
 
-class ReplicaStopped(Event, frozen=True):
+class ReplicaStopped(Event, frozen=True, tag="replica_stopped"):
     replica: int
 
 
-class ReplicaFinished(Event, frozen=True):
+class ReplicaFinished(Event, frozen=True, tag="replica_finished"):
     replica: int
     torchft: bool = False  # it trained in a quorum, so its work is every replica's
 
 
-class StateLost(Event, frozen=True):
+class StateLost(Event, frozen=True, tag="state_lost"):
     """No replica that held the model is left."""
 
     step: int
 
 
-class Injected(Event, frozen=True):
+class Injected(Event, frozen=True, tag="injected"):
     fault: str
     target: str
 
 
-class Notice(Event, frozen=True):
+class Notice(Event, frozen=True, tag="notice"):
     message: str
 
 
 # The end
 
 
-class Ending(Event, frozen=True):
+class Ending(Event, frozen=True, tag="ending"):
     """Decision: stop everything, then end like this."""
 
     state: Outcome
@@ -275,8 +270,11 @@ class Ending(Event, frozen=True):
     detail: str = ""
 
 
-class Ended(Ending, frozen=True):
+class Ended(Ending, frozen=True, tag="ended"):
     pass
+
+
+KINDS = (*Event.__subclasses__(), Ended)
 
 
 def cause_of(failure: ReplicaFailed) -> str:

@@ -19,8 +19,7 @@ from meshctl.journal.events import Event
 
 _MAX_UNWRITTEN = 10_000
 
-_KINDS = [*Event.__subclasses__(), events.Ended]
-_decode = msgspec.json.Decoder(functools.reduce(operator.or_, _KINDS)).decode
+_decode = msgspec.json.Decoder(functools.reduce(operator.or_, events.KINDS)).decode
 
 
 class Journal:
