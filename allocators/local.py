@@ -14,7 +14,8 @@ import msgspec
 import psutil
 
 from meshctl import files, system
-from meshctl.allocators import JobRequest, JobStatus, launcher
+from meshctl.allocators import JobRequest, JobStatus
+from meshctl.allocators.slurm import launcher
 from meshctl.errors import AllocationError
 
 

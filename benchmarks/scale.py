@@ -9,10 +9,10 @@ from unittest import mock
 import psutil
 
 from benchmarks.figures import local_site
+from meshctl import provision
+from meshctl.client.run import Run
+from meshctl.client.submission import submit
 from meshctl.config.load import load, with_groups
-from meshctl.mesh import allocation
-from meshctl.mesh.run import Run
-from meshctl.mesh.submission import submit
 from tests.labs.clusters import SlurmLab
 from tests.site import ROOT
 
@@ -46,9 +46,9 @@ def on_loopback(figures, agents):
     )
     with local_site() as site, contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict("os.environ", site.env))
-        ordinary = allocation.host_script
+        ordinary = provision.host_script
         stack.enter_context(
-            mock.patch.object(allocation, "host_script", lambda p: script + ordinary(p))
+            mock.patch.object(provision, "host_script", lambda p: script + ordinary(p))
         )
         plan = with_groups(load({"name": "mesh"}), {"all": agents})
         began = time.monotonic()

@@ -3,7 +3,7 @@
 import contextlib
 
 from tests.labs.clusters import SlurmLab
-from tests.train.soak import soak
+from tests.supervisor.soak import soak
 
 
 def run(figures):

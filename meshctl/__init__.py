@@ -8,6 +8,11 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from meshctl.actors.actor import Actor, current_rank, current_size, endpoint
+    from meshctl.actors.meshes import HostMesh, ProcMesh
+    from meshctl.actors.shape import ValueMesh
+    from meshctl.client.job import LocalJob, SlurmJob
+    from meshctl.client.run import Run, attach, up
     from meshctl.errors import (
         ActorError,
         AllocationError,
@@ -17,11 +22,6 @@ if TYPE_CHECKING:
         SupervisionError,
     )
     from meshctl.future import Future
-    from meshctl.mesh.actors import Actor, current_rank, current_size, endpoint
-    from meshctl.mesh.job import LocalJob, SlurmJob
-    from meshctl.mesh.meshes import HostMesh, ProcMesh
-    from meshctl.mesh.run import Run, attach, up
-    from meshctl.mesh.shape import ValueMesh
     from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
     from meshctl.rdma.buffers.membership import rdma_available
     from meshctl.rdma.buffers.weights import WeightSync
@@ -30,12 +30,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "errors": "ActorError AllocationError ConfigError FabricError MeshError SupervisionError",
-    "mesh.actors": "Actor current_rank current_size endpoint",
+    "actors.actor": "Actor current_rank current_size endpoint",
     "future": "Future",
-    "mesh.job": "LocalJob SlurmJob",
-    "mesh.meshes": "HostMesh ProcMesh",
-    "mesh.run": "Run attach up",
-    "mesh.shape": "ValueMesh",
+    "client.job": "LocalJob SlurmJob",
+    "actors.meshes": "HostMesh ProcMesh",
+    "client.run": "Run attach up",
+    "actors.shape": "ValueMesh",
     "rdma.buffers.buffer": "RDMABatch RDMABuffer",
     "rdma.buffers.membership": "rdma_available",
     "rdma.buffers.weights": "WeightSync",

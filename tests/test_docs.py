@@ -7,11 +7,11 @@ import pytest
 
 import meshctl
 from meshctl.cli import cli
-from meshctl.cli.acting import FAULTS
+from meshctl.cli.inject import FAULTS
 from meshctl.config import spec
 from meshctl.config.load import load
 from meshctl.config.reader import keys_of, unwrap
-from meshctl.rdma.findings import FIXES
+from meshctl.rdma.host.findings import FIXES
 from tests.site import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -40,7 +40,11 @@ def test_init_and_up_train_outside_the_checkout(local, repository, source):
         local.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", repository)
         (requirement,) = local.folder.glob("dist/*.whl")
         names = set(zipfile.ZipFile(requirement).namelist())
-        assert {"meshctl/py.typed", "meshctl/rdma/probe.py", "meshctl/report/page.css"} <= names
+        assert {
+            "meshctl/py.typed",
+            "meshctl/rdma/probing/probe.py",
+            "meshctl/report/page.css",
+        } <= names
         assert {name.partition("/")[0] for name in names} == {"meshctl", "hostmesh-0.1.0.dist-info"}
     else:
         requirement = f"git+file://{repository}"

@@ -9,16 +9,16 @@ from pathlib import Path
 import msgspec.inspect
 
 import meshctl
+from meshctl.actors.actor import Endpoint
+from meshctl.actors.shape import Point
 from meshctl.cli import cli
+from meshctl.client.status import Status
 from meshctl.config.spec import Config
-from meshctl.journal import events
-from meshctl.mesh.actors import Endpoint
-from meshctl.mesh.history import Offence
-from meshctl.mesh.lighthouse import Lighthouse
-from meshctl.mesh.shape import Point
-from meshctl.mesh.status import Status
+from meshctl.rdma.analysis.results import Report
 from meshctl.rdma.buffers.move import Transfer
-from meshctl.rdma.results import Report
+from meshctl.remote.lighthouse import Lighthouse
+from meshctl.store import events
+from meshctl.store.history import Offence
 
 CONSTRUCTED = {"LocalJob", "SlurmJob", "RDMABuffer", "RDMATransport", "WeightSync"}
 # Programs get these from a call, and never spell their classes' names.

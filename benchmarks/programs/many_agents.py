@@ -4,9 +4,10 @@ import asyncio
 import os
 import sys
 
-from meshctl import runfolder, system
+from meshctl import system
 from meshctl.agent.children import Children
 from meshctl.agent.server import Agent
+from meshctl.store import runfolder
 
 
 async def main(first, count):

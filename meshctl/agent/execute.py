@@ -4,9 +4,10 @@ import asyncio
 import signal
 from typing import Any
 
-from meshctl import protocol, system, wire
+from meshctl import system, wire
 from meshctl.agent.children import Children
 from meshctl.agent.output import Output
+from meshctl.remote import protocol
 
 _KEPT_BYTES = 1 << 20  # of each stream
 _TIMED_OUT = 124  # as timeout(1) reports it

@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from meshctl import protocol, system, wire
+from meshctl import system, wire
 from meshctl.agent.children import Children
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.rdma import prober, survey
-from meshctl.rdma.probe import Measurement
-from meshctl.rdma.prober import Step
+from meshctl.rdma.host import survey
+from meshctl.rdma.probing import prober
+from meshctl.rdma.probing.probe import Measurement
+from meshctl.rdma.probing.prober import Step
+from meshctl.remote import protocol
 
 _TCP_BYTES = 128 << 10
 

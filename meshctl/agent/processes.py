@@ -17,7 +17,7 @@ from meshctl.agent.output import Output
 from meshctl.agent.vitals import Vitals
 from meshctl.agent.warm import ForkServer
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.protocol import ProcSpec, ProcState, Warm
+from meshctl.remote.protocol import ProcSpec, ProcState, Warm
 from meshctl.worker import reports
 
 _KILL_SECONDS = 10  # for a process that is stuck in the kernel

@@ -9,18 +9,20 @@ from collections import deque
 
 import msgspec
 
-from meshctl import files, protocol, runfolder, system, wire
+from meshctl import files, system, wire
 from meshctl.agent.children import Children
+from meshctl.agent.election import Succession
 from meshctl.agent.execute import execute
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
 from meshctl.agent.relay import Relay
-from meshctl.agent.succession import Succession
 from meshctl.config.spec import Plan
 from meshctl.errors import SupervisionError
-from meshctl.rdma import addresses, gpus
-from meshctl.rdma.watch import PortWatch
-from meshctl.runfolder import RunFolder
+from meshctl.rdma.host import addresses, gpus
+from meshctl.rdma.host.watch import PortWatch
+from meshctl.remote import protocol
+from meshctl.store import runfolder
+from meshctl.store.runfolder import RunFolder
 
 _WATCH_SECONDS = 5
 

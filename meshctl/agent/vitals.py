@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from meshctl.protocol import ProcState
+from meshctl.remote.protocol import ProcState
 
 
 @dataclass

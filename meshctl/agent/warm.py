@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from meshctl import system
 from meshctl.agent.children import Children
-from meshctl.protocol import Warm
+from meshctl.remote.protocol import Warm
 from meshctl.worker import MAX_FORK_REQUEST
 
 _FORK_SECONDS = 120  # it may be busy with its later imports

@@ -4,21 +4,14 @@ import sys
 
 import click
 
-from meshctl.cli import acting, fabric, looking, starting
+from meshctl.cli import doctor, down, execute, fabric, init, inject, journal, logs, status, up
 from meshctl.errors import INTERRUPTED, MeshError
 
 _SECTIONS = {
-    "Start": (starting.init, starting.doctor, starting.up, starting.schema),
+    "Start": (init.init, doctor.doctor, up.up, init.schema),
     "Fabric": (fabric.rdma_check, fabric.devices, fabric.hosts),
-    "Look": (
-        looking.ls,
-        looking.status,
-        looking.logs,
-        looking.events,
-        looking.attach,
-        looking.report,
-    ),
-    "Act": (acting.execute, acting.inject, acting.down, acting.prune),
+    "Look": (status.ls, status.status, logs.logs, journal.events, up.attach, journal.report),
+    "Act": (execute.execute, inject.inject, down.down, down.prune),
 }
 
 

@@ -1,4 +1,4 @@
-"""Commands about the fabric."""
+"""`rdma-check`, `devices` and `hosts`: the fabric and its faults."""
 
 import click
 
@@ -37,10 +37,10 @@ def rdma_check(
 
     With no target, it checks the surrounding SLURM allocation, or else this machine.
     """
-    from meshctl.cli import follow
-    from meshctl.mesh import check_plan
-    from meshctl.mesh.run import Run, attach
-    from meshctl.mesh.submission import submit
+    from meshctl.cli import narrator
+    from meshctl.client import check_plan
+    from meshctl.client.run import Run, attach
+    from meshctl.client.submission import submit
     from meshctl.report import fabric, fabric_page, terminal
 
     if sum(target is not None for target in (config, run_name, job, nodes)) > 1:
@@ -52,9 +52,9 @@ def rdma_check(
         report = attach(run_name).rdma_check(full=full)
     else:
         plan = check_plan.make(config, job=job, nodes=nodes, overrides=overrides, full=full)
-        follow.signals_interrupt()
+        narrator.signals_interrupt()
         tracker = submit(plan, detach=False)
-        if not follow.Narrator(tracker).own():
+        if not narrator.Narrator(tracker).own():
             return INTERRUPTED
         report = Run(tracker).report
     if as_json:
@@ -75,7 +75,7 @@ def devices(sysfs: str | None, wanted: str | None, as_json: bool) -> None:
     from pathlib import Path
 
     from meshctl.config import values
-    from meshctl.rdma import findings, nccl, survey
+    from meshctl.rdma.host import findings, nccl, survey
     from meshctl.report import fabric, terminal
 
     try:
@@ -112,10 +112,9 @@ def hosts(names: str | None, clear: bool, as_json: bool) -> None:
     """
     import time
 
-    from meshctl import runfolder, text
-    from meshctl.allocators import hostlist
-    from meshctl.mesh import history
+    from meshctl import hostlist, text
     from meshctl.report import terminal
+    from meshctl.store import history, runfolder
 
     wanted = set(hostlist.expand(names)) if names else None
     if clear:

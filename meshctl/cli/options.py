@@ -6,7 +6,8 @@ from meshctl.errors import ConfigError
 
 
 def _run_names(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
-    from meshctl import files, runfolder
+    from meshctl import files
+    from meshctl.store import runfolder
 
     return [name for name in files.names(runfolder.home() / "runs") if name.startswith(typed)]
 
@@ -40,6 +41,15 @@ def write_page(path: str, page: str) -> None:
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
     click.echo(f"wrote {path}", err=True)
+
+
+def seconds(option: str, value: str) -> float:
+    from meshctl.config import values
+
+    try:
+        return 0 if value == "0" else values.duration(value)
+    except ValueError as error:
+        raise ConfigError(f"{option} is {value!r}: {error}") from None
 
 
 def examples(*lines: str) -> str:

@@ -5,7 +5,8 @@ import shutil
 from importlib import resources
 from pathlib import Path
 
-from meshctl.allocators import slurm_options, slurm_queries
+from meshctl.allocators.slurm import queries
+from meshctl.config import sbatch_options
 from meshctl.errors import AllocationError, ConfigError
 
 _TRAINER = """\
@@ -25,7 +26,7 @@ mesh:
 
 def _for_slurm() -> str | None:
     try:
-        partitions = slurm_queries.partitions() if shutil.which("sinfo") else []
+        partitions = queries.partitions() if shutil.which("sinfo") else []
     except AllocationError:
         return None
     if not (usable := [partition for partition in partitions if partition.hosts]):
@@ -41,7 +42,7 @@ mesh:
   spares: 0
 slurm:                # any of sbatch's long options, such as account or qos
   partition: {json.dumps(best.name)}
-  time: {slurm_options.format_time(min(1800, best.max_seconds))}
+  time: {sbatch_options.format_time(min(1800, best.max_seconds))}
   cpus_per_task: 1    # for each host
 {gpus}{_TRAINER}"""
 

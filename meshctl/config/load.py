@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl.allocators import hostlist
+from meshctl import hostlist
 from meshctl.config import document, spec, values
 from meshctl.config.document import Node
 from meshctl.config.reader import Reader

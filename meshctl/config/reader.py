@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from meshctl import text
-from meshctl.allocators import hostlist, slurm_options
-from meshctl.config import spec, values
+from meshctl import hostlist, text
+from meshctl.config import sbatch_options, spec, values
 from meshctl.config.document import Node, canonical
 from meshctl.errors import ConfigError
 
@@ -107,7 +106,7 @@ class Reader:
         self, keys: dict[str, Node], extra: tuple[str, ...]
     ) -> dict[str, str | bool]:
         for name, node in keys.items():
-            if name not in slurm_options.KNOWN and name not in slurm_options.RESERVED:
+            if name not in sbatch_options.KNOWN and name not in sbatch_options.RESERVED:
                 guess = _guess(name.replace("-", "_"), spec.Slurm)
                 raise node.error(f"unknown key {name.replace('-', '_')!r}; {guess}")
         flags = set()
@@ -123,7 +122,7 @@ class Reader:
         options: dict[str, str | bool] = {}
         for name, node in keys.items():
             path = f"slurm.{name.replace('-', '_')}"
-            if why := slurm_options.RESERVED.get(name):
+            if why := sbatch_options.RESERVED.get(name):
                 raise node.error(f"{path} cannot be set: {why}")
             if isinstance(node.value, list):
                 node = Node(",".join(_text(item, path) for item in node.value), node.where)
@@ -132,7 +131,7 @@ class Reader:
                 and (value := name in flags or _option(name, node, path)) != ""
             ):
                 options[name] = value
-        for group in slurm_options.EXCLUSIVE:
+        for group in sbatch_options.EXCLUSIVE:
             if len(both := [name for name in group if name in options]) > 1:
                 raise keys[both[1]].error(f"SLURM takes only one of {' and '.join(both)}")
         return options
@@ -140,7 +139,7 @@ class Reader:
 
 def _guess(key: str, kind: type[spec.Section]) -> str:
     sections = {name: unwrap(info.type)[0] for name, info in keys_of(spec.Config).items()}
-    sbatch = {name.replace("-", "_") for name in slurm_options.KNOWN}
+    sbatch = {name.replace("-", "_") for name in sbatch_options.KNOWN}
     for name, section in sections.items():
         if name == key:
             return "it belongs at the top level, without indentation"
@@ -234,9 +233,9 @@ def _option(name: str, node: Node, path: str) -> str | bool:
     def parse(value: str) -> str | bool:
         if not value.isprintable() or "\\" in value:
             raise ValueError("an sbatch option cannot hold a line break, a tab or a backslash")
-        if name in ("time", "time-min") and slurm_options.parse_time(value) is None:
+        if name in ("time", "time-min") and sbatch_options.parse_time(value) is None:
             try:
-                return slurm_options.format_time(values.duration(value))
+                return sbatch_options.format_time(values.duration(value))
             except ValueError:
                 raise ValueError("expected a time such as 90, 12:00:00, 2-00 or 12h") from None
         if name in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp"):
@@ -245,7 +244,7 @@ def _option(name: str, node: Node, path: str) -> str | bool:
             return str(values.positive(value))
         if name in ("nodelist", "exclude"):
             hostlist.expand(value)
-        if name in slurm_options.FLAGS and re.fullmatch("(?i)true|false|yes|no|on|off", value):
+        if name in sbatch_options.FLAGS and re.fullmatch("(?i)true|false|yes|no|on|off", value):
             return values.boolean(value)
         return value
 

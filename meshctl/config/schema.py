@@ -3,8 +3,7 @@
 import typing
 from typing import Any, Literal
 
-from meshctl.allocators import slurm_options
-from meshctl.config import spec, values
+from meshctl.config import sbatch_options, spec, values
 from meshctl.config.reader import keys_of, unwrap
 
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
@@ -28,7 +27,7 @@ def _section(kind: type[spec.Section]) -> dict[str, Any]:
         if isinstance(info.default, str | int | float) and name != "name":
             properties[name]["default"] = info.default
     if kind is spec.Slurm:
-        for option in sorted(slurm_options.KNOWN):
+        for option in sorted(sbatch_options.KNOWN):
             properties[option.replace("-", "_")] = {"description": f"sbatch --{option}"}
     properties |= {name.replace("_", "-"): value for name, value in properties.items()}
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}

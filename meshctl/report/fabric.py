@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from meshctl import text
-from meshctl.rdma.findings import Finding
-from meshctl.rdma.results import Link, Report
-from meshctl.rdma.survey import Survey
+from meshctl.rdma.analysis.results import Link, Report
+from meshctl.rdma.host.findings import Finding
+from meshctl.rdma.host.survey import Survey
 from meshctl.report import terminal
 
 _MAX_FINDINGS = 5

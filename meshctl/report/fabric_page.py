@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from meshctl import text
-from meshctl.allocators import hostlist
-from meshctl.rdma.results import Link, Report
+from meshctl import hostlist, text
+from meshctl.rdma.analysis.results import Link, Report
 from meshctl.report import fabric, page
 from meshctl.report.page import Markup, tag
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
-from meshctl.allocators import hostlist
+from meshctl import hostlist
 
 _WORKER = re.compile(r"replica (\d+) rank (\d+)")
 _Key = tuple[str, int]  # a line, and which occurrence of it in a log

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from meshctl import text
-from meshctl.journal import events as ev
 from meshctl.report import terminal
+from meshctl.store import events as ev
 
 
 class Line(NamedTuple):

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from meshctl import text
-from meshctl.mesh.status import Status
+from meshctl.client.status import Status
 from meshctl.report import terminal
 
 

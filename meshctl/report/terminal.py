@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from meshctl.allocators import hostlist
+from meshctl import hostlist
 
 _STYLES = {
     word: style

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from meshctl.journal import events as ev
+from meshctl.store import events as ev
 
 _RELATED_SECONDS = 30
 

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from meshctl import text
-from meshctl.mesh.status import Status
+from meshctl.client.status import Status
 from meshctl.report import page, terminal
 from meshctl.report.page import Markup, tag
 from meshctl.report.timeline import Failure, Span, Timeline

@@ -1,1 +1,1 @@
-"""The supervisor, which takes a run from its allocation to its end, and its pure `policy`."""
+"""What trainers import: the healing transport, and the starter trainer."""

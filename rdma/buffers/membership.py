@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshctl.errors import ConfigError
-from meshctl.rdma import inventory, nccl, selection, verbs
+from meshctl.rdma import verbs
+from meshctl.rdma.host import inventory, nccl, selection
 from meshctl.rdma.verbs.channel import Local
 
 CHANNELS = ("memory", "verbs", "tcp")

@@ -10,7 +10,7 @@ from typing import Any
 
 from meshctl import text
 from meshctl.errors import ConfigError, MeshError
-from meshctl.rdma.findings import FIXES
+from meshctl.rdma.host.findings import FIXES
 from meshctl.rdma.verbs import Access, Device, Region, VerbsError, causes
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from meshctl.rdma import gids, nccl
-from meshctl.rdma.inventory import Port
+from meshctl.rdma.host import gids, nccl
+from meshctl.rdma.host.inventory import Port
 from meshctl.rdma.verbs import interface
 from meshctl.rdma.verbs.interface import Access, Completion, Device, Route
 

@@ -11,7 +11,8 @@ import msgspec
 import psutil
 import pytest
 
-from meshctl import MeshError, SupervisionError, protocol, wire
+from meshctl import MeshError, SupervisionError, wire
+from meshctl.remote import protocol
 from meshctl.wire import tls
 from tests.site import eventually
 
@@ -95,7 +96,7 @@ def test_a_frozen_supervisor_is_replaced(local):
 
 def test_stopping_a_fork_at_once_does_not_stop_the_agent(local, agent):
     def spec(key):
-        module = "meshctl.mesh.actor_process"
+        module = "meshctl.actors.server"
         return protocol.ProcSpec(key, [], "proc.log", "/", listener=key, forked=module)
 
     async def churn():

@@ -4,16 +4,17 @@ import subprocess
 
 import pytest
 
-from meshctl.allocators.slurm_options import overriding_variables, parse_time
-from meshctl.allocators.slurm_queries import parse_job, parse_partitions
+from meshctl import provision
+from meshctl.allocators.slurm.queries import parse_job, parse_partitions
 from meshctl.config.load import load
-from meshctl.mesh import allocation, history
+from meshctl.config.sbatch_options import overriding_variables, parse_time
+from meshctl.store import history
 
 
 def scripts(tmp_path, **sections):
     plan = load({"allocator": "slurm", **sections})
-    allocator = allocation.allocator_for(plan, tmp_path)
-    return [allocator.script(request) for request in allocation.requests(plan, plan.job_sizes)]
+    allocator = provision.allocator_for(plan, tmp_path)
+    return [allocator.script(request) for request in provision.requests(plan, plan.job_sizes)]
 
 
 def directives(script):

@@ -246,7 +246,7 @@ def test_a_new_user_follows_the_manual(slurm):
 
 
 def test_mpi_ranks_span_hosts(slurm, needs):
-    from tests.train.test_backends import MPI_COMMAND, mpi_environment
+    from tests.supervisor.workload.test_backends import MPI_COMMAND, mpi_environment
 
     trainer = {"command": MPI_COMMAND, "backend": "mpi"}
     config = slurm.config(mesh={**TWO_HOSTS, "procs_per_host": 2}, trainer=trainer)

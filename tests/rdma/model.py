@@ -3,8 +3,9 @@
 import contextlib
 import random
 
-from meshctl.rdma import diagnose, findings, inquiry
-from meshctl.rdma.results import Link
+from meshctl.rdma.analysis import diagnose, inquiry
+from meshctl.rdma.analysis.results import Link
+from meshctl.rdma.host import findings
 
 SYMPTOMS = ("unreachable", "mtu-black-hole", "slow-link", "corrupt-data", "link-errors")
 

@@ -2,7 +2,7 @@
 
 import ipaddress
 
-from meshctl.rdma import survey
+from meshctl.rdma.host import survey
 
 
 def put(folder, **contents):

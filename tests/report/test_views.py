@@ -4,10 +4,10 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from meshctl.journal import events as ev
-from meshctl.rdma.findings import finding
-from meshctl.rdma.results import HostResult, Link, Report
+from meshctl.rdma.analysis.results import HostResult, Link, Report
+from meshctl.rdma.host.findings import finding
 from meshctl.report import fabric, fabric_page, folding, timeline
+from meshctl.store import events as ev
 from tests.rdma import model
 
 

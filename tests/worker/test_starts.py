@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from meshctl.train.command import Command
+from meshctl.supervisor.workload.command import Command
 from tests.site import PROGRAMS
 
 

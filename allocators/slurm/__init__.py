@@ -1,0 +1,1 @@
+"""Hosts from SLURM. Only this package knows its commands and its names for a job's states."""

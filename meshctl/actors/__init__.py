@@ -1,0 +1,1 @@
+"""Meshes of hosts, processes and actors, and the server inside each actor process."""

@@ -1,0 +1,134 @@
+"""Calls into an actor process: the messages, and the connection that keeps them in order."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+from typing import Any, TypeVar
+
+from meshctl import system, wire
+from meshctl.errors import ActorError, ConfigError, MeshError, SupervisionError
+from meshctl.remote import protocol
+from meshctl.remote.host import Proc
+
+R = TypeVar("R")
+
+_START_SECONDS = 120  # for a new process to answer its first handshake
+
+
+class Bootstrap(wire.Request[None], frozen=True):
+    rank: int
+    sizes: dict[str, int]
+    search_path: list[str]
+    function: bytes | None
+
+
+class CreateActor(wire.Request[None], frozen=True):
+    name: str
+    rank: int
+    sizes: dict[str, int]
+    recipe: bytes  # the class and its arguments
+
+
+class CallActor(wire.Request[bytes], frozen=True):
+    name: str
+    method: str
+    arguments: bytes
+    wants_reply: bool
+
+
+class ListenForStore(wire.Request[int], frozen=True):
+    pass
+
+
+class JoinGroup(wire.Request[None], frozen=True):
+    env: dict[str, str]
+
+
+def dumps(value: object, what: str) -> bytes:
+    import cloudpickle
+
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(f"{what} cannot be pickled, so cannot be sent: {error}") from error
+    return data
+
+
+def loads(data: bytes, what: str) -> Any:
+    try:
+        return pickle.loads(data)
+    except (ImportError, AttributeError) as error:
+        host = os.environ.get("MESHCTL_HOST", "the caller")
+        raise ActorError(
+            f"{host} cannot import {what}: {error}; install it there, keep it on a shared file "
+            "system, or define it in the main script"
+        ) from None
+
+
+class Line:
+    """The one connection from this process to another. Requests leave in the order of `send`."""
+
+    def __init__(self, proc: Proc) -> None:
+        self._proc = proc
+        self._connection: wire.Connection | None = None
+        self._backlog: list[tuple[wire.Request[Any], asyncio.Future[Any]]] = []
+        self._dialling = asyncio.ensure_future(self._dial())
+
+    async def _dial(self) -> None:
+        proc, host = self._proc, self._proc.host
+        address = wire.Address(host.address.ip, proc.port)
+        try:
+            self._connection = await wire.connect(
+                address, host.folder.key, "it", _START_SECONDS, keepalive=host.timeout
+            )
+            self._connection.closed.add_done_callback(lambda _: self._forget())
+        except SupervisionError as error:
+            self._forget()
+            for _, sent in self._backlog:
+                sent.set_exception(error)
+        else:
+            for request, sent in self._backlog:
+                try:
+                    sent.set_result(self._connection.send(request))
+                except MeshError as error:
+                    sent.set_exception(error)
+        self._backlog.clear()
+
+    def _forget(self) -> None:
+        _lines.pop((self._proc.host.name, self._proc.key), None)
+
+    async def send(self, request: wire.Request[R]) -> R:
+        try:
+            if self._connection:
+                return await self._connection.send(request)
+            self._backlog.append((request, sent := asyncio.get_running_loop().create_future()))
+            reply: R = await (await sent)
+            return reply
+        except SupervisionError as error:
+            raise SupervisionError(await self._obituary(error)) from None
+
+    async def _obituary(self, error: SupervisionError) -> str:
+        proc = self._proc
+        who = f"process {proc.pid} on {proc.host.name}"
+        if "timed out" in str(error):
+            return f"{who} is gone: its host has stopped answering"
+        with contextlib.suppress(TimeoutError):
+            try:
+                state = await asyncio.wait_for(proc.host.call(protocol.Wait(proc.key)), 1)
+            except SupervisionError as why:
+                return f"{who} is gone: {why}"
+            last_words = state.tail.strip()[-1000:]
+            return f"{who} {system.describe_exit(state.exit_code or 0)}\n{last_words}".strip()
+        return f"{who} is gone: {error}"
+
+
+_lines: dict[tuple[str, str], Line] = {}
+os.register_at_fork(after_in_child=_lines.clear)
+
+
+async def send(proc: Proc, request: wire.Request[R]) -> R:
+    """Takes its place in the order before it first yields."""
+    if (line := _lines.get((proc.host.name, proc.key))) is None:
+        line = _lines[proc.host.name, proc.key] = Line(proc)
+    return await line.send(request)

@@ -1,0 +1,48 @@
+"""`down` and `prune`: ending runs, and deleting them."""
+
+import click
+
+from meshctl.cli import options
+from meshctl.errors import ConfigError
+
+
+@click.command(epilog=options.examples("down llama"))
+@options.name
+def down(name: str) -> None:
+    """Stop a run, and wait until the scheduler agrees that it is gone."""
+    from meshctl.client.run import attach
+
+    run = attach(name)
+    before = run.status()
+    run.kill()
+    outcome = f"had already {before.state}" if before.ended_at else "is stopped"
+    click.echo(f"{run.name} {outcome}; its jobs are gone", err=True)
+
+
+@click.command(epilog=options.examples("prune --older-than 7d"))
+@click.option("--older-than", default="30d", show_default=True, help="Time since the run ended.")
+@click.option("--dry-run", is_flag=True, help="Only list them.")
+def prune(older_than: str, dry_run: bool) -> None:
+    """Delete the folders of ended runs, with any checkpoints in them."""
+    import contextlib
+    import shutil
+    import time
+
+    from meshctl.client.run import Run
+    from meshctl.client.tracker import Tracker
+    from meshctl.store import runfolder
+
+    cutoff = time.time() - options.seconds("--older-than", older_than)
+    for folder in runfolder.all_runs():
+        try:
+            tracker = Tracker(folder)
+            if (ended := Run(tracker).status().ended_at) is None or ended > cutoff:
+                continue
+            if not dry_run:
+                tracker.release()  # the folder is the only record of a job that lingers
+                shutil.rmtree(folder.path)
+                with contextlib.suppress(OSError):
+                    folder.path.parent.rmdir()
+            click.echo(folder.id)
+        except (ConfigError, OSError) as error:
+            click.echo(f"meshctl: keeping {folder.id}: {error}", err=True)

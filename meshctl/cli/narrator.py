@@ -1,0 +1,139 @@
+"""Showing a run as it happens: its events on stderr, and its workers' output on stdout."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from rich.text import Text
+
+from meshctl import files, text
+from meshctl.client.tracker import Tracker, stopped
+from meshctl.errors import MeshError
+from meshctl.report import fabric, narration, terminal
+from meshctl.report.narration import Line
+from meshctl.store import events as ev
+from meshctl.store.logs import Follower
+from meshctl.store.state import State
+
+_BACKLOG_BYTES = 2000  # of each log, for someone who attaches late
+
+
+class Narrator:
+    def __init__(self, tracker: Tracker, *, late: bool = False) -> None:
+        self._tracker, self._late = tracker, late
+        self._err = terminal.console(stderr=True)
+        self._logs = Follower()
+        self._said: dict[str, str] = {}
+
+    @property
+    def state(self) -> State:
+        return self._tracker.state
+
+    def follow(self, until: Callable[[State], bool] = lambda _: False) -> None:
+        tracker = self._tracker
+        for events in tracker.follow():
+            for event in events:
+                self._tell(event)
+            self._late = False
+            print_lines(self._logs.lines())
+            if self.state.checking:
+                self._once("check", files.read_text(tracker.folder.check_progress) or "")
+            self._once("pending", tracker.waiting_for and f"SLURM's reason: {tracker.waiting_for}")
+            if until(self.state):
+                break
+        print_lines(self._logs.rest())
+
+    def own(self, until: Callable[[State], bool] = lambda _: False) -> bool:
+        """Follow a run that ends with us. Returns False if it was interrupted, and so stopped."""
+        try:
+            self.follow(until)
+            if self.state.ended:
+                self._tracker.release()
+            self._tracker.detach()
+        except KeyboardInterrupt:
+            self._say(Line("end", "releasing the hosts", "warn"))
+            # After a second Ctrl-C, the lease's guard finishes this.
+            self._tracker.stop(stopped("interrupted"))
+            self.follow()
+            return False
+        return True
+
+    def summarise(self) -> int:
+        """Say how the run ended, and return its exit status."""
+        ended, folder = self._tracker.refresh().ended, self._tracker.folder
+        assert ended
+        took = text.duration(ended.time - self.state.created_at)
+        restarts = sum(max(0, replica.incarnation) for replica in self.state.replicas)
+        extra = f", with {text.count(restarts, 'restart')}" if restarts else ""
+        name = self.state.plan.config.name
+        parts = [Text.assemble(f"{name} ", terminal.mark(ended.state), f" after {took}{extra}")]
+        if ended.cause:
+            parts.append(Text(terminal.clean(f"cause: {ended.cause}")))
+        if ended.detail:
+            parts += [
+                Text(f"  {terminal.clean(line)}", "dim") for line in ended.detail.splitlines()
+            ]
+        for part in [*parts, Text(f"logs: {folder.logs}")]:
+            self._err.print(part, soft_wrap=True)
+        return ended.exit_code
+
+    def _say(self, line: Line, when: float | None = None) -> None:
+        elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))
+        style = terminal.style_of(line.tone)
+        row = (
+            Text(f"{elapsed:>7}", "dim"),
+            Text(f"{line.topic:<8}", "bold"),
+            Text(terminal.clean(line.message), style),
+        )
+        terminal.show(self._err, terminal.table(("", "", ""), [row]))
+
+    def _once(self, topic: str, message: str) -> None:
+        """Show a change of what is going on, unless it is all over in a moment."""
+        slow = not self.state.checking or time.time() - self.state.checking.time > 1
+        if message and slow and self._said.get(topic) != message:
+            self._said[topic] = message
+            self._say(Line(topic, message))
+
+    def _tell(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ReplicaStarted):
+            for worker in event.workers:
+                log = self._tracker.folder.worker_log(event.replica, worker.rank, worker.host)
+                self._logs.add(
+                    log,
+                    f"replica {event.replica} rank {worker.rank}",
+                    last=_BACKLOG_BYTES * self._late,
+                )
+        elif isinstance(event, ev.ReplicaFailed | ev.ReplicaFinished):
+            print_lines(self._logs.rest() if self.state.plan.hosts <= 16 else ())
+        line = narration.describe(event)
+        if isinstance(event, ev.Checked):
+            if not self.state.plan.check_only:
+                self._tell_check(event, line)
+        elif not line.routine:
+            self._say(line, event.time)
+
+    def _tell_check(self, event: ev.Checked, line: Line) -> None:
+        try:
+            report = self._tracker.report(event.number, patience=5)
+        except MeshError:
+            return self._say(line, event.time)
+        self._say(line._replace(message=fabric.headline(report)), event.time)
+        notable = [found for found in report.findings if found.severity != "info"]
+        for found in report.findings:
+            if found.severity == "info" and found.code == "no-device" and event.number == 1:
+                self._say(Line("check", found.message), event.time)
+        return terminal.show(self._err, *fabric.findings(notable))
+
+
+def print_lines(lines: Iterable[tuple[str, str]]) -> None:
+    chunk = "".join(f"[{label}] {line}\n" for label, line in lines)
+    if chunk:
+        sys.stdout.buffer.write(chunk.encode(sys.stdout.encoding, errors="replace"))
+        sys.stdout.flush()
+
+
+def signals_interrupt() -> None:
+    """Treat SIGTERM, and a SIGINT that the parent shell told us to ignore, like Ctrl-C."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)

@@ -1,0 +1,1 @@
+"""A run or a job, as its user holds it."""

@@ -1,0 +1,48 @@
+"""The plan of a run that only checks a fabric."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshctl import hostlist
+from meshctl.allocators.slurm.batch import StepAllocator
+from meshctl.config.load import load
+from meshctl.config.spec import Plan
+from meshctl.errors import ConfigError
+
+_NAME = "rdma-check"
+
+
+def make(
+    config: str | None, *, job: str | None, nodes: str | None, overrides: Sequence[str], full: bool
+) -> Plan:
+    """For a config's hosts, a job's, some nodes, the surrounding allocation or this machine."""
+    if config:
+        plan = load(config, overrides)
+        # The trainer's NCCL settings still bear on the check.
+        name = f"{plan.config.name[:80]}.check"
+        return replace(
+            plan, config=replace(plan.config, name=name), check_only=True, full_check=full
+        )
+    settings: dict[str, object] = {"name": _NAME}
+    count = 1
+    if nodes is not None:
+        if not (count := len(set(hostlist.expand(nodes)))):
+            raise ConfigError("--nodes is empty; give a host list, such as gpu[01-04]")
+        settings |= {
+            "allocator": "slurm",
+            "slurm": {"nodelist": nodes, "time": "2h" if full else "15m"},
+        }
+    elif (job := job if job is not None else os.environ.get("SLURM_JOB_ID")) is not None:
+        if not job.isdecimal():
+            raise ConfigError(f"--job takes a job's number, not {job!r}")
+        count = len(StepAllocator(Path(), job).available())
+        settings |= {"allocator": "slurm", "slurm": {"allocation": job}}
+    # No setup runs here, so an agent that is slow to start is on a sick host.
+    settings |= {
+        "mesh": {"hosts_per_replica": count},
+        "recovery": {"start_timeout": 45 + count / 4},
+    }
+    return replace(load(settings, overrides), check_only=True, full_check=full)

@@ -1,1 +1,0 @@
-"""The client side: runs, jobs, and meshes of hosts, processes and actors."""

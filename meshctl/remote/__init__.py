@@ -1,0 +1,1 @@
+"""The requests that agents and supervisors answer, and the handles that send them."""

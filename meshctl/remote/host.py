@@ -1,0 +1,133 @@
+"""Handles on one host's agent, and on the processes that it runs. Use them on their event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from meshctl import wire
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.future import all_of
+from meshctl.remote import protocol
+from meshctl.store import state
+from meshctl.store.events import Clearance
+from meshctl.store.runfolder import RunFolder
+
+R = TypeVar("R")
+
+CALL_SECONDS = 60
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    address: wire.Address
+    folder: RunFolder
+    timeout: float  # the run's host_timeout
+    interface: str = "lo"
+    gpus: list[str] = field(default_factory=list)
+    clearance: Clearance = field(default_factory=Clearance)
+    epoch: int = 0  # of the supervisor that holds this handle, which keeps its own heartbeats
+    _dialling: asyncio.Future[wire.Connection] | None = field(default=None, init=False)
+    _abandoned: str | None = field(default=None, init=False)
+
+    @classmethod
+    def of(cls, record: state.Host, folder: RunFolder, timeout: float, epoch: int = 0) -> "Host":
+        agent = record.agent
+        assert agent
+        address = wire.Address(agent.address, agent.port)
+        known = agent.interface, agent.gpus, record.clearance
+        return cls(record.name, address, folder, timeout, *known, epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_dialling": None}
+
+    async def connection(self) -> wire.Connection:
+        if self._abandoned:
+            raise SupervisionError(self._abandoned)
+        dialling = self._dialling
+        if dialling is None or (dialling.done() and not _is_open(dialling)):
+            keepalive = None if self.epoch else self.timeout
+            self._dialling = dialling = asyncio.ensure_future(
+                wire.connect(
+                    self.address, self.folder.key, self.name, self.timeout, keepalive=keepalive
+                )
+            )
+            dialling.add_done_callback(self._dialled)
+        return await asyncio.shield(dialling)
+
+    def _dialled(self, dialling: asyncio.Future[wire.Connection]) -> None:
+        if _is_open(dialling) and self._abandoned:
+            dialling.result().close("was given up")
+
+    async def call(self, request: wire.Request[R], timeout: float | None = CALL_SECONDS) -> R:
+        """With no timeout, the call lasts as long as the host does."""
+        connection = await self.connection()
+        return await (connection.call(request, timeout) if timeout else connection.send(request))
+
+    def abandon(self, reason: str) -> None:
+        """Fail the calls in progress, and all later ones."""
+        self._abandoned = f"{self.name} is lost: {reason}"
+        if self._dialling and self._dialling.done() and _is_open(self._dialling):
+            self._dialling.result().close(f"was given up: {reason}")
+
+    async def stop(self, prefixes: list[str], grace: float) -> None:
+        """A host that is gone has nothing left to stop."""
+        with contextlib.suppress(SupervisionError):
+            await self.call(protocol.Stop(prefixes, grace, self.epoch), grace + CALL_SECONDS)
+
+
+def _is_open(dialled: asyncio.Future[wire.Connection]) -> bool:
+    return not (dialled.cancelled() or dialled.exception()) and not dialled.result().closed.done()
+
+
+@dataclass(eq=False)
+class Proc:
+    host: Host
+    key: str
+    local_rank: int = 0
+    pid: int = 0
+    port: int = 0  # where it listens, if it does
+
+    async def start(self, spec: protocol.ProcSpec) -> None:
+        """Start it with the settings that passed on its host, near its GPU."""
+        host, clearance = self.host, self.host.clearance
+        near = clearance.nearest
+        numa, nic = near[self.local_rank] if self.local_rank < len(near) else (None, None)
+        env = {
+            **clearance.env,
+            "MESHCTL_ADDRESS": host.address.ip,
+            "MESHCTL_PORTS": ",".join(clearance.ports),
+            **({"MESHCTL_NIC": nic} if nic else {}),
+            **spec.env,
+        }
+        if spec.listener == spec.key:
+            self.port = await host.call(protocol.Reserve(spec.key))
+        self.pid = await host.call(
+            protocol.Spawn(replace(spec, env=env, numa=numa), host.epoch), 180
+        )
+
+
+async def start_procs(
+    hosts: Sequence[Host], counts: Sequence[int], spec_for: Callable[[int], protocol.ProcSpec]
+) -> list[Proc]:
+    """Start `counts[i]` processes on host i, or none at all. `spec_for` is given each rank."""
+    places = [(host, local) for host, n in zip(hosts, counts, strict=True) for local in range(n)]
+    specs = [spec_for(rank) for rank in range(len(places))]
+    procs = [Proc(host, spec.key, local) for (host, local), spec in zip(places, specs, strict=True)]
+    try:
+        await all_of(proc.start(spec) for proc, spec in zip(procs, specs, strict=True))
+    except MeshError:
+        await stop_procs(procs, 0)
+        raise
+    return procs
+
+
+async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
+    keys: dict[Host, list[str]] = {}
+    for proc in procs:
+        keys.setdefault(proc.host, []).append(proc.key)
+    await all_of(host.stop(prefixes, grace) for host, prefixes in keys.items())

@@ -1,0 +1,39 @@
+"""Starting torchft's lighthouse on a host."""
+
+import json
+
+from meshctl import future, system, wire
+from meshctl.errors import MeshError
+from meshctl.future import Future
+from meshctl.remote import protocol
+from meshctl.remote.host import Host, Proc
+from meshctl.worker.lighthouse import Settings
+
+_START_SECONDS = 120
+
+
+class Lighthouse:
+    """A running torchft lighthouse. Give workers `address` as TORCHFT_LIGHTHOUSE."""
+
+    def __init__(self, proc: Proc) -> None:
+        self._proc = proc
+        self.address = f"http://{wire.Address(proc.host.address.ip, proc.port)}"
+
+    def stop(self) -> Future[None]:
+        return future.start(self._proc.host.stop([self._proc.key], 0))
+
+    def __repr__(self) -> str:
+        return f"Lighthouse({self.address})"
+
+
+async def start(host: Host, key: str, settings: Settings) -> Proc:
+    argv = system.python_module("meshctl.worker.lighthouse", json.dumps(settings._asdict()))
+    log, quiet = f"lighthouse.{host.name}.log", {"RUST_LOG": "warn"}
+    proc = Proc(host, key)
+    await proc.start(protocol.ProcSpec(key, argv, log, "/", quiet, tied=not host.epoch))
+    state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)
+    if not state.port:
+        await host.stop([key], 0)
+        raise MeshError(f"the lighthouse could not start on {host.name}: {state.tail.strip()}")
+    proc.port = state.port
+    return proc

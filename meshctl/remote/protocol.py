@@ -1,0 +1,204 @@
+"""The requests that agents and supervisors answer. Probes have theirs in `rdma.prober`.
+
+A request with an `epoch` comes from a supervisor, and is refused once a newer one has been heard.
+Other clients leave it at 0.
+"""
+
+from msgspec import Struct, field
+
+from meshctl.rdma.host.addresses import Interface
+from meshctl.rdma.probing.prober import Step
+from meshctl.wire import Address, Request
+
+
+class AgentInfo(Struct, frozen=True):
+    """What an agent publishes in the run folder, and answers to Hello."""
+
+    host: str
+    port: int
+    pid: int
+    interfaces: list[Interface]
+    gpus: list[str]
+    draining: bool = False
+    version: int = 1
+
+
+class Pulse(Struct, frozen=True):
+    """The content of an epoch's file, which its supervisor keeps rewriting."""
+
+    host: str
+    count: int = 0
+    witnesses: dict[str, Address] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)
+    resigned: bool = False
+    version: int = 1
+
+
+class ProcSpec(Struct, frozen=True):
+    key: str
+    argv: list[str]
+    log: str  # a file in the run's logs folder
+    cwd: str
+    env: dict[str, str] = field(default_factory=dict)  # on top of the agent's
+    listener: str | None = None  # a reserved socket, passed on as MESHCTL_LISTENER
+    warm_args: list[str] | None = None  # what the fork server may run in place of argv
+    forked: str | None = None  # our module, whose main() a fork of the agent runs in place of argv
+    numa: int | None = None
+    tied: bool = False  # it ends when the connection that started it does
+
+
+class ProcState(Struct, frozen=True):
+    """Durations are in seconds up to the moment of the reply, as clocks differ between hosts."""
+
+    pid: int
+    exit_code: int | None = None
+    error: str = ""  # the traceback that it reported
+    failed_for: float | None = None
+    tail: str = ""  # its last output, once it has exited
+    port: int | None = None  # that it announced
+    uses_torch: bool = False
+    step: int | None = None
+    first_step: int | None = None
+    first_step_ago: float = 0
+    quorum: int | None = None
+    idle_for: float = 0  # since its last step
+    busy_for: float = 0  # since it last stepped or waited for a peer
+    silent_for: float = 0  # since any of its threads ran
+    stopped_for: float = 0
+
+
+class HostState(Struct, frozen=True):
+    revision: int
+    procs: dict[str, ProcState]
+    port_changes: list[tuple[int, str, str]]  # the latest: number, device, message
+    draining: bool
+    relayed: bool  # a worker has dialled the lighthouse
+
+
+class Output(Struct, frozen=True):
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+
+
+# To an agent
+
+
+class Hello(Request[AgentInfo], frozen=True):
+    pass
+
+
+class Orders(Request[int], frozen=True):
+    """Standing orders. The reply is the loopback port that leads to the lighthouse."""
+
+    epoch: int
+    rank: int  # in the line of succession
+    lighthouse: Address | None
+    watch: list[str]  # ports
+
+
+class Poll(Request[HostState], frozen=True):
+    """The heartbeat: answered when the state passes `revision`, or after `wait` seconds."""
+
+    epoch: int
+    revision: int = -1
+    wait: float = 0
+
+
+class HearsSupervisor(Request[bool], frozen=True):
+    pass
+
+
+class Warm(Request[bool], frozen=True):
+    """Start the fork server if there is none. Answered when it is ready, or has failed."""
+
+    env: dict[str, str]
+    cwd: str
+    modules: list[str]
+    later: list[str]
+
+
+class Reserve(Request[int], frozen=True):
+    """Listen on a free port, for a process that is yet to start."""
+
+    key: str
+
+
+class Spawn(Request[int], frozen=True):
+    spec: ProcSpec
+    epoch: int = 0
+
+
+class Wait(Request[ProcState], frozen=True):
+    key: str
+    for_port: bool = False  # answer as soon as it announces one
+
+
+class Signal(Request[None], frozen=True):
+    key: str
+    number: int
+
+
+class Stacks(Request[str], frozen=True):
+    key: str
+
+
+class Stop(Request[None], frozen=True):
+    """End and forget every process whose key starts with one of `prefixes`."""
+
+    prefixes: list[str]
+    grace: float
+    epoch: int = 0
+
+
+class Execute(Request[Output], frozen=True):
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+    timeout: float
+
+
+class Echo(Request[bytes], frozen=True):
+    data: bytes
+
+
+class ProbeTcp(Request[Step], frozen=True):
+    peer: str
+    address: Address
+
+
+class DismissProber(Request[None], frozen=True):
+    pass
+
+
+class Shutdown(Request[None], frozen=True):
+    epoch: int = 0
+    crash: bool = False  # as an injected fault
+
+
+# To a supervisor
+
+
+class StopRun(Request[None], frozen=True):
+    cause: str
+
+
+class CheckNow(Request[int], frozen=True):
+    """The reply is the number of the check's report."""
+
+    full: bool
+
+
+class Exclude(Request[None], frozen=True):
+    host: str
+
+
+class Inject(Request[str], frozen=True):
+    fault: str
+    replica: int | None
+    rank: int | None
+    host: str | None
+
+
+class Steps(Request[dict[int, int]], frozen=True):
+    pass

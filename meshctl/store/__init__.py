@@ -1,0 +1,1 @@
+"""What is kept under MESHCTL_HOME: run folders, their journals and logs, and host history."""

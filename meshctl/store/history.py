@@ -1,0 +1,61 @@
+"""Hosts that keep failing, remembered across runs.
+
+Each offence is a file, `history/HOST/RUN.json`, so that runs need no lock to add theirs.
+"""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from meshctl import files, text
+from meshctl.store.runfolder import RunFolder
+
+EXPIRY_SECONDS = 7 * 86400
+REPEAT = 2  # runs in which a host must fail before it is avoided
+
+
+class Offence(msgspec.Struct, frozen=True):
+    time: float
+    run: str
+    reason: str
+    version: int = 1
+
+
+def record(run: RunFolder, host: str, reason: str) -> None:
+    folder = run.path.parents[2] / "history" / host
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        offence = Offence(round(time.time()), run.id, reason)
+        files.replace(folder / f"{run.path.name}.json", msgspec.json.encode(offence))
+
+
+def offences(home: Path) -> dict[str, list[Offence]]:
+    """Those that have not expired, oldest first."""
+    found: dict[str, list[Offence]] = {}
+    for path in sorted(home.glob("history/*/[!.]*.json"), key=lambda p: text.natural(str(p))):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            offence = msgspec.json.decode(path.read_bytes(), type=Offence)
+            if time.time() - offence.time < EXPIRY_SECONDS:
+                found.setdefault(path.parent.name, []).append(offence)
+    return found
+
+
+def clear(home: Path, hosts: Collection[str] | None) -> list[str]:
+    """Forget these hosts, or all. Returns those that were known."""
+    known = [host for host in files.names(home / "history") if hosts is None or host in hosts]
+    for host in known:
+        shutil.rmtree(home / "history" / host)
+    return known
+
+
+def to_avoid(
+    known: Mapping[str, Sequence[Offence]], available: Collection[str], needed: int
+) -> list[str]:
+    """The worst repeat offenders, but never so many that fewer than `needed` hosts are left."""
+    repeat = [host for host in known if len(known[host]) >= REPEAT and host in available]
+    repeat.sort(key=lambda host: (len(known[host]), known[host][-1].time), reverse=True)
+    return repeat[: max(0, len(available) - needed)]

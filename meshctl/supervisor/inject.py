@@ -1,0 +1,74 @@
+"""Faults on request, to see that a run survives them."""
+
+import asyncio
+import random
+import signal
+
+from meshctl import text
+from meshctl.errors import ConfigError
+from meshctl.remote import protocol
+from meshctl.store import events as ev
+from meshctl.supervisor.context import Ledger
+from meshctl.supervisor.heartbeats import Roster
+from meshctl.supervisor.workload import launch
+from meshctl.worker import reports
+
+_SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "stop": signal.SIGSTOP}
+
+
+async def inject(ledger: Ledger, roster: Roster, request: protocol.Inject, has_shim: bool) -> str:
+    """Bring about a fault, and say what it hit. A target that is not named is picked at random."""
+    state, fault = ledger.state, request.fault
+    if request.host and request.host not in roster.links:
+        raise ConfigError(
+            f"{request.host} is not a live host; {text.suggest(request.host, roster.links)}"
+        )
+
+    def announce(target: str) -> str:
+        ledger.record(ev.Injected(fault, target))
+        ledger.flush()  # the fault may take this very process with it
+        return target
+
+    if fault == "kill-supervisor":
+        asyncio.get_running_loop().call_later(0.05, signal.raise_signal, signal.SIGKILL)
+        return announce(f"the supervisor on {ledger.host}")
+    if fault == "kill-lighthouse":
+        if not isinstance(state.lighthouse, ev.LighthouseStarted):
+            raise ConfigError("the run has no lighthouse at the moment")
+        host, key = roster.host(state.lighthouse.host), launch.lighthouse_key(state)
+        target = announce(f"the lighthouse on {host.name}")
+        await host.call(protocol.Signal(key, signal.SIGKILL))
+        return target
+
+    workers = [
+        (replica, worker)
+        for replica in state.replicas
+        for worker in replica.workers
+        if replica.phase == "running"
+        and request.replica in (None, replica.index)
+        and request.rank in (None, worker.rank)
+        and request.host in (None, worker.host)
+    ]
+    if fault in ("kill-agent", "cancel-job") and (request.replica, request.rank) == (None, None):
+        name = request.host or random.choice([w.host for _, w in workers] or list(roster.links))
+    elif workers:
+        replica, worker = random.choice(workers)
+        name = worker.host
+    else:
+        raise ConfigError("no running worker fits; `meshctl status` lists them")
+
+    if fault == "cancel-job":
+        target = announce(f"job {state.hosts[name].job}")
+        await asyncio.to_thread(ledger.allocator.cancel, [state.hosts[name].job])
+    elif fault == "kill-agent":
+        target = announce(f"the agent on {name}")
+        await roster.host(name).call(protocol.Shutdown(crash=True))
+    elif fault in _SIGNALS or has_shim:
+        number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
+        target = announce(f"replica {replica.index} rank {worker.rank} on {name}")
+        await roster.host(name).call(
+            protocol.Signal(launch.worker_key(replica, worker.rank), number)
+        )
+    else:
+        raise ConfigError(f"{fault} needs a trainer started as `python ...`; try stop or kill")
+    return target

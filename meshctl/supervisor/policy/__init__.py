@@ -1,0 +1,51 @@
+"""The recovery policy: from a run's state to what should happen next. Pure.
+
+`decide` returns decisions as journal events. The supervisor records each, which changes the state,
+carries it out, and asks again until nothing is left to decide. So a new supervisor needs nothing
+but the journal to take over.
+"""
+
+from collections.abc import Callable, Iterator
+
+from meshctl.store import events as ev
+from meshctl.store.state import State
+from meshctl.supervisor.policy import endings, hosts, jobs, replicas
+from meshctl.supervisor.policy.endings import cancelled_job
+from meshctl.supervisor.policy.jobs import shortfall
+
+__all__ = ["cancelled_job", "decide", "shortfall"]
+
+Rule = Callable[[State, float], Iterator[ev.Event]]
+
+
+def decide(state: State, now: float) -> list[ev.Event]:
+    """The decisions of the first rule that has any."""
+    for rule in _rules(state):
+        if decisions := list(rule(state, now)):
+            return decisions
+    return []
+
+
+def _rules(state: State) -> list[Rule]:
+    if state.ended:
+        return []
+    if state.ending:
+        return [endings.wind_down]
+    if state.time_up:
+        return [endings.cancelled, endings.hand_over]
+    if not state.ready:
+        return [endings.cancelled, hosts.bring_up, hosts.place, hosts.check, hosts.swap]
+    if state.finished:
+        return [endings.cancelled, replicas.stop_broken, endings.finish]
+    return [
+        endings.cancelled,
+        replicas.stop_broken,
+        endings.give_up,
+        endings.time_limit,
+        replicas.suspect,
+        hosts.check,
+        hosts.swap,
+        replicas.lighthouse,
+        replicas.start,
+        jobs.resize,
+    ]

@@ -1,0 +1,127 @@
+"""Rules that bring the mesh up, and keep each group supplied with checked hosts."""
+
+from collections.abc import Iterator
+
+from meshctl import hostlist, text
+from meshctl.errors import AllocationError, FabricError
+from meshctl.store import events as ev
+from meshctl.store.state import Host, State
+from meshctl.supervisor.policy import placement
+from meshctl.supervisor.policy.jobs import supply
+
+STRAGGLER_SECONDS = 10  # for the other jobs, once enough have started
+REFERENCES = 3
+
+
+def bring_up(state: State, now: float) -> Iterator[ev.Event]:
+    plan, hosts = state.plan, state.hosts.values()
+    if state.checking:
+        return
+    if plan.check_only:
+        if state.check:
+            failed = state.check.verdict == "fail"
+            cause = "the fabric check failed" * failed
+            yield ev.Ending(
+                "failed" if failed else "succeeded", FabricError.exit_code * failed, cause
+            )
+        return
+    needed = sum(plan.groups.values())
+    if supply(state) < needed and not state.submitting:
+        excluded = [host for host in hosts if host.health == "excluded"]
+        bad = excluded or [host for host in hosts if not host.usable]
+        cause = reasons(bad) or "the jobs ended before their hosts came up"
+        left = f"{supply(state)} of the {text.count(needed, 'host')} needed are left"
+        error, title = (
+            (FabricError, "the fabric check failed: ") if excluded else (AllocationError, "")
+        )
+        yield ev.Ending("failed", error.exit_code, f"{title}{cause}", left + _log_of(bad))
+    elif sum(map(state.is_whole, state.groups)) >= plan.min_groups and not any(swap(state, now)):
+        yield ev.Ready()
+
+
+def reasons(hosts: list[Host]) -> str:
+    """Why these hosts are out, with those that share a reason folded together."""
+    by_reason: dict[str, list[str]] = {}
+    for host in hosts:
+        by_reason.setdefault(host.reason.partition("\n")[0], []).append(host.name)
+    causes = [f"{hostlist.fold(names)}: {reason}" for reason, names in by_reason.items()]
+    return "; ".join(causes[:3]) + ("; and more" if causes[3:] else "")
+
+
+def _log_of(hosts: list[Host]) -> str:
+    """A reason's further lines, which hold the end of a host's log."""
+    return "".join(hosts[0].reason.partition("\n")[1:]) if hosts else ""
+
+
+def _gathered(state: State, now: float) -> bool:
+    """Whether to go ahead with the hosts that have come, or to wait for more."""
+    if state.check:
+        return True
+    if state.submitting or any(host.health == "starting" for host in state.hosts.values()):
+        return False
+    if not any(job.live and job.phase == "pending" for job in state.jobs.values()):
+        return True
+    plan = state.plan
+    enough = sum(sorted(plan.groups.values())[: plan.min_groups])
+    first = min(
+        (job.started_at for job in state.jobs.values() if job.live and job.started_at), default=now
+    )
+    present = sum(host.usable for host in state.hosts.values())
+    return not plan.check_only and present >= enough and now - first >= STRAGGLER_SECONDS
+
+
+def place(state: State, now: float) -> Iterator[ev.Event]:
+    """Place before the check, so that a bad host's replacement can be told as a swap."""
+    if not state.check and not any(state.groups.values()) and _gathered(state, now):
+        hosts = [host for host in state.hosts.values() if host.usable]
+        for group, names in placement.place(hosts, state.plan.groups).items():
+            yield ev.Placed(group, names)
+
+
+def check(state: State, now: float) -> Iterator[ev.Event]:
+    unchecked = [host for host in state.hosts.values() if host.health == "unchecked"]
+    if state.checking or not unchecked or not _gathered(state, now):
+        return
+    groups = {host.group for host in unchecked}
+    busy = {replica.group for replica in state.replicas if replica.live}
+    good = [host for host in state.hosts.values() if host.health == "good"]
+    # Future partners first, and training hosts last.
+    good.sort(key=lambda host: (host.group in busy, host.group not in groups))
+    references = good[: max(REFERENCES, len(unchecked))]
+    yield ev.CheckStarted([host.name for host in unchecked], [host.name for host in references])
+
+
+def swap(state: State, now: float) -> Iterator[ev.Event]:
+    """Mend the first group that can be mended, with spares or with other broken groups' hosts."""
+    busy = {replica.group for replica in state.replicas if replica.phase != "idle"}
+    idle = [group for group in state.groups if group not in busy]
+    hosts = state.hosts
+    spares = [host for host in hosts.values() if host.health == "good" and not host.group]
+    broken = [
+        group
+        for group in idle
+        if sum(hosts[name].usable for name in state.groups[group]) < state.plan.groups[group]
+    ]
+    for group in broken:
+        members = [hosts[name] for name in state.groups[group]]
+        gaps: list[Host | None] = [host for host in members if not host.usable]
+        gaps += [None] * (state.plan.groups[group] - len(members))
+        chosen = placement.best_spares(spares, members, len(gaps))
+        if state.replicas and state.ready:
+            donors = (
+                hosts[name] for other in broken if other != group for name in state.groups[other]
+            )
+            chosen += [host for host in donors if host.health == "good"][: len(gaps) - len(chosen)]
+        if len(chosen) == len(gaps):
+            for old, new in zip(gaps, chosen, strict=True):
+                why = old.reason.partition("\n")[0] if old else "the place was empty"
+                yield ev.Swapped(group, old.name if old else None, new.name, why)
+            return
+    for group in idle:
+        members = [hosts[name] for name in state.groups[group]]
+        trusted = [spare for spare in spares if not spare.suspect]
+        for host in members:
+            if host.suspect and host.health == "good" and trusted:
+                (new,) = placement.best_spares(trusted, members, 1)
+                yield ev.Swapped(group, host.name, new.name, "its workers kept failing")
+                return

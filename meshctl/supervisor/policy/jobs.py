@@ -1,0 +1,44 @@
+"""Rules that ask the scheduler for hosts, and give back those that are not needed."""
+
+from collections.abc import Iterator
+
+from meshctl.store import events as ev
+from meshctl.store.state import Host, State
+
+
+def supply(state: State) -> int:
+    """The hosts that the run has or has been promised."""
+    queued = sum(job.size for job in state.jobs.values() if job.live and job.phase == "pending")
+    return queued + sum(host.usable for host in state.hosts.values())
+
+
+def shortfall(state: State) -> list[int]:
+    """The sizes of the jobs to submit now. Spares get their own, which may wait longer."""
+    plan, promised = state.plan, supply(state)
+    if promised == 0:
+        return plan.job_sizes
+    for_groups = max(0, sum(plan.groups.values()) - promised)
+    most = max(plan.groups.values()) if plan.config.slurm.jobs == "per-replica" else plan.hosts
+    sizes = [most] * (for_groups // most) + [for_groups % most, plan.hosts - promised - for_groups]
+    return [size for size in sizes if size > 0]
+
+
+def resize(state: State, now: float) -> Iterator[ev.Event]:
+    plan = state.plan
+    if not (state.replicas and plan.can_grow) or state.submitting or state.checking:
+        return
+    surplus = supply(state) - plan.hosts
+    seats = {role.host for role in (state.supervisor, state.lighthouse) if role}
+    members: dict[str, list[Host]] = {}
+    for host in state.hosts.values():
+        members.setdefault(host.job, []).append(host)
+    for job in reversed([job for job in state.jobs.values() if job.live]):
+        hosts = members.get(job.id, [])
+        worth = job.size if job.phase == "pending" else sum(host.usable for host in hosts)
+        needed = any(host.name in seats or (host.usable and host.group) for host in hosts)
+        if not needed and worth <= max(0, surplus):
+            yield ev.JobReleased(job.id)
+            return
+    pause = min(30 * 2.0 ** min(len(state.refusals), 10), 1800)
+    if surplus < 0 and (not state.refusals or now >= state.refusals[-1].time + pause):
+        yield ev.HostsWanted()

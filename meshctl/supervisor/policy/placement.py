@@ -1,0 +1,43 @@
+"""Which hosts form which group. Pure."""
+
+from collections.abc import Mapping, Sequence
+
+from meshctl import text
+from meshctl.store.state import Host
+
+
+def place(hosts: Sequence[Host], sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """Fill as many groups as the hosts allow, each within one job and under few switches."""
+    free = sorted(hosts, key=lambda host: text.natural(host.name))
+    pools: dict[tuple[str, str | None], list[str]] = {}
+    for host in free:
+        pools.setdefault((host.job, host.switch), []).append(host.name)
+    placed = {}
+    for group, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        jobs: dict[str, int] = {}
+        for (job, _), pool in pools.items():
+            jobs[job] = jobs.get(job, 0) + len(pool)
+        if sum(jobs.values()) < size:
+            continue
+        home = min((job for job in jobs if jobs[job] >= size), key=jobs.__getitem__, default=None)
+        choices = [pool for (job, _), pool in pools.items() if home in (None, job)]
+        members: list[str] = []
+        while (need := size - len(members)) > 0:
+            # The tightest fit leaves the large pools whole for the other groups.
+            fitting = [pool for pool in choices if len(pool) >= need]
+            pool = min(fitting, key=len) if fitting else max(choices, key=len)
+            members += pool[:need]
+            del pool[:need]
+        placed[group] = members
+    return {group: placed[group] for group in sizes if group in placed}
+
+
+def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> list[Host]:
+    """The spares to join `mates`: never failed if possible, then under their switches."""
+    switches, jobs = {mate.switch for mate in mates}, {mate.job for mate in mates}
+
+    def cost(host: Host) -> tuple[object, ...]:
+        distant = host.switch not in switches, host.job not in jobs
+        return host.suspect, len(host.strikes), *distant, text.natural(host.name)
+
+    return sorted(spares, key=cost)[:count]

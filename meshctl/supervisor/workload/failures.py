@@ -1,0 +1,62 @@
+"""From workers' states to the one that is to blame. Pure."""
+
+from collections.abc import Mapping
+from typing import Literal, TypeVar
+
+from meshctl import system, text
+from meshctl.config.spec import Recovery
+from meshctl.remote.protocol import ProcState
+
+K = TypeVar("K")
+
+_TAIL_LINES = 15
+
+
+def describe(worker: ProcState) -> tuple[Literal["exit", "signal"], str, str]:
+    """A failed worker's kind of failure, a summary and the detail."""
+    if worker.error:
+        return "exit", f"raised {_exception_line(worker.error)}", worker.error.rstrip()
+    code = worker.exit_code or 0
+    tail = "\n".join(worker.tail.strip().splitlines()[-_TAIL_LINES:])
+    return "signal" if code < 0 else "exit", system.describe_exit(code), tail
+
+
+def _exception_line(traceback: str) -> str:
+    last = traceback.rpartition("Traceback (most recent call last):")[2]
+    lines = [line for line in last.splitlines() if line.strip()]
+    return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:300]
+
+
+def stuck(
+    workers: Mapping[K, ProcState], recovery: Recovery, since_last_kill: float
+) -> tuple[K, str] | None:
+    """The one worker to kill as hung, and why.
+
+    A worker counts only from its first step on, so start-up and healing are never hangs, and time
+    spent waiting for peers is not held against it. After a kill, those that the victim held up get
+    time to show that they are alive.
+    """
+    if (limit := recovery.hang_timeout) is None:
+        return None
+    live = {key: worker for key, worker in workers.items() if worker.exit_code is None}
+    for key, worker in live.items():
+        overdue = worker.first_step is not None and worker.silent_for > limit
+        if worker.stopped_for > (0 if overdue else min(limit, recovery.host_timeout)):
+            return key, f"hung: stopped by a signal for {text.duration(worker.stopped_for)}"
+    armed = {key: worker for key, worker in live.items() if worker.first_step is not None}
+    for key, worker in armed.items():
+        if worker.silent_for > limit:
+            return key, f"hung: none of its threads ran for {text.duration(worker.silent_for)}"
+
+    def furthest_behind(key: K) -> tuple[int, float]:
+        return armed[key].step or 0, -armed[key].busy_for
+
+    busy = [key for key, worker in armed.items() if worker.busy_for > limit]
+    if busy and since_last_kill > limit:
+        key = min(busy, key=furthest_behind)
+        return key, f"hung: no step for {text.duration(armed[key].idle_for)}"
+    waiting = [worker.idle_for > 2 * limit for worker in armed.values()]
+    if armed and len(armed) == len(live) and all(waiting) and since_last_kill > 2 * limit:
+        key = min(armed, key=furthest_behind)
+        return key, f"hung: every worker has waited for {text.duration(armed[key].idle_for)}"
+    return None

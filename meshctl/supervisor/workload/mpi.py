@@ -1,0 +1,71 @@
+"""Starting a replica group under Open MPI's launcher.
+
+mpirun reaches the other hosts through our agents, in place of ssh or srun. Run as a module, this
+is that remote shell: python -m meshctl.supervisor.workload.mpi HOST COMMAND...
+"""
+
+import os
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshctl import future, system
+from meshctl.client.tracker import Tracker
+from meshctl.remote import protocol
+from meshctl.remote.host import Host, Proc
+from meshctl.remote.protocol import ProcSpec
+from meshctl.store import runfolder
+
+# Open MPI must not see SLURM, or it would take this one-task step for the whole allocation.
+_WITHOUT_SLURM = 'unset "${!SLURM_@}"; '
+
+
+def launcher(
+    first: ProcSpec, argv: Sequence[str], on: Sequence[Host], ranks: Path, *, local: bool
+) -> ProcSpec:
+    """The mpirun that stands in for rank 0. `on` has each rank's host, `ranks` its variables."""
+    slots = Counter("localhost" if local or host is on[0] else host.name for host in on)
+    shell = ranks.with_name("mpi-shell")
+    if not shell.exists():
+        shell.write_text(
+            '#!/bin/sh\nexec "$MESHCTL_PYTHON" -P -m meshctl.supervisor.workload.mpi "$@"\n'
+        )
+        shell.chmod(0o700)
+    mpirun = [
+        *("mpirun", "--tag-output", "--bind-to", "none", "--oversubscribe", "-n", str(len(on))),
+        *("--host", ",".join(f"{host}:{count}" for host, count in slots.items())),
+        *("--mca", "plm_rsh_agent", shell.name, "--mca", "plm_rsh_no_tree_spawn", "1"),
+        *system.python_module("meshctl.worker.mpi_rank", str(ranks), *argv),
+    ]
+    env = {
+        "PATH": f"{shell.parent}{os.pathsep}{first.env['PATH']}",
+        "MESHCTL_PYTHON": sys.executable,
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    }
+    if local:
+        env |= {f"OMPI_MCA_{part}_tcp_if_include": "lo" for part in ("oob", "btl")}
+    command = ["bash", "-c", f'{_WITHOUT_SLURM}exec "$@"', "bash", *mpirun]
+    return replace(first, argv=command, env=env, warm_args=None)
+
+
+async def _remote_shell(name: str, command: str) -> int:
+    tracker = Tracker(runfolder.current())
+    record, timeout = tracker.refresh().hosts[name], tracker.plan.config.recovery.host_timeout
+    host, key = Host.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
+    argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]
+    env = {"PATH": os.environ["PATH"]}  # the daemon looks for this shell too
+    await Proc(host, key).start(
+        ProcSpec(key, argv, f"mpi.{name}.log", str(Path.cwd()), env, tied=True)
+    )
+    ended = await host.call(protocol.Wait(key), None)
+    print(ended.tail, end="", file=sys.stderr)
+    return abs(ended.exit_code or 0)
+
+
+if __name__ == "__main__":
+    sys.exit(future.start(_remote_shell(sys.argv[1], " ".join(sys.argv[2:]))).get())

@@ -1,0 +1,1 @@
+"""From surveys and probes to blame. Everything here is pure."""

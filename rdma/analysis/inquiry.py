@@ -1,0 +1,213 @@
+"""Deciding what to probe next, until every failure is pinned on its cause.
+
+Hosts that a clean probe joins are in one group. The largest group is the fabric, and its members
+have proved themselves, so whoever fails against them is at fault. Retests go on until everyone
+has joined it or has failed against it often enough.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from itertools import chain
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meshctl.rdma.analysis import schedule
+from meshctl.rdma.analysis.results import Link
+from meshctl.rdma.analysis.schedule import Pair
+
+MAX_RETEST_ROUNDS = 10
+MAX_QUIET_RETESTS = 16
+SLOW_FRACTION = 0.5  # of the upper quartile, which stays honest when half the links are slow
+
+
+class Round(Struct, frozen=True):
+    rail: int
+    pairs: list[Pair]
+    retest: bool = False
+
+
+def _edge(a: str, b: str) -> Pair:
+    return (a, b) if a <= b else (b, a)
+
+
+class RailEvidence:
+    """All that the probes of one rail have shown."""
+
+    def __init__(self, rail: int, hosts: Sequence[str], switches: Mapping[str, str]) -> None:
+        self.rail, self.switches = rail, switches
+        self.hosts = schedule.across_switches(hosts, switches)
+        self.links: dict[Pair, Link] = {}  # the best result for each direction
+        self.attempts: Counter[Pair] = Counter()
+        self.failures: dict[Pair, list[Link]] = defaultdict(list)
+        self.clean: set[Pair] = set()
+        self.withdrawn: dict[str, Link] = {}  # hosts that failed by themselves
+        self._retests: Counter[str] = Counter()
+
+    def record(self, links: Iterable[Link]) -> None:
+        touched = set()
+        for link in links:
+            best = self.links.get((link.src, link.dst))
+            if best is None or best.code:
+                self.links[link.src, link.dst] = link
+            if link.culprit:
+                self.withdrawn.setdefault(link.culprit, link)
+                continue
+            touched.add(edge := _edge(link.src, link.dst))
+            if link.code:
+                self.failures[edge].append(link)
+        self.attempts.update(touched)
+        for a, b in touched:
+            both = (self.links.get((a, b)), self.links.get((b, a)))
+            if all(link and not link.code for link in both):
+                self.clean.add((a, b))
+
+    @property
+    def present(self) -> list[str]:
+        return [host for host in self.hosts if host not in self.withdrawn]
+
+    def broken(self) -> list[Pair]:
+        """The pairs of present hosts that have not passed in both directions."""
+        return [
+            edge
+            for edge in self.failures
+            if edge not in self.clean and self.withdrawn.keys().isdisjoint(edge)
+        ]
+
+    def groups(self) -> tuple[list[str], list[list[str]]]:
+        """The fabric, which is empty if no pair has passed, and the groups outside it."""
+        group = {host: [host] for host in self.hosts}
+        for a, b in sorted(self.clean):
+            small, large = sorted((group[a], group[b]), key=len)
+            if small is not large:
+                large += small
+                group.update(dict.fromkeys(small, large))
+        distinct = {id(members): members for members in group.values()}.values()
+        found = [kept for g in distinct if (kept := [h for h in g if h not in self.withdrawn])]
+        found.sort(key=len, reverse=True)
+        passed = set(chain.from_iterable(self.clean))
+        return (found[0], found[1:]) if found and found[0][0] in passed else ([], found)
+
+    def retests(self) -> list[Pair]:
+        fabric, outside = self.groups()
+        pairs = self._against(fabric, outside) if fabric else self._among(outside)
+        # A pair can fail although both its hosts are sound. Once may be chance.
+        busy = set(chain.from_iterable(pairs))
+        sound = set(fabric) if fabric else set(self.present) if len(outside) <= 2 else set()
+        for edge in self.broken():
+            if self.attempts[edge] < 2 and sound.issuperset(edge) and busy.isdisjoint(edge):
+                pairs.append(edge)
+                busy.update(edge)
+        return pairs
+
+    def _against(self, fabric: list[str], outside: list[list[str]]) -> list[Pair]:
+        free: dict[str | None, list[str]] = defaultdict(list)
+        for host in fabric:
+            free[self.switches.get(host)].append(host)
+        members = set(fabric)
+        refusals = Counter(
+            host for edge in self.broken() if members.intersection(edge) for host in edge
+        )
+        pairs = []
+        for group in outside:
+            retests = sum(self._retests[host] for host in group)
+            if retests >= 3 or (retests and sum(refusals[host] for host in group) >= 2):
+                continue
+            host = min(group, key=lambda h: (self._retests[h], refusals[h]))
+            # A neighbour on its own switch tells a bad port from a bad uplink.
+            pools = [pool for pool in (free[self.switches.get(host)], *free.values()) if pool]
+            fresh = ((p, h) for p in pools for h in p if _edge(host, h) not in self.attempts)
+            if pools:
+                pool, partner = next(fresh, (pools[0], pools[0][retests % len(pools[0])]))
+                pool.remove(partner)
+                self._retests[host] += 1
+                pairs.append((host, partner))
+        return pairs
+
+    def _among(self, outside: list[list[str]]) -> list[Pair]:
+        """With nobody proven, look for any pair that works, on one switch if possible."""
+        waiting = sorted(chain.from_iterable(outside), key=lambda h: self.switches.get(h, ""))
+        if len(waiting) == 1 and not any(waiting[0] in edge for edge in self.attempts):
+            return [(waiting[0], waiting[0])]
+        pairs = []
+        while waiting:
+            host = waiting.pop(0)
+            if partner := next((h for h in waiting if _edge(host, h) not in self.attempts), None):
+                waiting.remove(partner)
+                pairs.append((host, partner))
+        return pairs
+
+    def slow_suspects(self) -> list[Pair]:
+        """For each host or pair that would be called slow, one pair to probe again."""
+        fabric = set(self.groups()[0])
+        suspects: dict[frozenset[str], Pair] = {}
+        for edge in self.broken():
+            if all(link.code == "slow-link" for link in self.failures[edge]):
+                suspects.setdefault(frozenset(set(edge) - fabric or edge), edge)
+        return list(suspects.values())
+
+
+def investigate(
+    rails: Sequence[RailEvidence], *, full: bool, min_gbps: float | None, judge_speed: bool = True
+) -> Generator[Round, list[Link], None]:
+    """Yield rounds to probe, and be sent each one's links. The evidence ends up in `rails`."""
+    silent: dict[str, Link] = {}
+
+    def probe(
+        rail: RailEvidence, pairs: Iterable[Pair], *, retest: bool
+    ) -> Generator[Round, list[Link], list[Link]]:
+        # A host that is stuck on one rail is not waited for on the next.
+        rail.withdrawn |= {host: link for host, link in silent.items() if host in rail.hosts}
+        pairs = [pair for pair in pairs if rail.withdrawn.keys().isdisjoint(pair)]
+        links = (yield Round(rail.rail, pairs, retest)) if pairs else []
+        for link in links:
+            if link.culprit:
+                rail.withdrawn.setdefault(link.culprit, link)
+                if link.code == "host-timeout":
+                    silent.setdefault(link.culprit, link)
+        return links
+
+    opening: list[tuple[RailEvidence, list[Link]]] = []
+    for rail in rails:
+        for pairs in (schedule.all_pairs if full else schedule.chain)(rail.hosts):
+            opening.append((rail, (yield from probe(rail, pairs, retest=False))))
+    speed = _Speed([link for _, links in opening for link in links], min_gbps, judge_speed)
+    for rail, links in opening:
+        rail.record(map(speed.judge, links))
+
+    for rail in rails:
+        for _ in range(MAX_RETEST_ROUNDS):
+            if not (pairs := rail.retests()):
+                break
+            rail.record(map(speed.judge, (yield from probe(rail, pairs, retest=True))))
+
+    # Probes that share an uplink slow each other down, so the last word is had alone.
+    budget = MAX_QUIET_RETESTS
+    for rail in [*rails, *rails]:
+        for pair in rail.slow_suspects()[:budget]:
+            budget -= 1
+            rail.record(map(speed.judge, (yield from probe(rail, [pair], retest=True))))
+
+
+class _Speed:
+    """The bar that a link must clear: the user's, or else one set by links of the same MTU."""
+
+    def __init__(self, links: Iterable[Link], min_gbps: float | None, enabled: bool) -> None:
+        self._stated, self._enabled = min_gbps, enabled
+        speeds: dict[int | None, list[float]] = defaultdict(list)
+        for link in links:
+            if link.gbps and link.src != link.dst:
+                speeds[link.mtu].append(link.gbps)
+        self._usual = {mtu: sorted(s)[(3 * len(s) - 1) // 4] for mtu, s in speeds.items()}
+
+    def judge(self, link: Link) -> Link:
+        usual = self._usual.get(link.mtu, 0) if link.src != link.dst else 0
+        if (
+            not self._enabled
+            or not link.gbps
+            or link.gbps >= (self._stated or usual * SLOW_FRACTION)
+        ):
+            return link
+        bar = f"min_gbps is {self._stated:g}" if self._stated else f"other links reach {usual:.3g}"
+        detail = ", ".join(filter(None, (f"{link.gbps:.3g} Gb/s where {bar}", link.detail)))
+        return replace(link, ok=False, code=link.code or "slow-link", detail=detail)

@@ -1,0 +1,63 @@
+"""What a check returns. These are the JSON documents of `rdma-check`."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from msgspec import Struct, field
+
+from meshctl.rdma.host.findings import Finding
+from meshctl.rdma.host.gpus import Gpu
+from meshctl.rdma.host.inventory import Port
+
+
+class Link(Struct, frozen=True):
+    """One direction between two hosts on one rail."""
+
+    src: str
+    dst: str
+    rail: int
+    ok: bool
+    gbps: float | None = None
+    latency_us: float | None = None
+    mtu: int | None = None
+    code: str | None = None  # a finding code, for what went wrong
+    detail: str = ""
+    culprit: str | None = None  # an end that failed by itself, whatever the path
+
+
+class HostResult(Struct, frozen=True):
+    name: str
+    verdict: Literal["pass", "warn", "fail", "untested"]
+    ports: list[Port] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    gpus: list[Gpu] = field(default_factory=list)
+    binding: str | None = None
+    rails: list[str] = field(default_factory=list)  # its port on each, as device:port
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    verdict: Literal["pass", "warn", "fail"]
+    transport: Literal["verbs", "tcp"]
+    findings: list[Finding]
+    hosts: list[HostResult]
+    links: list[Link]
+    rounds: int = 0
+    seconds: float = 0
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.hosts)} hosts, {len(self.links)} links, {len(self.findings)} findings"
+        return f"Report({self.verdict} over {self.transport}: {sizes})"
+
+
+def unusable(report: Report, among: Collection[str]) -> dict[str, str]:
+    """The fewest hosts of `among` to give up so that no failure is left, each with its reason."""
+    bad: dict[str, str] = {}
+    failures = [found for found in report.findings if found.severity == "fail"]
+    for found in sorted(failures, key=lambda found: found.between):
+        hosts = [host for host in found.hosts or among if host in among]
+        if found.between:
+            hosts = [] if bad.keys() & hosts else hosts[-1:]
+        for host in hosts:
+            bad.setdefault(host, f"{found.message} ({found.code})")
+    return bad

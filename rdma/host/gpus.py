@@ -1,0 +1,165 @@
+"""A host's GPUs: their health by NVML, their nearest NICs, and whether GPUDirect RDMA is viable."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from meshctl import files
+from meshctl.rdma.host import affinity
+from meshctl.rdma.host.affinity import Distance
+from meshctl.rdma.host.findings import Finding, finding
+from meshctl.rdma.host.inventory import Port
+
+DRIVER = Path("/proc/driver/nvidia")
+_VIRTUAL_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
+_PEER_MEMORY = (
+    "module/nvidia_peermem",
+    *(f"kernel/mm/memory_peers/{name}" for name in ("nv_mem", "nv_mem_nc", "nvidia-peermem")),
+)
+_FIRST_DMABUF_CUDA = 11070
+
+
+class Health(Struct, frozen=True):
+    """What NVML says of one GPU."""
+
+    index: int
+    uuid: str
+    uncorrected_errors: int = 0
+    bar1_covers_memory: bool = True
+    exports_dmabuf: bool = False
+    chip_to_chip: bool = False  # it hangs on its CPU by NVLink, as on Grace, and not by PCIe
+
+
+class Gpu(Struct, frozen=True):
+    pci: str
+    numa: int | None
+    nic: str | None
+    distance: Distance
+    gpudirect: Literal["likely", "no", "unknown"]  # only a transfer could prove more
+    reason: str
+    health: Health | None = None
+
+
+def granted() -> list[str]:
+    """The GPUs that this job may use, as CUDA_VISIBLE_DEVICES spells them."""
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in os.environ:
+            listed = (gpu.strip() for gpu in os.environ[name].split(","))
+            return [gpu for gpu in listed if gpu not in ("", "-1", "NoDevFiles")]
+    if "SLURM_JOB_ID" in os.environ:
+        return []
+    return [str(index) for index in range(len(files.names(DRIVER / "gpus")))]
+
+
+def share_of(gpus: list[str], index: int, hosts: int) -> list[str]:
+    """The GPUs of one of several hosts on one machine: a slice of its own, or one to share."""
+    each = len(gpus) // hosts
+    index %= hosts
+    return gpus[index * each : (index + 1) * each] if each else [gpus[index % len(gpus)]]
+
+
+def ask_nvml() -> dict[str, Health] | None:
+    """Each GPU that answers, by PCI address. None where there is no NVML."""
+    if not DRIVER.exists():
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    found = {}
+    try:
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # it has fallen off the bus
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                pci = pynvml.nvmlDeviceGetPciInfo(handle)
+                address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+                found[address] = _health(pynvml, handle, index)
+    finally:
+        pynvml.nvmlShutdown()
+    return found
+
+
+def _health(nvml: Any, handle: Any, index: int) -> Health:
+    errors, covers, c2c = 0, True, False
+    with contextlib.suppress(nvml.NVMLError):  # no ECC memory
+        errors = nvml.nvmlDeviceGetTotalEccErrors(
+            handle, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        )
+    with contextlib.suppress(nvml.NVMLError):
+        window = nvml.nvmlDeviceGetBAR1MemoryInfo(handle).bar1Total
+        covers = window >= nvml.nvmlDeviceGetMemoryInfo(handle).total
+    with contextlib.suppress(nvml.NVMLError, AttributeError):  # an older driver or binding
+        c2c = bool(nvml.nvmlDeviceGetC2cModeInfoV(handle).isC2cEnabled)
+    is_open = "Open Kernel Module" in (files.read_text(DRIVER / "version") or "")
+    dmabuf = is_open and nvml.nvmlSystemGetCudaDriverVersion() >= _FIRST_DMABUF_CUDA
+    return Health(index, nvml.nvmlDeviceGetUUID(handle), errors, covers, dmabuf, c2c)
+
+
+def has_peer_memory(sysfs: Path) -> bool:
+    return any((sysfs / module / "version").exists() for module in _PEER_MEMORY)
+
+
+def describe(
+    sysfs: Path,
+    ports: Sequence[Port],
+    settings: Mapping[str, str],
+    health: Mapping[str, Health] | None = None,
+    dmabuf_nics: Collection[str] = (),
+) -> list[Gpu]:
+    """Every GPU, with the nearest of `ports`. With `health`, only those that NVML answers for."""
+    nics = {port.pci: port for port in reversed(ports) if port.pci}
+    slots = affinity.from_sysfs(sysfs, list(nics))
+    # A virtual machine hides its PCI switches, and its vendor's file tells the truth.
+    slots |= affinity.from_topology(Path(settings.get("NCCL_TOPO_FILE", _VIRTUAL_TOPOLOGY)))
+    nearest = affinity.nearest(slots, {pci: port.rate_gbps or 0 for pci, port in nics.items()})
+    gpus = []
+    for pci in sorted(health if health is not None else slots):
+        slot = slots.get(pci, affinity.Slot("gpu", None, ()))
+        if slot.kind != "gpu":
+            continue
+        nic, distance = nearest.get(pci, ("", "unknown"))
+        device = nics[nic].device if nic else None
+        state = health[pci] if health else None
+        route = None
+        if has_peer_memory(sysfs):
+            route = "peer memory"
+        elif state and state.exports_dmabuf and device in dmabuf_nics:
+            route = "dma-buf"
+        viable = _gpudirect(device, distance, route, state, "NCCL_NET_GDR_LEVEL" in settings)
+        gpus.append(Gpu(pci, slot.numa, device, distance, *viable, health=state))
+    return gpus
+
+
+def _gpudirect(
+    nic: str | None, distance: Distance, route: str | None, health: Health | None, forced: bool
+) -> tuple[Literal["likely", "no", "unknown"], str]:
+    if nic is None:
+        return "no", "no RDMA adapter on PCI"
+    if route is None and health is None:
+        return "unknown", "no peer memory module, and dma-buf cannot be judged without NVML"
+    if route is None:
+        return "no", "neither peer memory nor dma-buf is available"
+    if health and health.chip_to_chip and distance == "PHB":  # NCCL calls this path P2C
+        return "likely", f"by {route}, through the CPU's link to the GPU"
+    if health and not health.bar1_covers_memory:
+        return "no", "the GPU's BAR1 is smaller than its memory"
+    if distance == "unknown" and not forced:
+        return "unknown", f"{route} is available, but the PCI layout is hidden"
+    if distance in ("PHB", "SYS") and not forced:
+        return "no", f"the nearest NIC is {distance}, and NCCL wants PXB or nearer"
+    return "likely", f"by {route}"
+
+
+def findings(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        if gpu.health and gpu.health.uncorrected_errors:
+            message = f"GPU {gpu.pci} has {gpu.health.uncorrected_errors} uncorrectable ECC errors"
+            yield finding("gpu-ecc", "fail", message)
+    for reason in sorted({gpu.reason for gpu in gpus if gpu.nic and gpu.gpudirect == "no"}):
+        yield finding("no-gpudirect", "warn", f"GPU traffic will go through host memory: {reason}")

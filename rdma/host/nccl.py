@@ -1,0 +1,143 @@
+"""NCCL's settings: its filter syntax, the values that match a check, and where a user's differ."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshctl import files
+from meshctl.rdma.host import inventory
+from meshctl.rdma.host.findings import Finding, finding
+from meshctl.rdma.host.inventory import Port
+
+SETTINGS = frozenset(
+    """NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE NCCL_IB_DISABLE NCCL_NET
+    NCCL_IB_ROCE_VERSION_NUM NCCL_IB_ROUTABLE_FLID_GID_INDEX NCCL_IB_PKEY NCCL_IB_PKEY_VALUE
+    NCCL_IB_SL NCCL_IB_TC NCCL_SOCKET_IFNAME NCCL_TOPO_FILE NCCL_NET_GDR_LEVEL
+    GLOO_SOCKET_IFNAME""".split()  # noqa: SIM905
+)
+"""The settings that bear on a check. No other variable leaves the host."""
+
+
+def settings(overrides: Mapping[str, str], *, conf_files: bool = True) -> dict[str, str]:
+    """What NCCL would see here: its two files, beaten by the environment and `overrides`."""
+    env = {**os.environ, **overrides}
+    found: dict[str, str] = {}
+    if conf_files:
+        own = env.get("NCCL_CONF_FILE") or f"{env.get('HOME', '')}/.nccl.conf"
+        for path in ("/etc/nccl.conf", own):
+            found |= dict(re.findall(r"(?m)^(\w+)=(.*?)\s*$", files.read_text(Path(path)) or ""))
+    return {name: value for name, value in (found | env).items() if name in SETTINGS and value}
+
+
+def number(chosen: Mapping[str, str], name: str) -> int | None:
+    try:
+        value = int(chosen.get(name, ""), 0)
+    except ValueError:
+        return None
+    return value if value >= 0 else None
+
+
+def with_pkeys(
+    ports: Sequence[Port], chosen: Mapping[str, str], sysfs: Path = inventory.SYSFS
+) -> list[Port]:
+    """The ports, each in the partition that NCCL would use. A key's value beats an index."""
+    value, index = number(chosen, "NCCL_IB_PKEY_VALUE"), number(chosen, "NCCL_IB_PKEY") or 0
+
+    def slot(port: Port) -> int | None:
+        folder = inventory.port_folder(port.device, port.port, sysfs)
+        return index if value is None else inventory.pkey_index(folder, value)
+
+    return [replace(port, pkey_index=slot(port)) for port in ports]
+
+
+def matches(spec: str, name: str, port: int | None = None) -> bool:
+    """Whether a filter such as `^=mlx5_0:1,mlx5_2` takes this device or interface."""
+    exclude = spec.startswith("^")
+    spec = spec.removeprefix("^")
+    exact = spec.startswith("=")
+    entries = [entry.split(":") for entry in spec.removeprefix("=").split(",") if entry]
+    hit = any(
+        (name == wanted if exact else name.startswith(wanted))
+        and (port is None or not rest or rest[0] in ("", str(port)))
+        for wanted, *rest in entries
+    )
+    return not entries or hit != exclude
+
+
+def caught_by_prefix(spec: str, ports: Sequence[Port]) -> list[str]:
+    """Devices that `spec` names only by accident, as `mlx5_1` does `mlx5_11`."""
+    spec = spec.removeprefix("^")
+    devices = {port.device for port in ports}
+    typed = set() if spec.startswith("=") else {e.partition(":")[0] for e in spec.split(",")}
+    whole = typed & devices
+    return sorted(d for d in devices - typed if any(d.startswith(name) for name in whole))
+
+
+def fabric_env(ports: Sequence[Port]) -> dict[str, str]:
+    """The settings that make NCCL use exactly these ports and their GIDs."""
+    ports = [port for port in ports if port.fabric != "efa"]  # EFA goes through a plugin
+    if not ports:
+        return {}
+    env = {"NCCL_IB_HCA": "=" + ",".join(port.name for port in ports)}
+    chosen = [port.gid for port in ports if port.fabric == "roce" and port.gid]
+    if not chosen:
+        return env
+    families = {gid.ip.version for gid in chosen}
+    if families == {6}:
+        env["NCCL_IB_ADDR_FAMILY"] = "AF_INET6"
+    if len({gid.index for gid in chosen}) == 1:
+        env["NCCL_IB_GID_INDEX"] = str(chosen[0].index)
+    elif len(families) == 1:
+        # One index would be wrong for some port, so describe the addresses instead.
+        first = chosen[0].ip
+        differing = max((int(first) ^ int(gid.ip)).bit_length() for gid in chosen)
+        cover = ipaddress.ip_network((first, first.max_prefixlen - differing), strict=False)
+        env.setdefault("NCCL_IB_ADDR_FAMILY", "AF_INET")
+        env["NCCL_IB_ADDR_RANGE"] = str(cover)
+        env["NCCL_IB_ROCE_VERSION_NUM"] = str(chosen[0].version or 2)
+    return env
+
+
+def socket_env(interface: str) -> dict[str, str]:
+    return {"NCCL_SOCKET_IFNAME": f"={interface}", "GLOO_SOCKET_IFNAME": interface}
+
+
+def audit_fabric(chosen: Mapping[str, str], ports: Sequence[Port]) -> list[Finding]:
+    """Where the user's settings would have NCCL use something other than the selected ports."""
+    selected = [port.name for port in ports if port.selected]
+    if not selected:
+        return []
+    problems = []
+    if number(chosen, "NCCL_IB_DISABLE"):
+        problems.append("NCCL_IB_DISABLE is set, so NCCL will fall back to TCP")
+    if (net := chosen.get("NCCL_NET", "").lower()) == "socket":
+        problems.append("NCCL_NET=Socket makes NCCL use TCP")
+    if net == "ib" and any(p.selected and p.fabric == "efa" for p in ports):
+        problems.append("NCCL_NET=IB shuts out the plugin that EFA needs")
+    if spec := chosen.get("NCCL_IB_HCA"):
+        taken = [p.name for p in ports if p.state == "ACTIVE" and matches(spec, p.device, p.port)]
+        if not taken:
+            problems.append(f"NCCL_IB_HCA={spec} takes no active port: NCCL will fall back to TCP")
+        elif taken != selected:
+            problems.append(
+                f"NCCL_IB_HCA={spec} takes {', '.join(taken)}, "
+                f"but the check chose {', '.join(selected)}"
+            )
+    return [finding("nccl-setting", "warn", problem) for problem in problems]
+
+
+def audit_sockets(chosen: Mapping[str, str], interface: str) -> list[Finding]:
+    fits = {
+        "NCCL_SOCKET_IFNAME": matches(chosen.get("NCCL_SOCKET_IFNAME", ""), interface),
+        "GLOO_SOCKET_IFNAME": interface in chosen.get("GLOO_SOCKET_IFNAME", interface).split(","),
+    }
+    problem = f"leaves out {interface}, the interface that was checked"
+    return [
+        finding("nccl-setting", "warn", f"{name}={chosen[name]} {problem}")
+        for name, fit in fits.items()
+        if not fit
+    ]

@@ -1,0 +1,193 @@
+"""One end of a probe: real verbs traffic, with the bytes compared, timed and counted."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from meshctl import text
+from meshctl.errors import FabricError
+from meshctl.rdma.host import counters, inventory
+from meshctl.rdma.verbs import Access, Device, Opcode, causes
+from meshctl.rdma.verbs.causes import CompletionError
+from meshctl.rdma.verbs.channel import Channel, Endpoint, Local
+
+LARGE = 1 << 20
+_SMALL = 64
+_DEPTH = 16
+_ACK_TIMEOUT, _RETRIES = 16, 3  # a dead path shows after about 1.1 s
+_DEADLINE = 10.0
+_STREAM_SECONDS = 0.2
+# A message that takes longer is not grown, or a slow link would time out and look dead.
+_MESSAGE_SECONDS = 0.02
+_GRH = 40  # room that precedes every received datagram
+_SENT, _RECEIVED = 0, 1
+
+
+class Target(Struct, frozen=True):
+    endpoint: Endpoint
+    address: int
+    rkey: int
+
+
+class Measurement(Struct, frozen=True):
+    gbps: float | None = None
+    latency_us: float | None = None
+    mtu: int | None = None
+
+
+class ProbeError(FabricError):
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code = code
+
+
+class End:
+    """A queue pair and its memory: the first half is sent from, the second received into."""
+
+    def __init__(self, device: Device, local: Local, *, datagrams: bool) -> None:
+        self._datagrams = datagrams
+        self._folder = inventory.port_folder(local.device, local.port)
+        self._before = counters.read(self._folder)
+        self._memory = mmap.mmap(-1, 2 * LARGE)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        with contextlib.ExitStack() as stack:
+            self._region = device.register(self._base, 2 * LARGE, Access.ALL)
+            stack.callback(self._region.close)
+            self._channel = Channel(device, local, _DEPTH, datagrams=datagrams)
+            stack.callback(self._channel.qp.close)
+            self._cleanup = stack.pop_all()
+        self.target = Target(self._channel.endpoint, self._base + LARGE, self._region.rkey)
+
+    def connect(self, peer: Target, *, passive: bool) -> None:
+        self._peer = peer
+        self._channel.connect(peer.endpoint, timeout=_ACK_TIMEOUT, retries=_RETRIES)
+        if self._datagrams:
+            self._expect_datagram()
+        if self._datagrams and passive:
+            stop = threading.Event()
+            echo = threading.Thread(target=self._echo, args=(stop,), daemon=True)
+            echo.start()
+            self._cleanup.callback(echo.join)
+            self._cleanup.callback(stop.set)
+
+    def run(self) -> Measurement:
+        """Exercise the path to the peer, or raise ProbeError."""
+        mtu = self._channel.mtu
+        exchange = self._bounce if self._datagrams else self._write_and_read
+        exchange(_SMALL)
+        latency = sorted(exchange(_SMALL) for _ in range(5))[2] * 1e6
+        size = mtu if self._datagrams else 4 * mtu
+        with _silence_means("mtu-black-hole", f"{_SMALL} B arrive, but packets of {mtu} B do not"):
+            seconds = exchange(size)
+        if self._datagrams:  # Python cannot fill a link one packet at a time
+            return Measurement(None, round(latency, 1), mtu)
+        with _silence_means("link-errors", "short messages arrive, but long ones break off"):
+            while size < LARGE and (seconds < _MESSAGE_SECONDS or size < LARGE // 16):
+                size = min(LARGE, 4 * size)
+                seconds = exchange(size)
+            gbps = self._stream(size, depth=_DEPTH if seconds < 0.001 else 4)
+        return Measurement(gbps, round(latency, 1), mtu)
+
+    def close(self) -> dict[str, int]:
+        """Release everything, and return the error counters that grew meanwhile."""
+        self._cleanup.close()
+        return counters.growth(self._before, counters.read(self._folder))
+
+    def _post(self, opcode: Opcode, offset: int, size: int) -> None:
+        peer = self._peer
+        self._channel.qp.post(
+            opcode, _SENT, self._base + offset, size, self._region.lkey, peer.address, peer.rkey
+        )
+
+    def _complete(self) -> int:
+        try:
+            causes.check(done := self._channel.wait(_DEADLINE))
+        except CompletionError as error:
+            raise ProbeError(error.code, str(error)) from None
+        if not done:
+            raise ProbeError("unreachable", f"no completion within {_DEADLINE:g} s")
+        return len(done)
+
+    def _write_and_read(self, size: int) -> float:
+        """WRITE fresh bytes, READ them back and compare. Returns the WRITE's seconds."""
+        self._memory[:size] = sent = _pattern(size)
+        start = time.perf_counter()
+        self._post(Opcode.WRITE, 0, size)
+        self._complete()
+        seconds = time.perf_counter() - start
+        self._post(Opcode.READ, LARGE, size)
+        self._complete()
+        _compare(sent, self._memory[LARGE : LARGE + size])
+        return seconds
+
+    def _stream(self, size: int, depth: int) -> float:
+        posted = done = 0
+        start = time.perf_counter()
+        while not posted or time.perf_counter() - start < _STREAM_SECONDS:
+            while posted - done < depth:
+                self._post(Opcode.WRITE, 0, size)
+                posted += 1
+            done += self._complete()
+        while done < posted:
+            done += self._complete()
+        return float(f"{done * size * 8 / (time.perf_counter() - start) / 1e9:.4g}")
+
+    def _expect_datagram(self) -> None:
+        room = _GRH + self._channel.mtu
+        self._channel.qp.post_receive(_RECEIVED, self._base + LARGE, room, self._region.lkey)
+
+    def _received(self, seconds: float) -> bytes | None:
+        """The next datagram. Its first two bytes give its length."""
+        deadline = time.perf_counter() + seconds
+        while done := self._channel.wait(deadline - time.perf_counter()):
+            causes.check(done)
+            if any(completion.wr_id == _RECEIVED for completion in done):
+                start = LARGE + _GRH
+                data = self._memory[start : start + int.from_bytes(self._memory[start : start + 2])]
+                self._expect_datagram()
+                return data
+        return None
+
+    def _bounce(self, size: int) -> float:
+        """Send a datagram and compare its echo. Returns the round trip's seconds."""
+        self._memory[:size] = sent = size.to_bytes(2) + _pattern(size - 2)
+        for _ in range(3):  # nothing resends a datagram for us
+            start = time.perf_counter()
+            self._post(Opcode.SEND, 0, size)
+            if (echo := self._received(1.0)) is not None:
+                _compare(sent, echo)
+                return time.perf_counter() - start
+        raise ProbeError("unreachable", "three datagrams went unanswered")
+
+    def _echo(self, stop: threading.Event) -> None:
+        with contextlib.suppress(FabricError):  # the sender reports the silence
+            while not stop.is_set():
+                if data := self._received(0.02):
+                    self._memory[: len(data)] = data
+                    self._post(Opcode.SEND, 0, len(data))
+
+
+@contextlib.contextmanager
+def _silence_means(code: str, detail: str) -> Iterator[None]:
+    """A peer that has answered before is not unreachable: what it leaves unanswered tells why."""
+    try:
+        yield
+    except ProbeError as error:
+        raise (ProbeError(code, detail) if error.code == "unreachable" else error) from None
+
+
+def _pattern(size: int) -> bytes:
+    # The period is no multiple of any MTU, so that a misplaced packet shows.
+    return (os.urandom(4099) * (size // 4099 + 1))[:size]
+
+
+def _compare(sent: bytes, received: bytes) -> None:
+    if sent != received:
+        wrong = sum(a != b for a, b in zip(sent, received, strict=False))
+        raise ProbeError("corrupt-data", f"{wrong} wrong bytes in {text.size(len(sent))}")
