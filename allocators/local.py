@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from meshctl import files, system
+from meshctl import files, system, variables
 from meshctl.allocators import JobRequest, JobStatus
 from meshctl.allocators.slurm import launcher
 from meshctl.errors import AllocationError
@@ -45,7 +45,7 @@ class LocalAllocator:
                 process = subprocess.Popen(
                     ["bash", script],
                     cwd=self.folder,
-                    env={**self._environment(), "MESHCTL_JOB": job},
+                    env={**self._environment(), variables.JOB: job},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

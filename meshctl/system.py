@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -60,11 +59,6 @@ def bind_to_node(pid: int, node: int) -> None:
         cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
         if allowed := cpus & os.sched_getaffinity(pid):
             os.sched_setaffinity(pid, allowed)
-
-
-def python_module(module: str, *args: str) -> list[str]:
-    """The command that runs one of our modules, safe from files in the working folder."""
-    return [sys.executable, "-P", "-m", module, *args]
 
 
 def process_state(pid: int) -> str | None:

@@ -6,7 +6,7 @@ import os
 import pickle
 from typing import Any, TypeVar
 
-from meshctl import system, wire
+from meshctl import system, variables, wire
 from meshctl.errors import ActorError, ConfigError, MeshError, SupervisionError
 from meshctl.remote import protocol
 from meshctl.remote.host import Proc
@@ -59,14 +59,14 @@ def loads(data: bytes, what: str) -> Any:
     try:
         return pickle.loads(data)
     except (ImportError, AttributeError) as error:
-        host = os.environ.get("MESHCTL_HOST", "the caller")
+        host = os.environ.get(variables.HOST, "the caller")
         raise ActorError(
             f"{host} cannot import {what}: {error}; install it there, keep it on a shared file "
             "system, or define it in the main script"
         ) from None
 
 
-class Line:
+class ProcConnection:
     """The one connection from this process to another. Requests leave in the order of `send`."""
 
     def __init__(self, proc: Proc) -> None:
@@ -96,7 +96,7 @@ class Line:
         self._backlog.clear()
 
     def _forget(self) -> None:
-        _lines.pop((self._proc.host.name, self._proc.key), None)
+        _connections.pop((self._proc.host.name, self._proc.key), None)
 
     async def send(self, request: wire.Request[R]) -> R:
         try:
@@ -123,12 +123,12 @@ class Line:
         return f"{who} is gone: {error}"
 
 
-_lines: dict[tuple[str, str], Line] = {}
-os.register_at_fork(after_in_child=_lines.clear)
+_connections: dict[tuple[str, str], ProcConnection] = {}
+os.register_at_fork(after_in_child=_connections.clear)
 
 
 async def send(proc: Proc, request: wire.Request[R]) -> R:
     """Takes its place in the order before it first yields."""
-    if (line := _lines.get((proc.host.name, proc.key))) is None:
-        line = _lines[proc.host.name, proc.key] = Line(proc)
-    return await line.send(request)
+    if (connection := _connections.get((proc.host.name, proc.key))) is None:
+        connection = _connections[proc.host.name, proc.key] = ProcConnection(proc)
+    return await connection.send(request)

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from meshctl import future, hostlist, system, wire
+from meshctl import entry, future, hostlist, wire
 from meshctl.actors import calls, remote_output
 from meshctl.actors.actor import Actor, ActorMesh
 from meshctl.actors.shape import Mesh, Point
 from meshctl.errors import ConfigError
 from meshctl.future import Future, all_of
 from meshctl.remote import lighthouse, torch_env
-from meshctl.remote.host import Host, Proc, start_procs, stop_procs
+from meshctl.remote.host import Proc, RemoteHost, start_procs, stop_procs
 from meshctl.remote.lighthouse import Lighthouse
 from meshctl.remote.protocol import ProcSpec
 from meshctl.worker.lighthouse import Settings
@@ -52,8 +52,8 @@ class ProcMesh(Mesh[Proc]):
         port = future.start(calls.send(first, calls.ListenForStore())).get()
         per_host = Counter(proc.host.name for proc in self._members)
         ranks = torch_env.rank_variables(list(per_host.values()), first.host.address.ip, port)
-        for variables, proc in zip(ranks, self._members, strict=True):
-            variables["LOCAL_RANK"] = str(proc.local_rank)  # a slice keeps its own GPUs
+        for own, proc in zip(ranks, self._members, strict=True):
+            own["LOCAL_RANK"] = str(proc.local_rank)  # a slice keeps its own GPUs
         self._ask_each(lambda rank: calls.JoinGroup({**ranks[rank], **(env or {})}))
 
     def stop(self) -> Future[None]:
@@ -71,7 +71,7 @@ class ProcMesh(Mesh[Proc]):
         future.start(all_of(sends)).get()
 
 
-class HostMesh(Mesh[Host]):
+class HostMesh(Mesh[RemoteHost]):
     """Hosts that passed the fabric check."""
 
     @property
@@ -100,7 +100,7 @@ class HostMesh(Mesh[Host]):
         function = calls.dumps(bootstrap, "the bootstrap function") if bootstrap else None
         sizes, batch = self._sizes | per_host, secrets.token_hex(4)
         extra = {"PYTHONUNBUFFERED": "1", **{key: str(v) for key, v in (env or {}).items()}}
-        command, cwd = system.python_module(_ACTOR_MODULE), str(Path.cwd())
+        command, cwd = entry.command(_ACTOR_MODULE), str(Path.cwd())
         forked = None if env else _ACTOR_MODULE  # some variables act only when Python starts
 
         def spec(rank: int) -> ProcSpec:

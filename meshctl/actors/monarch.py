@@ -11,7 +11,7 @@ from typing import Any
 from meshctl import future, wire
 from meshctl.errors import ConfigError, MeshError
 from meshctl.remote import protocol
-from meshctl.remote.host import Host, Proc
+from meshctl.remote.host import Proc, RemoteHost
 
 _START_SECONDS = 300
 _TRUST = "trust_all_connections"  # the only choice that Monarch offers
@@ -21,7 +21,7 @@ _WORKER = (
 )
 
 
-def attach(hosts: Sequence[Host]) -> Any:
+def attach(hosts: Sequence[RemoteHost]) -> Any:
     if not importlib.util.find_spec("monarch"):
         raise ConfigError("Monarch is not installed; install meshctl with its `monarch` extra")
     from monarch.actor import attach_to_workers
@@ -30,7 +30,7 @@ def attach(hosts: Sequence[Host]) -> Any:
     return attach_to_workers(name=f"meshctl_{secrets.token_hex(3)}", ca=_TRUST, workers=addresses)
 
 
-async def _start_worker(host: Host) -> str:
+async def _start_worker(host: RemoteHost) -> str:
     """Our agent runs it, so it ends with the run or with this process."""
     key = f"monarch.{secrets.token_hex(4)}"
     # Monarch binds for itself, so the port is only borrowed to learn that it is free.

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from meshctl import future, wire
+from meshctl import future, variables, wire
 from meshctl.actors import actor, calls
 from meshctl.actors.shape import Point
 from meshctl.errors import ActorError, ConfigError, MeshError
@@ -156,7 +156,7 @@ class ActorProcess:
         return reply
 
     def _listen_for_store(self, _: calls.ListenForStore) -> int:
-        self._store = wire.listening_socket(loopback=os.environ["MESHCTL_ADDRESS"] == "127.0.0.1")
+        self._store = wire.listening_socket(loopback=os.environ[variables.ADDRESS] == "127.0.0.1")
         return int(self._store.getsockname()[1])
 
     def _join_group(self, request: calls.JoinGroup) -> asyncio.Future[None]:
@@ -177,7 +177,7 @@ def _print_error(reply: asyncio.Future[bytes]) -> None:
 
 def main() -> None:
     faulthandler.enable()
-    listener = socket.socket(fileno=int(os.environ.pop("MESHCTL_LISTENER")))
+    listener = socket.socket(fileno=int(os.environ.pop(variables.LISTENER)))
     listener.set_inheritable(False)
     hooks.when_imported("torchft", hooks.attend_torchft)
     process, key = ActorProcess(), runfolder.current().key

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 
-from meshctl import system
+from meshctl import system, variables
 
 _SWEEP_SECONDS = 30
 
@@ -20,10 +20,10 @@ def _sweep() -> None:
 
     def is_ours(child: psutil.Process) -> bool:
         # A local job that our supervisor submitted descends from us, but has its own keepers.
-        job = os.environ["MESHCTL_JOB"]
+        job = os.environ[variables.JOB]
         try:
             is_job = child.cmdline()[-1].endswith(f"{child.environ()['MESHCTL_JOB']}.sh")
-            return not is_job or child.environ()["MESHCTL_JOB"] == job
+            return not is_job or child.environ()[variables.JOB] == job
         except (psutil.Error, LookupError):
             return True
 

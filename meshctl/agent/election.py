@@ -14,7 +14,7 @@ from typing import Protocol
 
 import msgspec
 
-from meshctl import files, system, wire
+from meshctl import entry, files, system, wire
 from meshctl.agent.children import Children
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.remote.protocol import HearsSupervisor, Pulse
@@ -156,9 +156,7 @@ class Succession:
         if self._own and not self._own[2].done():
             system.signal_group(self._own[1], signal.SIGKILL)
         arguments = str(epoch), silent_host, str(silence)
-        pid, ended = self._children.start(
-            system.python_module("meshctl.supervisor.main", *arguments)
-        )
+        pid, ended = self._children.start(entry.command("meshctl.supervisor.main", [*arguments]))
         self._own = epoch, pid, ended
         ended.add_done_callback(self._own_ended)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from meshctl import system, wire
 from meshctl.agent.children import Children
-from meshctl.agent.output import Output
+from meshctl.agent.output import OutputPipe
 from meshctl.remote import protocol
 
 _KEPT_BYTES = 1 << 20  # of each stream
 _TIMED_OUT = 124  # as timeout(1) reports it
 
 
-async def execute(children: Children, request: protocol.Execute) -> protocol.Output:
+async def execute(children: Children, request: protocol.Execute) -> protocol.CommandResult:
     """The command is killed at its timeout, or when its caller hangs up."""
-    out, err = Output(None, _KEPT_BYTES), Output(None, _KEPT_BYTES)
+    out, err = OutputPipe(None, _KEPT_BYTES), OutputPipe(None, _KEPT_BYTES)
     try:
         pid, ended = children.start(
             request.argv, cwd=request.cwd, env=request.env, stdout=out.fd, stderr=err.fd
@@ -29,4 +29,4 @@ async def execute(children: Children, request: protocol.Execute) -> protocol.Out
         system.signal_group(pid, signal.SIGKILL)
     await asyncio.gather(out.drain(), err.drain())
     code = _TIMED_OUT if timed_out else system.shell_status(ended.result())
-    return protocol.Output(code, out.with_note(), err.with_note())
+    return protocol.CommandResult(code, out.with_note(), err.with_note())

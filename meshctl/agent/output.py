@@ -10,7 +10,7 @@ _CHUNK = 1 << 16
 _GATHER_SECONDS = 0.1
 
 
-class Output:
+class OutputPipe:
     """A pipe, and a thread that empties it. The last `keep` bytes also stay in memory."""
 
     def __init__(self, log: Path | None, keep: int = 16 << 10) -> None:

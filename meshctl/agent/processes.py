@@ -11,9 +11,9 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from meshctl import system, wire, worker
+from meshctl import system, variables, wire, worker
 from meshctl.agent.children import Children
-from meshctl.agent.output import Output
+from meshctl.agent.output import OutputPipe
 from meshctl.agent.vitals import Vitals
 from meshctl.agent.warm import ForkServer
 from meshctl.errors import MeshError, SupervisionError
@@ -25,7 +25,7 @@ _TAIL_BYTES = 4000
 
 
 class Process:
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputPipe) -> None:
         self.output = output
         self.token = secrets.token_hex(8)
         self.vitals = Vitals()
@@ -90,7 +90,7 @@ class Processes:
         """The key is taken at once, so that a `stop` that comes next will find it."""
         if spec.key in self._table:
             raise MeshError(f"a process called {spec.key} is already running")
-        process = Process(Output(self._logs / Path(spec.log).name))
+        process = Process(OutputPipe(self._logs / Path(spec.log).name))
         self._table[spec.key] = self._by_token[process.token] = process
         if spec.tied:
 
@@ -106,7 +106,7 @@ class Processes:
         task.add_done_callback(self._tasks.discard)
 
     async def _start(self, spec: ProcSpec, process: Process) -> int:
-        env = {**spec.env, reports.VARIABLE: f"{self._reports_name}:{process.token}"}
+        env = {**spec.env, variables.REPORT: f"{self._reports_name}:{process.token}"}
         listener = self._reserved.pop(spec.listener or "", None)
         fds = [listener.fileno()] if listener else []
         try:
@@ -133,12 +133,12 @@ class Processes:
         warm = spec.warm_args
         if warm and server and (pid := await server.fork(warm, spec.cwd, env, [out, *fds])):
             return pid, children.exit_of(pid)
-        env |= {"MESHCTL_LISTENER": str(fds[0])} if fds else {}
+        env |= {variables.LISTENER: str(fds[0])} if fds else {}
         # A folder that is missing gets its error from a cold start.
         if (module := spec.forked) and os.access(spec.cwd, os.X_OK):
 
             def become() -> None:
-                worker.move_in(out, spec.cwd, env)
+                worker.set_up_fork(out, spec.cwd, env)
                 importlib.import_module(module).main()
 
             return children.fork("meshctl-actor", become, [out, *fds])

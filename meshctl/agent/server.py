@@ -9,7 +9,7 @@ from collections import deque
 
 import msgspec
 
-from meshctl import files, system, wire
+from meshctl import files, system, variables, wire
 from meshctl.agent.children import Children
 from meshctl.agent.election import Succession
 from meshctl.agent.execute import execute
@@ -174,18 +174,18 @@ async def _serve(folder: RunFolder, plan: Plan, job: str, host: str) -> None:
 
 
 def main() -> int:
-    folder, host = runfolder.current(), os.environ["MESHCTL_HOST"]
+    folder, host = runfolder.current(), os.environ[variables.HOST]
     if folder.ended.exists():
         return 0
     plan = folder.plan()
-    os.environ["MESHCTL_RDMA_MODE"] = plan.config.rdma.mode
+    os.environ[variables.RDMA_MODE] = plan.config.rdma.mode
     if plan.config.allocator == "local":
         # A supervisor here may start further hosts, which must divide the same GPUs.
-        granted = os.environ.setdefault("MESHCTL_GPUS", ",".join(gpus.granted()))
+        granted = os.environ.setdefault(variables.GPUS, ",".join(gpus.granted()))
         if granted:
             share = gpus.share_of(granted.split(","), int(re.sub(r"\D", "", host)), plan.hosts)
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share)
     asyncio.new_event_loop().run_until_complete(
-        _serve(folder, plan, os.environ["MESHCTL_JOB"], host)
+        _serve(folder, plan, os.environ[variables.JOB], host)
     )
     os._exit(0)  # a thread may be stuck on a dead file system, and the keeper cleans up anyway

@@ -6,7 +6,7 @@ import signal
 import socket
 from collections.abc import Mapping, Sequence
 
-from meshctl import system
+from meshctl import entry, system
 from meshctl.agent.children import Children
 from meshctl.remote.protocol import Warm
 from meshctl.worker import MAX_FORK_REQUEST
@@ -22,7 +22,7 @@ class ForkServer:
         lists = ",".join(request.modules), ",".join(request.later)
         with theirs:
             self._pid, self.exit = children.start(
-                system.python_module("meshctl.worker.forkserver", str(theirs.fileno()), *lists),
+                entry.command("meshctl.worker.forkserver", [str(theirs.fileno()), *lists]),
                 cwd=request.cwd,
                 env=request.env,
                 pass_fds=[theirs.fileno()],

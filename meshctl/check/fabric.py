@@ -18,13 +18,13 @@ from meshctl.rdma.host.inventory import Port
 from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing import prober
 from meshctl.remote import protocol
-from meshctl.remote.host import Host
+from meshctl.remote.host import RemoteHost
 
 Progress = Callable[[str], None]
 
 
 async def check(
-    hosts: Sequence[Host],
+    hosts: Sequence[RemoteHost],
     config: Config,
     *,
     absent: Mapping[str, str],
@@ -44,7 +44,7 @@ async def check(
 class _Check:
     def __init__(
         self,
-        hosts: Mapping[str, Host],
+        hosts: Mapping[str, RemoteHost],
         config: Config,
         switches: Mapping[str, str],
         full: bool,
@@ -97,7 +97,7 @@ class _Check:
             seconds=round(time.monotonic() - start, 2),
         )
 
-    async def _survey(self, host: Host) -> Survey | None:
+    async def _survey(self, host: RemoteHost) -> Survey | None:
         rdma, trainer = self._config.rdma, self._config.trainer
         own = {k: v for k, v in (trainer.env if trainer else {}).items() if k in nccl.SETTINGS}
         try:

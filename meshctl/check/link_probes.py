@@ -18,7 +18,7 @@ from meshctl.rdma.probing import prober
 from meshctl.rdma.probing.prober import Step
 from meshctl.rdma.verbs.channel import Local
 from meshctl.remote import protocol
-from meshctl.remote.host import Host
+from meshctl.remote.host import RemoteHost
 
 
 class _StepError(Exception):
@@ -36,7 +36,7 @@ class LinkProbes:
 
     def __init__(
         self,
-        hosts: Mapping[str, Host],
+        hosts: Mapping[str, RemoteHost],
         surveys: Mapping[str, Survey],
         rails: Sequence[Rail] | None,
         timeout: float,

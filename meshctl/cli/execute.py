@@ -24,12 +24,12 @@ def execute(
     from meshctl import hostlist
     from meshctl.client import commands
     from meshctl.client.tracker import Tracker
-    from meshctl.remote.protocol import Output
+    from meshctl.remote.protocol import CommandResult
     from meshctl.store import runfolder
 
     tracker = Tracker(runfolder.find(name))
     chosen = commands.choose(tracker, hostlist.expand(hosts) if hosts else [], replicas)
-    groups: dict[Output, list[str]] = {}
+    groups: dict[CommandResult, list[str]] = {}
     for host, output in commands.execute(
         tracker, chosen, command, options.seconds("--timeout", timeout)
     ):

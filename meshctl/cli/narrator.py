@@ -11,7 +11,7 @@ from meshctl import files, text
 from meshctl.client.tracker import Tracker, stopped
 from meshctl.errors import MeshError
 from meshctl.report import fabric, narration, terminal
-from meshctl.report.narration import Line
+from meshctl.report.narration import Remark
 from meshctl.store import events as ev
 from meshctl.store.logs import Follower
 from meshctl.store.state import State
@@ -52,7 +52,7 @@ class Narrator:
                 self._tracker.release()
             self._tracker.detach()
         except KeyboardInterrupt:
-            self._say(Line("end", "releasing the hosts", "warn"))
+            self._say(Remark("end", "releasing the hosts", "warn"))
             # After a second Ctrl-C, the lease's guard finishes this.
             self._tracker.stop(stopped("interrupted"))
             self.follow()
@@ -78,7 +78,7 @@ class Narrator:
             self._err.print(part, soft_wrap=True)
         return ended.exit_code
 
-    def _say(self, line: Line, when: float | None = None) -> None:
+    def _say(self, line: Remark, when: float | None = None) -> None:
         elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))
         style = terminal.style_of(line.tone)
         row = (
@@ -93,7 +93,7 @@ class Narrator:
         slow = not self.state.checking or time.time() - self.state.checking.time > 1
         if message and slow and self._said.get(topic) != message:
             self._said[topic] = message
-            self._say(Line(topic, message))
+            self._say(Remark(topic, message))
 
     def _tell(self, event: ev.Event) -> None:
         if isinstance(event, ev.ReplicaStarted):
@@ -113,7 +113,7 @@ class Narrator:
         elif not line.routine:
             self._say(line, event.time)
 
-    def _tell_check(self, event: ev.Checked, line: Line) -> None:
+    def _tell_check(self, event: ev.Checked, line: Remark) -> None:
         try:
             report = self._tracker.report(event.number, patience=5)
         except MeshError:
@@ -122,7 +122,7 @@ class Narrator:
         notable = [found for found in report.findings if found.severity != "info"]
         for found in report.findings:
             if found.severity == "info" and found.code == "no-device" and event.number == 1:
-                self._say(Line("check", found.message), event.time)
+                self._say(Remark("check", found.message), event.time)
         return terminal.show(self._err, *fabric.findings(notable))
 
 

@@ -7,7 +7,7 @@ from meshctl import future, hostlist, text
 from meshctl.client.tracker import Tracker
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.remote import protocol
-from meshctl.remote.host import CALL_SECONDS, Host
+from meshctl.remote.host import CALL_SECONDS, RemoteHost
 from meshctl.store import state
 
 _CANNOT_START, _UNREACHABLE = 127, 255  # as a shell and ssh report them
@@ -38,17 +38,17 @@ def choose(tracker: Tracker, names: Collection[str], replicas: Collection[int]) 
 
 def execute(
     tracker: Tracker, hosts: Sequence[state.Host], argv: Sequence[str], timeout: float
-) -> list[tuple[str, protocol.Output]]:
+) -> list[tuple[str, protocol.CommandResult]]:
     plan = tracker.plan
     argv = [sys.executable if argv[0] == "python" else argv[0], *argv[1:]]
 
-    async def on(record: state.Host) -> tuple[str, protocol.Output]:
-        host = Host.of(record, tracker.folder, plan.config.recovery.host_timeout)
+    async def on(record: state.Host) -> tuple[str, protocol.CommandResult]:
+        host = RemoteHost.of(record, tracker.folder, plan.config.recovery.host_timeout)
         try:
-            request = protocol.Execute(list(argv), plan.workdir, record.clearance.env, timeout)
+            request = protocol.Execute(list(argv), plan.workdir, record.settings.env, timeout)
             return host.name, await host.call(request, timeout + CALL_SECONDS)
         except MeshError as error:
             code = _UNREACHABLE if isinstance(error, SupervisionError) else _CANNOT_START
-            return host.name, protocol.Output(code, b"", str(error).encode())
+            return host.name, protocol.CommandResult(code, b"", str(error).encode())
 
     return future.start(future.all_of(map(on, hosts))).get()

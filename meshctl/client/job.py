@@ -13,7 +13,7 @@ from meshctl.rdma.analysis.results import Report
 Section = Mapping[str, object]
 
 
-class Job:
+class MeshJob:
     """Constructing a job only validates it. `apply`, or entering it, allocates the hosts."""
 
     def __init__(self, meshes: Mapping[str, int], spares: int, config: Section) -> None:
@@ -79,7 +79,7 @@ class Job:
         return self._run
 
 
-class LocalJob(Job):
+class LocalJob(MeshJob):
     """Each host is an agent on this machine. `rdma` and `recovery` are the config's sections."""
 
     def __init__(
@@ -96,7 +96,7 @@ class LocalJob(Job):
         super().__init__(meshes, spares, config)
 
 
-class SlurmJob(Job):
+class SlurmJob(MeshJob):
     """Hosts from SLURM. Further keywords are the config's `slurm` keys, such as `partition`.
 
     `allocation="current"` uses the surrounding allocation in place of a new job.

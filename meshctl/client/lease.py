@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from meshctl import system
+from meshctl import entry
 
 EXPIRY_SECONDS = 30
 _RENEW_SECONDS = 3
@@ -27,7 +27,7 @@ class Lease:
         file.write_bytes(_stamp())
         with (file.parent / "logs" / "guard.log").open("ab") as log:
             self._guard = subprocess.Popen(
-                system.python_module(__name__, str(file), str(os.getpid())),
+                entry.command(__name__, [str(file), str(os.getpid())]),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -19,7 +19,7 @@ from meshctl.errors import AllocationError, ConfigError, MeshError, error_for
 from meshctl.rdma.analysis.results import Report
 from meshctl.rdma.buffers import membership
 from meshctl.remote import protocol
-from meshctl.remote.host import Host
+from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
 from meshctl.store import runfolder
 from meshctl.store.state import State
@@ -53,7 +53,7 @@ class Run:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._asked = False
-        self._hosts: dict[tuple[str, int], Host] = {}
+        self._hosts: dict[tuple[str, int], RemoteHost] = {}
 
     @property
     def name(self) -> str:
@@ -180,7 +180,7 @@ class Run:
     def _mesh(self, names: Sequence[str]) -> HostMesh:
         tracker, hosts = self._tracker, []
         for record in (tracker.state.hosts[name] for name in names):
-            host = Host.of(record, tracker.folder, tracker.plan.config.recovery.host_timeout)
+            host = RemoteHost.of(record, tracker.folder, tracker.plan.config.recovery.host_timeout)
             hosts.append(self._hosts.setdefault((host.name, host.address.port), host))
         return HostMesh({"hosts": len(hosts)}, hosts)
 

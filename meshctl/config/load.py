@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl import hostlist
+from meshctl import hostlist, variables
 from meshctl.config import document, spec, values
 from meshctl.config.document import Node
 from meshctl.config.reader import Reader
@@ -28,8 +28,8 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         document.override(root, assignment)
     if command:
         document.graft(root, ["trainer", "command"], document.from_python(list(command), "--"))
-    if mode := os.environ.get("MESHCTL_RDMA"):
-        document.graft(root, ["rdma", "mode"], Node(mode, "MESHCTL_RDMA", literal=True))
+    if mode := os.environ.get(variables.RDMA):
+        document.graft(root, ["rdma", "mode"], Node(mode, variables.RDMA, literal=True))
 
     reader = Reader()
     config = reader.section(spec.Config, root)
@@ -49,7 +49,7 @@ def _resolved(config: spec.Config, base: Path) -> spec.Config:
         workdir = os.path.normpath(base / os.path.expanduser(config.trainer.workdir))  # noqa: PTH111
         config = replace(config, trainer=replace(config.trainer, workdir=workdir))
     if config.mesh.replicas > 1 and config.lighthouse is None:
-        config = replace(config, lighthouse=spec.Lighthouse())
+        config = replace(config, lighthouse=spec.LighthouseConfig())
     if config.slurm.allocation == "current" and "SLURM_JOB_ID" in os.environ:
         config = replace(config, slurm=replace(config.slurm, allocation=os.environ["SLURM_JOB_ID"]))
     return config
@@ -84,7 +84,7 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
             "host_timeout must be 1s or more",
         ),
         (
-            rdma.mode == "off" and rdma.min_gbps and "MESHCTL_RDMA" not in os.environ,
+            rdma.mode == "off" and rdma.min_gbps and variables.RDMA not in os.environ,
             "rdma.min_gbps",
             "min_gbps judges RDMA links, but rdma.mode is off; remove one of them",
         ),

@@ -60,11 +60,11 @@ class Reader:
                     found[key] = value
                 elif child.value is not None:
                     found[key] = None
-            elif kind is spec.Slurm:
+            elif kind is spec.SlurmConfig:
                 options[key.replace("_", "-")] = child
             else:
                 raise child.error(f"unknown key {typed!r}; {_guess(key, kind)}")
-        if kind is spec.Slurm:
+        if kind is spec.SlurmConfig:
             found["options"] = self._sbatch_options(options, found.pop("extra", ()))
         for name, info in known.items():
             if info.required and name not in found:
@@ -74,7 +74,7 @@ class Reader:
     def _field(self, hint: Any, node: Node, path: str) -> Any:
         kind, parse, _ = unwrap(hint)
         if isinstance(kind, type) and issubclass(kind, spec.Section):
-            if kind is spec.Trainer and not node.value:
+            if kind is spec.TrainerConfig and not node.value:
                 return None
             return self.section(kind, node, path)
         if node.value is None:
@@ -107,7 +107,7 @@ class Reader:
     ) -> dict[str, str | bool]:
         for name, node in keys.items():
             if name not in sbatch_options.KNOWN and name not in sbatch_options.RESERVED:
-                guess = _guess(name.replace("-", "_"), spec.Slurm)
+                guess = _guess(name.replace("-", "_"), spec.SlurmConfig)
                 raise node.error(f"unknown key {name.replace('-', '_')!r}; {guess}")
         flags = set()
         for option in extra:
@@ -146,7 +146,7 @@ def _guess(key: str, kind: type[spec.Section]) -> str:
         is_section = isinstance(section, type) and issubclass(section, spec.Section)
         if is_section and key in {*keys_of(section), *(sbatch if name == "slurm" else ())}:
             return f"it belongs under {name!r}"
-    if kind is not spec.Slurm:
+    if kind is not spec.SlurmConfig:
         return text.suggest(key, keys_of(kind))
     guess = text.suggest(key, {*keys_of(kind), *sbatch})
     return guess if guess.endswith("?") else "pass an option that meshctl lacks in slurm.extra"

@@ -26,7 +26,7 @@ def _section(kind: type[spec.Section]) -> dict[str, Any]:
         properties[name] = _field(info.type)
         if isinstance(info.default, str | int | float) and name != "name":
             properties[name]["default"] = info.default
-    if kind is spec.Slurm:
+    if kind is spec.SlurmConfig:
         for option in sorted(sbatch_options.KNOWN):
             properties[option.replace("-", "_")] = {"description": f"sbatch --{option}"}
     properties |= {name.replace("_", "-"): value for name, value in properties.items()}

@@ -17,7 +17,7 @@ class Section(Struct, frozen=True, kw_only=True):
     pass
 
 
-class Mesh(Section, frozen=True):
+class MeshConfig(Section, frozen=True):
     replicas: Annotated[Positive, "torchft replica groups"] = 1
     hosts_per_replica: Annotated[Positive, "hosts in each replica group"] = 1
     procs_per_host: Annotated[
@@ -26,7 +26,7 @@ class Mesh(Section, frozen=True):
     spares: Annotated[Count, "checked hosts that stand by"] = 0
 
 
-class Slurm(Section, frozen=True):
+class SlurmConfig(Section, frozen=True):
     jobs: Annotated[Literal["single", "per-replica"], "one job, or one for each replica"] = "single"
     allocation: Annotated[
         str, values.allocation, "new, current (the surrounding job), or a running job's id"
@@ -35,7 +35,7 @@ class Slurm(Section, frozen=True):
     options: dict[str, str | bool] = field(default_factory=dict)  # the other keys, and `extra`
 
 
-class Rdma(Section, frozen=True):
+class RdmaConfig(Section, frozen=True):
     mode: Annotated[
         Literal["auto", "require", "off"], "auto falls back to TCP; MESHCTL_RDMA overrides"
     ] = "auto"
@@ -45,7 +45,7 @@ class Rdma(Section, frozen=True):
     ] = None
 
 
-class Trainer(Section, frozen=True):
+class TrainerConfig(Section, frozen=True):
     command: Annotated[tuple[str, ...], "a string or a list; `python` is the run's interpreter"]
     env: Annotated[dict[str, str], "variables for the workers"] = field(default_factory=dict)
     workdir: Annotated[str, "relative to the config's folder"] = "."
@@ -55,7 +55,7 @@ class Trainer(Section, frozen=True):
     warm_start: Annotated[bool, "fork Python workers from a process that has imported torch"] = True
 
 
-class Recovery(Section, frozen=True):
+class RecoveryConfig(Section, frozen=True):
     max_restarts: Annotated[Count, "restarts of one replica before the run fails"] = 10
     host_timeout: Annotated[Seconds, "silence after which a host is lost"] = 10.0
     hang_timeout: Annotated[
@@ -67,7 +67,7 @@ class Recovery(Section, frozen=True):
     resubmit: Annotated[Count, "new allocations to carry on in after the time limit"] = 0
 
 
-class Lighthouse(Section, frozen=True):
+class LighthouseConfig(Section, frozen=True):
     min_replicas: Annotated[Positive, "fewest replicas that may train"] = 1
     heartbeat_timeout: Annotated[Seconds, "silence after which a replica leaves the quorum"] = 1.0
     join_timeout: Annotated[Seconds, "wait for a live replica that is late for a step"] = 60.0
@@ -76,13 +76,13 @@ class Lighthouse(Section, frozen=True):
 class Config(Section, frozen=True):
     name: Annotated[str, values.name, "the run's name; default: the file's stem"] = "mesh"
     allocator: Annotated[Literal["local", "slurm"], "where the hosts come from"] = "local"
-    mesh: Mesh = Mesh()
-    slurm: Slurm = field(default_factory=Slurm)
+    mesh: MeshConfig = MeshConfig()
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
     setup: Annotated[tuple[str, ...], "shell commands run on each host before its agent"] = ()
-    rdma: Rdma = Rdma()
-    trainer: Trainer | None = None
-    recovery: Recovery = Recovery()
-    lighthouse: Lighthouse | None = None
+    rdma: RdmaConfig = RdmaConfig()
+    trainer: TrainerConfig | None = None
+    recovery: RecoveryConfig = RecoveryConfig()
+    lighthouse: LighthouseConfig | None = None
 
 
 class Plan(Section, frozen=True, kw_only=True):
@@ -125,5 +125,5 @@ class Plan(Section, frozen=True, kw_only=True):
         return len(self.groups)
 
 
-def replica_groups(mesh: Mesh) -> dict[str, int]:
+def replica_groups(mesh: MeshConfig) -> dict[str, int]:
     return {f"replica_{i}": mesh.hosts_per_replica for i in range(mesh.replicas)}

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from meshctl import wire
+from meshctl import variables, wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import all_of
 from meshctl.remote import protocol
 from meshctl.store import state
-from meshctl.store.events import Clearance
+from meshctl.store.events import HostSettings
 from meshctl.store.runfolder import RunFolder
 
 R = TypeVar("R")
@@ -22,24 +22,26 @@ CALL_SECONDS = 60
 
 
 @dataclass(eq=False)
-class Host:
+class RemoteHost:
     name: str
     address: wire.Address
     folder: RunFolder
     timeout: float  # the run's host_timeout
     interface: str = "lo"
     gpus: list[str] = field(default_factory=list)
-    clearance: Clearance = field(default_factory=Clearance)
+    settings: HostSettings = field(default_factory=HostSettings)
     epoch: int = 0  # of the supervisor that holds this handle, which keeps its own heartbeats
     _dialling: asyncio.Future[wire.Connection] | None = field(default=None, init=False)
     _abandoned: str | None = field(default=None, init=False)
 
     @classmethod
-    def of(cls, record: state.Host, folder: RunFolder, timeout: float, epoch: int = 0) -> "Host":
+    def of(
+        cls, record: state.Host, folder: RunFolder, timeout: float, epoch: int = 0
+    ) -> "RemoteHost":
         agent = record.agent
         assert agent
         address = wire.Address(agent.address, agent.port)
-        known = agent.interface, agent.gpus, record.clearance
+        known = agent.interface, agent.gpus, record.settings
         return cls(record.name, address, folder, timeout, *known, epoch)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def _is_open(dialled: asyncio.Future[wire.Connection]) -> bool:
 
 @dataclass(eq=False)
 class Proc:
-    host: Host
+    host: RemoteHost
     key: str
     local_rank: int = 0
     pid: int = 0
@@ -94,14 +96,14 @@ class Proc:
 
     async def start(self, spec: protocol.ProcSpec) -> None:
         """Start it with the settings that passed on its host, near its GPU."""
-        host, clearance = self.host, self.host.clearance
-        near = clearance.nearest
+        host, settings = self.host, self.host.settings
+        near = settings.nearest
         numa, nic = near[self.local_rank] if self.local_rank < len(near) else (None, None)
         env = {
-            **clearance.env,
-            "MESHCTL_ADDRESS": host.address.ip,
-            "MESHCTL_PORTS": ",".join(clearance.ports),
-            **({"MESHCTL_NIC": nic} if nic else {}),
+            **settings.env,
+            variables.ADDRESS: host.address.ip,
+            variables.PORTS: ",".join(settings.ports),
+            **({variables.NIC: nic} if nic else {}),
             **spec.env,
         }
         if spec.listener == spec.key:
@@ -112,7 +114,7 @@ class Proc:
 
 
 async def start_procs(
-    hosts: Sequence[Host], counts: Sequence[int], spec_for: Callable[[int], protocol.ProcSpec]
+    hosts: Sequence[RemoteHost], counts: Sequence[int], spec_for: Callable[[int], protocol.ProcSpec]
 ) -> list[Proc]:
     """Start `counts[i]` processes on host i, or none at all. `spec_for` is given each rank."""
     places = [(host, local) for host, n in zip(hosts, counts, strict=True) for local in range(n)]
@@ -127,7 +129,7 @@ async def start_procs(
 
 
 async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
-    keys: dict[Host, list[str]] = {}
+    keys: dict[RemoteHost, list[str]] = {}
     for proc in procs:
         keys.setdefault(proc.host, []).append(proc.key)
     await all_of(host.stop(prefixes, grace) for host, prefixes in keys.items())

@@ -2,11 +2,11 @@
 
 import json
 
-from meshctl import future, system, wire
+from meshctl import entry, future, wire
 from meshctl.errors import MeshError
 from meshctl.future import Future
 from meshctl.remote import protocol
-from meshctl.remote.host import Host, Proc
+from meshctl.remote.host import Proc, RemoteHost
 from meshctl.worker.lighthouse import Settings
 
 _START_SECONDS = 120
@@ -26,8 +26,8 @@ class Lighthouse:
         return f"Lighthouse({self.address})"
 
 
-async def start(host: Host, key: str, settings: Settings) -> Proc:
-    argv = system.python_module("meshctl.worker.lighthouse", json.dumps(settings._asdict()))
+async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
+    argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
     log, quiet = f"lighthouse.{host.name}.log", {"RUST_LOG": "warn"}
     proc = Proc(host, key)
     await proc.start(protocol.ProcSpec(key, argv, log, "/", quiet, tied=not host.epoch))

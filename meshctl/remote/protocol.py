@@ -75,7 +75,7 @@ class HostState(Struct, frozen=True):
     relayed: bool  # a worker has dialled the lighthouse
 
 
-class Output(Struct, frozen=True):
+class CommandResult(Struct, frozen=True):
     exit_code: int
     stdout: bytes
     stderr: bytes
@@ -151,7 +151,7 @@ class Stop(Request[None], frozen=True):
     epoch: int = 0
 
 
-class Execute(Request[Output], frozen=True):
+class Execute(Request[CommandResult], frozen=True):
     argv: list[str]
     cwd: str
     env: dict[str, str]

@@ -7,115 +7,119 @@ from meshctl.report import terminal
 from meshctl.store import events as ev
 
 
-class Line(NamedTuple):
+class Remark(NamedTuple):
     topic: str
     message: str
     tone: str = ""  # "", "warn" or "fail"
     routine: bool = False  # not worth a line while a run is followed
 
 
-def describe(event: ev.Event) -> Line:
+def describe(event: ev.Event) -> Remark:
     return _of_jobs(event) or _of_hosts(event) or _of_training(event) or _of_run(event)
 
 
-def _of_jobs(event: ev.Event) -> Line | None:
+def _of_jobs(event: ev.Event) -> Remark | None:
     match event:
         case ev.JobSubmitted():
-            return Line("submit", f"job {event.job} for {text.count(event.size, 'host')}")
+            return Remark("submit", f"job {event.job} for {text.count(event.size, 'host')}")
         case ev.JobStarted():
-            return Line("allocate", f"job {event.job} has {terminal.hosts(event.hosts, 40)}")
+            return Remark("allocate", f"job {event.job} has {terminal.hosts(event.hosts, 40)}")
         case ev.JobEnded():
-            return Line("allocate", f"job {event.job} ended ({event.outcome})", "warn")
+            return Remark("allocate", f"job {event.job} ended ({event.outcome})", "warn")
         case ev.JobReleased():
-            return Line("allocate", f"releasing job {event.job}")
+            return Remark("allocate", f"releasing job {event.job}")
         case ev.HostsWanted():
-            return Line("allocate", "asking for more hosts")
+            return Remark("allocate", "asking for more hosts")
         case ev.HostsRefused():
-            return Line("allocate", f"no more hosts for now: {event.reason}", "warn")
+            return Remark("allocate", f"no more hosts for now: {event.reason}", "warn")
         case ev.TimeUp():
             left = text.duration(event.ends_at - event.time)
-            return Line("allocate", f"{left} to the time limit: workers get SIGTERM", "warn")
+            return Remark("allocate", f"{left} to the time limit: workers get SIGTERM", "warn")
         case ev.Renewing():
-            return Line("allocate", "carrying on in a new allocation")
+            return Remark("allocate", "carrying on in a new allocation")
     return None
 
 
-def _of_hosts(event: ev.Event) -> Line | None:
+def _of_hosts(event: ev.Event) -> Remark | None:
     match event:
         case ev.SupervisorStarted():
             first = event.epoch == 1
             what = "supervisor" if first else f"supervisor {event.epoch} took over"
-            return Line("agents", f"{what} on {event.host}", "" if first else "warn", routine=first)
+            return Remark(
+                "agents", f"{what} on {event.host}", "" if first else "warn", routine=first
+            )
         case ev.HostJoined():
-            return Line("agents", f"{event.host} is up at {event.address}", routine=True)
+            return Remark("agents", f"{event.host} is up at {event.address}", routine=True)
         case ev.HostLost():
-            return Line("agents", f"lost {event.host}: {event.reason.splitlines()[0]}", "fail")
+            return Remark("agents", f"lost {event.host}: {event.reason.splitlines()[0]}", "fail")
         case ev.HostSuspected():
-            return Line("check", f"workers keep failing on {event.host}", "warn")
+            return Remark("check", f"workers keep failing on {event.host}", "warn")
         case ev.HostExcluded():
-            return Line("place", f"excluded {event.host}: {event.reason}", "warn")
+            return Remark("place", f"excluded {event.host}: {event.reason}", "warn")
         case ev.CheckStarted():
-            return Line("check", f"checking {terminal.hosts(event.hosts, 40)}")
+            return Remark("check", f"checking {terminal.hosts(event.hosts, 40)}")
         case ev.Checked():
             bad = f"; excluded {terminal.hosts(event.failed, 40)}" if event.failed else ""
             tone = "" if event.verdict == "pass" else event.verdict
-            return Line("check", f"{event.verdict} over {event.transport}{bad}", tone)
+            return Remark("check", f"{event.verdict} over {event.transport}{bad}", tone)
         case ev.Placed():
-            return Line("place", f"{event.group} on {terminal.hosts(event.hosts)}", routine=True)
+            return Remark("place", f"{event.group} on {terminal.hosts(event.hosts)}", routine=True)
         case ev.Swapped(old=None):
-            return Line("place", f"{event.new} joins {event.group}")
+            return Remark("place", f"{event.new} joins {event.group}")
         case ev.Swapped():
             swap = f"swapped {event.old} for {event.new} in {event.group}"
-            return Line("place", f"{swap}: {event.reason}", "warn")
+            return Remark("place", f"{swap}: {event.reason}", "warn")
         case ev.Ready():
-            return Line("ready", "the mesh is ready")
+            return Remark("ready", "the mesh is ready")
         case ev.PortChanged():
-            return Line("fabric", f"{event.host} {event.message}", "warn")
+            return Remark("fabric", f"{event.host} {event.message}", "warn")
     return None
 
 
-def _of_training(event: ev.Event) -> Line | None:
+def _of_training(event: ev.Event) -> Remark | None:
     match event:
         case ev.Prepared():
-            return Line(
+            return Remark(
                 "train", f"backend {event.backend}" + f": {event.reason}" * bool(event.reason)
             )
         case ev.LighthouseStarted():
-            return Line("train", f"lighthouse on {event.host}")
+            return Remark("train", f"lighthouse on {event.host}")
         case ev.LighthouseLost():
-            return Line("train", f"lost the lighthouse: {event.reason}", "fail")
+            return Remark("train", f"lost the lighthouse: {event.reason}", "fail")
         case ev.ReplicaStarted():
             hosts = terminal.hosts((worker.host for worker in event.workers), 30)
             workers = text.count(len(event.workers), "worker")
-            return Line("train", f"replica {event.replica} started: {workers} on {hosts}")
+            return Remark("train", f"replica {event.replica} started: {workers} on {hosts}")
         case ev.ReplicaJoined():
-            return Line("train", f"replica {event.replica} joined at step {event.step}")
+            return Remark("train", f"replica {event.replica} joined at step {event.step}")
         case ev.Progress():
             steps = ", ".join(f"replica {index} at {step}" for index, step in event.steps.items())
-            return Line("train", steps or f"quorum {event.quorum}", routine=True)
+            return Remark("train", steps or f"quorum {event.quorum}", routine=True)
         case ev.ReplicaFailed():
-            return Line("train", ev.cause_of(event), "fail")
+            return Remark("train", ev.cause_of(event), "fail")
         case ev.ReplicaFinished():
-            return Line("train", f"replica {event.replica} finished")
+            return Remark("train", f"replica {event.replica} finished")
         case ev.StateLost():
             message = (
                 f"EVERY REPLICA HAS DIED. The state in memory (step {event.step}) is gone: "
                 "training goes on from the script's last checkpoint, or from the start"
             )
-            return Line("train", message, "fail")
+            return Remark("train", message, "fail")
         case ev.Injected():
-            return Line("inject", f"{event.fault}: {event.target}", "warn")
+            return Remark("inject", f"{event.fault}: {event.target}", "warn")
     return None
 
 
-def _of_run(event: ev.Event) -> Line:
+def _of_run(event: ev.Event) -> Remark:
     match event:
         case ev.Notice():
-            return Line("note", event.message, "warn")
+            return Remark("note", event.message, "warn")
         case ev.Ended():
-            return Line("end", ": ".join(filter(None, (event.state, event.cause))), routine=True)
+            return Remark("end", ": ".join(filter(None, (event.state, event.cause))), routine=True)
         case ev.Ending(state="stopped"):
-            return Line("end", f"stopping: {event.cause}", "warn")
+            return Remark("end", f"stopping: {event.cause}", "warn")
     fields = (name for name in event.__struct_fields__ if name not in ("time", "detail"))
     values = " ".join(f"{name}={getattr(event, name)}" for name in fields)
-    return Line("", f"{str(event.__struct_config__.tag).replace('_', ' ')} {values}", routine=True)
+    return Remark(
+        "", f"{str(event.__struct_config__.tag).replace('_', ' ')} {values}", routine=True
+    )

@@ -116,7 +116,7 @@ class CheckStarted(Event, frozen=True, tag="check_started"):
     references: list[str] = field(default_factory=list)
 
 
-class Clearance(Struct, frozen=True):
+class HostSettings(Struct, frozen=True):
     """What passed on one host."""
 
     env: dict[str, str] = field(default_factory=dict)
@@ -128,7 +128,7 @@ class Checked(Event, frozen=True, tag="checked"):
     number: int  # the report is checks/NUMBER.json
     verdict: str
     transport: str
-    passed: dict[str, Clearance] = field(default_factory=dict)
+    passed: dict[str, HostSettings] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     requested: bool = False  # by a user, so it changes nothing
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from meshctl import files, text
+from meshctl import files, text, variables
 from meshctl.config.spec import PLAN_VERSION, Plan
 from meshctl.errors import ConfigError
 
 
 def home() -> Path:
-    return Path(os.environ.get("MESHCTL_HOME") or "~/.meshctl").expanduser().resolve()
+    return Path(os.environ.get(variables.HOME) or "~/.meshctl").expanduser().resolve()
 
 
 class RunFolder:
@@ -83,7 +83,7 @@ class RunFolder:
 
 def current() -> RunFolder:
     """The run of the agent that this process is, or descends from."""
-    return RunFolder(Path(os.environ["MESHCTL_RUN_DIR"]))
+    return RunFolder(Path(os.environ[variables.RUN_DIR]))
 
 
 def all_runs() -> list[RunFolder]:

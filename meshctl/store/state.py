@@ -33,7 +33,7 @@ class Host:
     switch: str | None = None
     health: Literal["starting", "unchecked", "good", "excluded", "lost"] = "starting"
     agent: ev.HostJoined | None = None
-    clearance: ev.Clearance = field(default_factory=ev.Clearance)
+    settings: ev.HostSettings = field(default_factory=ev.HostSettings)
     group: str | None = None
     reason: str = ""  # why it is excluded or lost
     since: float = 0  # a lost host's last sign of life
@@ -224,9 +224,9 @@ class State:
 
     def _apply_check(self, event: ev.Checked) -> None:
         self.checking, self.check = None, self.check or event
-        for name, clearance in event.passed.items():
+        for name, settings in event.passed.items():
             if (host := self.hosts.get(name)) and host.health == "unchecked":
-                host.health, host.clearance = "good", clearance
+                host.health, host.settings = "good", settings
         for name, reason in event.failed.items():
             if (host := self.hosts.get(name)) and host.usable:
                 host.health, host.reason, self.last_loss = "excluded", reason, event.time

@@ -29,7 +29,7 @@ class Checks:
                 return  # the allocation was renewed meanwhile
             failed = results.unusable(report, check.hosts)
             passed = {
-                result.name: _clearance(result, state.hosts[result.name].agent)
+                result.name: _settings(result, state.hosts[result.name].agent)
                 for result in report.hosts
                 if result.name in check.hosts and result.name not in failed
             }
@@ -75,13 +75,13 @@ class Checks:
             self._ledger.folder.check_progress.write_text(doing)
 
 
-def _clearance(result: results.HostResult, agent: ev.HostJoined | None) -> ev.Clearance:
+def _settings(result: results.HostResult, agent: ev.HostJoined | None) -> ev.HostSettings:
     def near(visible: str) -> tuple[int | None, str | None]:
         for gpu in result.gpus:
             if gpu.health and visible in (str(gpu.health.index), gpu.health.uuid):
                 return gpu.numa, gpu.nic
         return None, None
 
-    return ev.Clearance(
+    return ev.HostSettings(
         result.env, result.rails, [near(gpu) for gpu in (agent.gpus if agent else [])]
     )

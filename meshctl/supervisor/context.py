@@ -5,7 +5,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from meshctl import provision, system
+from meshctl import provision, system, variables
 from meshctl.store.events import Event
 from meshctl.store.journal import Journal
 from meshctl.store.runfolder import RunFolder
@@ -16,7 +16,7 @@ class Ledger:
     def __init__(self, folder: RunFolder, epoch: int, tasks: asyncio.TaskGroup) -> None:
         self.folder, self.epoch, self.plan = folder, epoch, folder.plan()
         self.config = self.plan.config
-        self.host = os.environ["MESHCTL_HOST"]
+        self.host = os.environ[variables.HOST]
         self.allocator = provision.allocator_for(self.plan, folder.path)
         self.state = State(self.plan)
         self.clock = system.AwakeClock()

@@ -11,7 +11,7 @@ from meshctl import files, text, wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.rdma.host.addresses import Interface
 from meshctl.remote import protocol
-from meshctl.remote.host import Host
+from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
 from meshctl.store import state
 from meshctl.supervisor.context import Ledger
@@ -82,7 +82,7 @@ class Adoption:
             if (interface := await self._reachable(info)) is None:
                 return
             address = wire.Address(interface.ip, info.port)
-            host = Host(name, address, ledger.folder, self._timeout, epoch=ledger.epoch)
+            host = RemoteHost(name, address, ledger.folder, self._timeout, epoch=ledger.epoch)
             hello = await host.call(protocol.Hello())
             if hello.host != name or hello.draining:
                 raise SupervisionError("not the agent that was announced")

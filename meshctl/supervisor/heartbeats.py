@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from meshctl import text, wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.remote import protocol
-from meshctl.remote.host import Host
+from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
 from meshctl.store import state
 from meshctl.supervisor.context import Ledger
@@ -19,7 +19,7 @@ _WITNESSES = 6
 
 @dataclass
 class Link:
-    host: Host
+    host: RemoteHost
     job: str
     heard_at: float
     orders: protocol.Orders
@@ -39,12 +39,12 @@ class Roster:
         self._timeout = ledger.config.recovery.host_timeout
         self.links: dict[str, Link] = {}
 
-    def host(self, name: str) -> Host:
+    def host(self, name: str) -> RemoteHost:
         if name not in self.links:
             raise SupervisionError(f"{name} is lost")
         host = self.links[name].host
         if record := self._ledger.state.hosts.get(name):
-            host.clearance = record.clearance
+            host.settings = record.settings
         return host
 
     def silence(self, name: str) -> float:
@@ -91,15 +91,15 @@ class Roster:
             lighthouse = wire.Address(agent.address, run.lighthouse.port) if agent else None
         # Rounded, so that one host's loss changes few orders.
         rank = (1 << place.bit_length()) - 1
-        return protocol.Orders(self._ledger.epoch, rank, lighthouse, record.clearance.ports)
+        return protocol.Orders(self._ledger.epoch, rank, lighthouse, record.settings.ports)
 
     async def _give_orders(self, link: Link) -> None:
         with contextlib.suppress(MeshError):  # the heartbeat repeats them when it reconnects
             link.relay_port = await link.host.call(link.orders)
 
-    def link(self, record: state.Host, host: Host | None = None) -> Link:
+    def link(self, record: state.Host, host: RemoteHost | None = None) -> Link:
         ledger = self._ledger
-        host = host or Host.of(record, ledger.folder, self._timeout, ledger.epoch)
+        host = host or RemoteHost.of(record, ledger.folder, self._timeout, ledger.epoch)
         self.links[record.name] = link = Link(
             host, record.job, ledger.clock(), self._orders(record, len(self.links))
         )

@@ -14,7 +14,7 @@ from collections import Counter
 
 import msgspec
 
-from meshctl import files, wire
+from meshctl import files, variables, wire
 from meshctl.client import lease
 from meshctl.client.tracker import stopped
 from meshctl.remote import protocol
@@ -122,7 +122,7 @@ class Supervisor:
     def _is_leaving(self) -> bool:
         """Whether our host is going, and we have asked for the hosts that a successor will need."""
         state = self._ledger.state
-        job, host = state.jobs.get(os.environ["MESHCTL_JOB"]), state.hosts.get(self._ledger.host)
+        job, host = state.jobs.get(os.environ[variables.JOB]), state.hosts.get(self._ledger.host)
         going = job and (
             not job.live or (host and host.job == job.id and host.reason == TAKEN_BACK)
         )
@@ -183,7 +183,7 @@ class Supervisor:
         staying = [
             j.id for j in state.jobs.values() if j.phase != "ended" and sent_home[j.id] < j.size
         ]
-        await self._jobs.cancel(sorted(staying, key=os.environ["MESHCTL_JOB"].__eq__))
+        await self._jobs.cancel(sorted(staying, key=os.environ[variables.JOB].__eq__))
 
     def _handlers(self) -> wire.Handlers:
         training = self._training

@@ -1,6 +1,14 @@
 """Typed calls between the processes of a run: msgpack frames over mutual TLS 1.3."""
 
-from meshctl.wire.connection import Connection, Handlers, Reply, Request, check_size, reply_type
+from meshctl.wire.connection import (
+    Connection,
+    Handlers,
+    Reply,
+    Request,
+    check_size,
+    name_of,
+    reply_type,
+)
 from meshctl.wire.sockets import (
     Address,
     RefusedError,
@@ -24,6 +32,7 @@ __all__ = [
     "connect",
     "listening_socket",
     "local_ip_towards",
+    "name_of",
     "over",
     "reply_type",
     "reset_on_close",

@@ -9,7 +9,7 @@ import traceback
 import typing
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -24,7 +24,17 @@ Reply = TypeVar("Reply")
 
 
 class Request(msgspec.Struct, Generic[Reply], frozen=True):
-    """A message whose type parameter is the type of its reply."""
+    """A message whose type parameter is the type of its reply.
+
+    Its name and its fields' names travel with it, and a live run may be of an earlier release. So
+    a class that is renamed keeps its old name as `wire_name`.
+    """
+
+    wire_name: ClassVar[str | None] = None
+
+
+def name_of(request: type[Request[Any]]) -> str:
+    return request.wire_name or request.__name__
 
 
 Handlers = Mapping[type[Request[Any]], Callable[[Any], Any]]
@@ -66,7 +76,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, peer: str, handlers: Handlers | None = None) -> None:
         self.peer = peer
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._handlers = {kind.__name__: (kind, run) for kind, run in (handlers or {}).items()}
+        self._handlers = {name_of(kind): (kind, run) for kind, run in (handlers or {}).items()}
         self._ids = itertools.count()
         self._waiting: dict[int, tuple[asyncio.Future[Any], Any]] = {}
         self._handling: set[asyncio.Future[Any]] = set()
@@ -86,7 +96,7 @@ class Connection(asyncio.Protocol):
         if self.closed.done():
             raise SupervisionError(self.closed.result())
         number = next(self._ids)
-        self._write(number, type(request).__name__, request)
+        self._write(number, name_of(type(request)), request)
         reply: asyncio.Future[Reply] = self.closed.get_loop().create_future()
         self._waiting[number] = (reply, reply_type(type(request)))
         return reply

@@ -2,16 +2,18 @@
 
 import os
 
+from meshctl import variables
+
 MAX_FORK_REQUEST = 1 << 17
 
 
 def own_address() -> str:
     """This host's checked address, as a URL spells it."""
-    ip = os.environ["MESHCTL_ADDRESS"]
+    ip = os.environ[variables.ADDRESS]
     return f"[{ip}]" if ":" in ip else ip
 
 
-def move_in(output: int, cwd: str, env: dict[str, str]) -> None:
+def set_up_fork(output: int, cwd: str, env: dict[str, str]) -> None:
     """Give a forked process the output, folder and variables that a new one would start with."""
     os.dup2(output, 1)
     os.dup2(output, 2)

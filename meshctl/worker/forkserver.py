@@ -14,8 +14,8 @@ import socket
 import sys
 from typing import Any
 
-from meshctl import system
-from meshctl.worker import MAX_FORK_REQUEST, move_in, shim
+from meshctl import system, variables
+from meshctl.worker import MAX_FORK_REQUEST, set_up_fork, shim
 
 _LATER_SECONDS = 20  # idle time before the imports that only a restart gains from
 
@@ -54,9 +54,9 @@ def _serve(agent: socket.socket, later: str) -> dict[str, Any]:
 
 def _become(request: dict[str, Any]) -> None:
     output, *listener = request["fds"]
-    move_in(output, request["cwd"], request["env"])
+    set_up_fork(output, request["cwd"], request["env"])
     if listener:
-        os.environ["MESHCTL_LISTENER"] = str(listener[0])
+        os.environ[variables.LISTENER] = str(listener[0])
     # Python's own generator reseeds itself in a forked child. These two do not.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()

@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 
-VARIABLE = "MESHCTL_REPORT"  # the agent's socket, and the token that names this process
+from meshctl import variables
+
 BEAT_SECONDS = 0.5
 STACKS_SIGNAL = signal.SIGRTMIN + 8
 FAULT_SIGNALS = {name: STACKS_SIGNAL + i for i, name in enumerate(("hang", "gil", "abort"), 1)}
@@ -23,7 +24,7 @@ _beating_in: int | None = None
 def send(kind: str, *values: object, patient: bool = False) -> None:
     """Only a `patient` report waits, briefly, for an agent that is behind."""
     global _socket
-    name, _, token = os.environ.get(VARIABLE, "").partition(":")
+    name, _, token = os.environ.get(variables.REPORT, "").partition(":")
     if not token:
         return
     message = json.dumps([token, kind, *values]).encode()
@@ -44,7 +45,7 @@ def step(number: int | None, quorum: int | None = None) -> None:
     """Report a finished step, or with None one that was tried and discarded."""
     global _beating_in
     send("step", number, quorum)
-    if _beating_in != os.getpid() and VARIABLE in os.environ:
+    if _beating_in != os.getpid() and variables.REPORT in os.environ:
         _beating_in = os.getpid()
         threading.Thread(target=_beat, name="meshctl-beat", daemon=True).start()
 

@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from meshctl import variables
 from meshctl.worker import faults, hooks, reports
 
 
@@ -22,7 +23,7 @@ def run(args: list[str]) -> None:
     faulthandler.enable()
     faulthandler.register(reports.STACKS_SIGNAL)
     faults.accept()
-    if fd := os.environ.pop("MESHCTL_LISTENER", None):
+    if fd := os.environ.pop(variables.LISTENER, None):
         listener = socket.socket(fileno=int(fd))
         listener.set_inheritable(False)
         hooks.when_imported("torch", lambda: hooks.serve_store(listener))

@@ -5,10 +5,11 @@ import select
 import signal
 import socket
 
+from meshctl import variables
 from meshctl.worker import hooks
 
 if __name__ == "__main__":
-    listener = socket.socket(fileno=int(os.environ["MESHCTL_LISTENER"]))
+    listener = socket.socket(fileno=int(os.environ[variables.LISTENER]))
     select.select([listener], [], [])  # torch is imported only if somebody calls
     hooks.serve_store(listener)
     signal.pause()

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from meshctl import variables
 from meshctl.errors import ConfigError
 from meshctl.rdma import verbs
 from meshctl.rdma.host import inventory, nccl, selection
@@ -29,21 +30,21 @@ def join(membership: Membership) -> None:
 
 
 def current() -> Membership | None:
-    if _joined is None and {"MESHCTL_RUN_DIR", "MESHCTL_ADDRESS"} <= os.environ.keys():
+    if _joined is None and {variables.RUN_DIR, variables.ADDRESS} <= os.environ.keys():
         env = os.environ
-        key = Path(env["MESHCTL_RUN_DIR"], "key.pem")
-        return Membership(key, env["MESHCTL_ADDRESS"], env.get("MESHCTL_RDMA_MODE", "auto"))
+        key = Path(env[variables.RUN_DIR], "key.pem")
+        return Membership(key, env[variables.ADDRESS], env.get(variables.RDMA_MODE, "auto"))
     return _joined
 
 
 def mode() -> str:
     run = current()
-    return os.environ.get("MESHCTL_RDMA", "").lower() or (run.mode if run else "auto")
+    return os.environ.get(variables.RDMA, "").lower() or (run.mode if run else "auto")
 
 
 def channels() -> list[str]:
     """Those that this process may use. MESHCTL_CHANNELS narrows them."""
-    listed = os.environ.get("MESHCTL_CHANNELS", ",".join(CHANNELS)).replace(" ", "").split(",")
+    listed = os.environ.get(variables.CHANNELS, ",".join(CHANNELS)).replace(" ", "").split(",")
     if unknown := set(listed) - set(CHANNELS):
         raise ConfigError(f"MESHCTL_CHANNELS has {unknown.pop()!r}; use {', '.join(CHANNELS)}")
     return [name for name in listed if name != "verbs" or mode() != "off"]
@@ -55,8 +56,8 @@ def rails() -> list[Local]:
     settings = nccl.settings({})
     found = nccl.with_pkeys(inventory.read_ports(), settings)
     ports = {port.name: port for port in selection.select(found, None, settings)[0]}
-    if "MESHCTL_PORTS" in os.environ:
-        chosen = [ports[name] for name in os.environ["MESHCTL_PORTS"].split(",") if name in ports]
+    if variables.PORTS in os.environ:
+        chosen = [ports[name] for name in os.environ[variables.PORTS].split(",") if name in ports]
     else:
         chosen = [port for port in ports.values() if port.selected]
     usable = [port for port in chosen if port.fabric in ("infiniband", "roce")]

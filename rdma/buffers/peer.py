@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from meshctl import wire
+from meshctl import variables, wire
 from meshctl.errors import FabricError, MeshError, SupervisionError
 from meshctl.rdma.buffers import gpu, membership, rails, same_host, staging, talk
 from meshctl.rdma.buffers.move import Move
@@ -248,7 +248,7 @@ class Peer:
     def _on_device(self, moves: list[Move]) -> set[str]:
         """GPUDirect from the nearest NIC if both ends can register the memory, else staged."""
         try:
-            self._by_verbs(moves, only=os.environ.get("MESHCTL_NIC"))
+            self._by_verbs(moves, only=os.environ.get(variables.NIC))
             return {"verbs"}
         except _NoVerbsError:
             return {channel for move in moves for channel in self._staged(move)}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from meshctl import wire
+from meshctl import variables, wire
 from meshctl.rdma import verbs
 from meshctl.rdma.host import survey
 from meshctl.rdma.host.survey import Survey
@@ -91,7 +91,7 @@ class Prober:
         name = request.local.device
         if name not in self._devices:
             self._devices[name] = binding.open(name)
-        datagrams = request.datagrams or os.environ.get("MESHCTL_PROBE") == "ud"
+        datagrams = request.datagrams or os.environ.get(variables.PROBE) == "ud"
         self._ends[request.key] = end = End(self._devices[name], request.local, datagrams=datagrams)
         return Step(target=end.target)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from meshctl import variables
 from meshctl.errors import ConfigError, FabricError
 
 QP_RC, QP_UD = 2, 4
@@ -121,7 +122,7 @@ class Binding(Protocol):
 def binding() -> Binding | None:
     """pyverbs if it sees a device, else libibverbs through ctypes. MESHCTL_VERBS names one."""
     names = ("pyverbs", "ctypes")
-    if (wanted := os.environ.get("MESHCTL_VERBS")) and wanted not in names:
+    if (wanted := os.environ.get(variables.VERBS)) and wanted not in names:
         raise ConfigError(f"MESHCTL_VERBS is {wanted!r}; use pyverbs or ctypes")
     for name in [wanted] if wanted else names:
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshctl import files
-from meshctl.config.spec import Plan, Trainer
+from meshctl.config.spec import Plan, TrainerConfig
 
 _PLACEHOLDER = re.compile(r"\{(replica|replicas|run_dir)\}")
 # Read once, when Python or torch loads, so they cannot differ between forks of one server.
@@ -49,7 +49,7 @@ class Command:
         return [sys.executable, *self.flags, "-P", "-m", "meshctl.worker.shim", *self.script]
 
 
-def can_start_warm(trainer: Trainer) -> bool:
+def can_start_warm(trainer: TrainerConfig) -> bool:
     command = Command.parse(trainer.command)
     varying = (name for name, value in trainer.env.items() if "{replica}" in value)
     return (
@@ -62,7 +62,7 @@ def can_start_warm(trainer: Trainer) -> bool:
     )
 
 
-def mentions_torch(trainer: Trainer) -> bool:
+def mentions_torch(trainer: TrainerConfig) -> bool:
     """Whether importing torch ahead is sure to pay. If not, the first start will tell."""
     script = Command.parse(trainer.command).script or [""]
     source = " ".join(script) + "\n"

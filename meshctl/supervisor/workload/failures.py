@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from meshctl import system, text
-from meshctl.config.spec import Recovery
+from meshctl.config.spec import RecoveryConfig
 from meshctl.remote.protocol import ProcState
 
 K = TypeVar("K")
@@ -28,7 +28,7 @@ def _exception_line(traceback: str) -> str:
 
 
 def stuck(
-    workers: Mapping[K, ProcState], recovery: Recovery, since_last_kill: float
+    workers: Mapping[K, ProcState], recovery: RecoveryConfig, since_last_kill: float
 ) -> tuple[K, str] | None:
     """The one worker to kill as hung, and why.
 

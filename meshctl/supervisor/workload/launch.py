@@ -9,11 +9,11 @@ from collections.abc import Mapping
 
 import msgspec
 
-from meshctl import files, system
+from meshctl import entry, files, variables
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import all_of
 from meshctl.remote import protocol, torch_env
-from meshctl.remote.host import Host, Proc, start_procs
+from meshctl.remote.host import Proc, RemoteHost, start_procs
 from meshctl.remote.protocol import ProcSpec
 from meshctl.store import events as ev
 from meshctl.store.state import Replica, State
@@ -104,7 +104,7 @@ class Launcher:
             await self._serve_store(hosts[0], store, envs)
         if self._under_mpi:
             plan = self._ledger.folder.path / "jobs" / f"{prefix(replica)}ranks"
-            whole = [{**host.clearance.env, **env} for host, env in zip(on, envs, strict=True)]
+            whole = [{**host.settings.env, **env} for host, env in zip(on, envs, strict=True)]
             files.replace(plan, json.dumps(whole).encode())
             local = self._ledger.config.allocator == "local"
             await (mpirun := Proc(hosts[0], spec(0).key)).start(
@@ -114,9 +114,9 @@ class Launcher:
         procs = await start_procs(hosts, counts, spec)
         return [ev.Worker(rank, p.host.name, p.pid) for rank, p in enumerate(procs)]
 
-    async def _serve_store(self, host: Host, key: str, envs: list[dict[str, str]]) -> None:
+    async def _serve_store(self, host: RemoteHost, key: str, envs: list[dict[str, str]]) -> None:
         if importlib.util.find_spec("torch"):
-            argv = system.python_module("meshctl.worker.store")
+            argv = entry.command("meshctl.worker.store")
             spec = ProcSpec(f"{key}.", argv, f"store.{host.name}.log", "/", envs[0], listener=key)
             await Proc(host, spec.key).start(spec)
         else:  # the command brings its own torch, whose rank 0 then serves the store
@@ -124,19 +124,21 @@ class Launcher:
             for env in envs:
                 env["TORCHELASTIC_USE_AGENT_STORE"] = "False"
 
-    def _procs(self, host: Host) -> int:
+    def _procs(self, host: RemoteHost) -> int:
         return self._ledger.config.mesh.procs_per_host or len(host.gpus) or 1
 
     def _placeholders(self, replica: Replica) -> dict[str, object]:
         replicas, run_dir = self._ledger.config.mesh.replicas, self._ledger.folder.path
         return {"replica": replica.index, "replicas": replicas, "run_dir": run_dir}
 
-    def _shared(self, host: Host) -> dict[str, str]:
+    def _shared(self, host: RemoteHost) -> dict[str, str]:
         return command.host_variables(
             self._ledger.plan, self._ledger.folder.path, self._procs(host)
         )
 
-    def _variables(self, replica: Replica, host: Host, rank: Mapping[str, str]) -> dict[str, str]:
+    def _variables(
+        self, replica: Replica, host: RemoteHost, rank: Mapping[str, str]
+    ) -> dict[str, str]:
         ledger, config = self._ledger, self._ledger.config
         error_file = f"replica{replica.index}.rank{rank['RANK']}.error.json"
         env = {
@@ -149,8 +151,8 @@ class Launcher:
             "TORCHELASTIC_SIGNALS_TO_HANDLE": signal.SIGTERM.name,
             "REPLICA_GROUP_ID": str(replica.index),
             "NUM_REPLICA_GROUPS": str(config.mesh.replicas),
-            "MESHCTL_BACKEND": ledger.state.backend or "",
-            "MESHCTL_ADDRESS": host.address.ip,
+            variables.BACKEND: ledger.state.backend or "",
+            variables.ADDRESS: host.address.ip,
         }
         if config.lighthouse:
             self._roster.host(host.name)  # raises if it has been lost meanwhile
@@ -162,7 +164,7 @@ class Launcher:
             name: command.fill(value, values) for name, value in self._trainer.env.items()
         }
 
-    async def _warm_up(self, host: Host) -> None:
+    async def _warm_up(self, host: RemoteHost) -> None:
         """A host whose fork server fails starts its workers cold."""
         if not self._warm:
             return
@@ -175,10 +177,10 @@ class Launcher:
         with contextlib.suppress(MeshError):
             await host.call(request, _IMPORT_SECONDS)
 
-    async def _capabilities(self, host: Host) -> backend.Capabilities | None:
+    async def _capabilities(self, host: RemoteHost) -> backend.Capabilities | None:
         module, key = "meshctl.worker.backends", f"backends.{secrets.token_hex(4)}"
         warm_args = ["-m", module] if self._warm else None
-        argv, log = system.python_module(module), f"backends.{host.name}.log"
+        argv, log = entry.command(module), f"backends.{host.name}.log"
         spec = ProcSpec(key, argv, log, "/", self._shared(host), warm_args=warm_args)
         try:
             await Proc(host, key).start(spec)

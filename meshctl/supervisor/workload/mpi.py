@@ -13,10 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl import future, system
+from meshctl import entry, future, variables
 from meshctl.client.tracker import Tracker
 from meshctl.remote import protocol
-from meshctl.remote.host import Host, Proc
+from meshctl.remote.host import Proc, RemoteHost
 from meshctl.remote.protocol import ProcSpec
 from meshctl.store import runfolder
 
@@ -25,7 +25,7 @@ _WITHOUT_SLURM = 'unset "${!SLURM_@}"; '
 
 
 def launcher(
-    first: ProcSpec, argv: Sequence[str], on: Sequence[Host], ranks: Path, *, local: bool
+    first: ProcSpec, argv: Sequence[str], on: Sequence[RemoteHost], ranks: Path, *, local: bool
 ) -> ProcSpec:
     """The mpirun that stands in for rank 0. `on` has each rank's host, `ranks` its variables."""
     slots = Counter("localhost" if local or host is on[0] else host.name for host in on)
@@ -39,11 +39,11 @@ def launcher(
         *("mpirun", "--tag-output", "--bind-to", "none", "--oversubscribe", "-n", str(len(on))),
         *("--host", ",".join(f"{host}:{count}" for host, count in slots.items())),
         *("--mca", "plm_rsh_agent", shell.name, "--mca", "plm_rsh_no_tree_spawn", "1"),
-        *system.python_module("meshctl.worker.mpi_rank", str(ranks), *argv),
+        *entry.command("meshctl.worker.mpi_rank", [str(ranks), *argv]),
     ]
     env = {
         "PATH": f"{shell.parent}{os.pathsep}{first.env['PATH']}",
-        "MESHCTL_PYTHON": sys.executable,
+        variables.PYTHON: sys.executable,
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     }
@@ -56,7 +56,7 @@ def launcher(
 async def _remote_shell(name: str, command: str) -> int:
     tracker = Tracker(runfolder.current())
     record, timeout = tracker.refresh().hosts[name], tracker.plan.config.recovery.host_timeout
-    host, key = Host.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
+    host, key = RemoteHost.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
     argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]
     env = {"PATH": os.environ["PATH"]}  # the daemon looks for this shell too
     await Proc(host, key).start(

@@ -63,7 +63,7 @@ class World:
 
     def check(self, hosts):
         failed = {host: "bad" for host in hosts if self.dice.random() < self.bad_rate}
-        passed = {host: ev.Clearance() for host in hosts if host not in failed}
+        passed = {host: ev.HostSettings() for host in hosts if host not in failed}
         self.record(ev.Checked(self.state.checks + 1, "pass", "tcp", passed, failed))
 
     def started(self, index, incarnation):

@@ -1,8 +1,8 @@
-from meshctl.config.spec import Recovery
+from meshctl.config.spec import RecoveryConfig
 from meshctl.remote.protocol import ProcState
 from meshctl.supervisor.workload.failures import describe, stuck
 
-RECOVERY = Recovery(hang_timeout=60)
+RECOVERY = RecoveryConfig(hang_timeout=60)
 
 
 def worker(step=5, **times):

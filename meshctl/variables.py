@@ -1,0 +1,27 @@
+"""The names of all MESHCTL_* environment variables."""
+
+# Set by users. docs/cli.md describes them.
+HOME = "MESHCTL_HOME"
+LOG = "MESHCTL_LOG"
+RDMA = "MESHCTL_RDMA"
+VERBS = "MESHCTL_VERBS"
+PROBE = "MESHCTL_PROBE"
+CHANNELS = "MESHCTL_CHANNELS"
+
+# Set by a job's script, for the agent and all that descends from it.
+RUN_DIR = "MESHCTL_RUN_DIR"
+JOB = "MESHCTL_JOB"
+HOST = "MESHCTL_HOST"
+
+# Set by the agent, for all that it starts.
+RDMA_MODE = "MESHCTL_RDMA_MODE"  # the config's rdma.mode
+GPUS = "MESHCTL_GPUS"  # all of this machine's, where several hosts divide them
+
+# Set for one worker or actor process.
+BACKEND = "MESHCTL_BACKEND"  # for init_process_group
+ADDRESS = "MESHCTL_ADDRESS"  # the host's checked IP address
+PORTS = "MESHCTL_PORTS"  # the RDMA ports that passed, in rail order
+NIC = "MESHCTL_NIC"  # the device nearest its GPU
+LISTENER = "MESHCTL_LISTENER"  # the descriptor of a listening socket that it inherits
+REPORT = "MESHCTL_REPORT"  # its agent's socket, and the token that names the process there
+PYTHON = "MESHCTL_PYTHON"  # the interpreter for mpirun's remote shell
