@@ -1,10 +1,15 @@
-"""Getting hosts: from SLURM, from an allocation that exists already, or on this machine."""
+"""Getting hosts: from SLURM, from an allocation that exists already, or on this machine.
+
+This module is the interface. A new scheduler implements `Allocator`, and is named in `registry`.
+"""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal, Protocol
 
 from msgspec import Struct
+
+JobEnd = Literal["completed", "cancelled", "preempted", "time-limit", "failed", "unknown"]
+"""Why a job ended, in words that are the same for every scheduler."""
 
 
 class JobRequest(Struct, frozen=True):
@@ -22,25 +27,32 @@ class JobRequest(Struct, frozen=True):
     exclude: tuple[str, ...] = ()
 
 
+class Submission(Struct, frozen=True):
+    """One job, ready to be sent. `up --dry-run` prints its script."""
+
+    script: str
+    size: int
+    hosts: tuple[str, ...] = ()  # where they are known beforehand
+
+
 class JobStatus(Struct, frozen=True):
     phase: Literal["pending", "running", "ended"]
-    state: str  # the scheduler's own word
-    reason: str = ""  # why it waits
+    state: str  # the scheduler's own word, only ever shown
+    reason: str = ""  # why it waits, only ever shown
     hosts: tuple[str, ...] = ()
     seconds_left: float | None = None
     hopeless: bool = False  # it waits for something that will not come
+    end: JobEnd = "unknown"
     closing: bool = False  # it is over, but still holds its hosts
 
 
 class Allocator(Protocol):
     """Every method blocks for a bounded time, and raises AllocationError if it cannot answer."""
 
-    folder: Path
+    def prepare(self, request: JobRequest) -> Submission:
+        """What would be sent for `request`. This changes nothing."""
 
-    def script(self, request: JobRequest) -> str:
-        """The very text that `submit` hands over."""
-
-    def submit(self, request: JobRequest) -> str:
+    def submit(self, submission: Submission) -> str:
         """Start or queue a job, and return its id."""
 
     def jobs(self) -> list[str]:
@@ -54,3 +66,9 @@ class Allocator(Protocol):
 
     def switches(self) -> dict[str, str]:
         """Each host's leaf switch, where the scheduler knows it."""
+
+    def candidates(self) -> set[str]:
+        """The hosts among which a new job's would be chosen. Empty if none can be excluded."""
+
+    def warnings(self) -> list[str]:
+        """What the user should know before anything is submitted."""

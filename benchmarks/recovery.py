@@ -6,7 +6,7 @@ import time
 from benchmarks import baseline_torchrun
 from benchmarks.figures import local_site, peer_environment
 from tests.labs.clusters import SlurmLab
-from tests.site import Training
+from tests.site import Training, supervisor_on
 
 KILLS = 3
 
@@ -70,7 +70,7 @@ def run(figures):
 
     for seat in (False, True):
         with SlurmLab(4) as lab, contextlib.closing(lab.site()) as site:
-            setup = ['[ "$MESHCTL_HOST" = node1 ] || sleep 1']
+            setup = supervisor_on("node1")
             training = Training(site, timeout=5, mesh={"spares": 1}, setup=setup).start()
             began = time.monotonic()
             lab.power_off("node1" if seat else "node2")

@@ -48,7 +48,7 @@ def on_loopback(figures, agents):
         stack.enter_context(mock.patch.dict("os.environ", site.env))
         ordinary = provision.host_script
         stack.enter_context(
-            mock.patch.object(provision, "host_script", lambda p: script + ordinary(p))
+            mock.patch.object(provision, "host_script", lambda *given: script + ordinary(*given))
         )
         plan = with_groups(load({"name": "mesh"}), {"all": agents})
         began = time.monotonic()

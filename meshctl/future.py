@@ -59,10 +59,11 @@ def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     return Future(asyncio.run_coroutine_threadsafe(work, loop()))
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like gather, but nothing is left running when the first error is raised."""
-    results = await asyncio.gather(*work, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results  # type: ignore[return-value]
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results of a TaskGroup, in order. Its earliest error is raised as it is, ungrouped."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as failed:
+        raise failed.exceptions[0] from None
+    return [task.result() for task in tasks]

@@ -1,32 +1,22 @@
-"""What a plan asks of an allocator."""
+"""From a plan to the jobs that bring its hosts up."""
 
+import logging
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshctl import hostlist
-from meshctl.allocators import Allocator, JobRequest
-from meshctl.allocators.local import LocalAllocator
-from meshctl.allocators.slurm import queries
-from meshctl.allocators.slurm.batch import SlurmAllocator, StepAllocator
+from meshctl.allocators import Allocator, JobRequest, Submission
 from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError
+from meshctl.process_log import tolerate
 from meshctl.store import history
 
-
-def allocator_for(plan: Plan, folder: Path) -> Allocator:
-    slurm = plan.config.slurm
-    if plan.config.allocator == "local":
-        return LocalAllocator(folder)
-    if slurm.allocation != "new":
-        return StepAllocator(folder, slurm.allocation)
-    # Otherwise SLURM may put two of the jobs on one node, which would then fail together.
-    apart = slurm.jobs == "per-replica" and "oversubscribe" not in slurm.options
-    return SlurmAllocator(folder, {"exclusive": apart, **slurm.options})
+log = logging.getLogger(__name__)
 
 
-def host_script(plan: Plan) -> str:
+def host_script(plan: Plan, agent_module: str) -> str:
+    """The bash that each host runs, in the run folder: the user's `setup`, then the agent."""
     lines = [
         "export MESHCTL_RUN_DIR=$PWD",
         'exec >>"logs/agent.$MESHCTL_HOST.log" 2>&1',
@@ -35,37 +25,33 @@ def host_script(plan: Plan) -> str:
     for number, command in enumerate(plan.config.setup, 1):
         lines.append(f'{{ {command}\n}} || {{ echo "setup command {number} failed"; exit 1; }}')
     # Unbuffered, for the sake of the actor processes that it forks.
-    return "\n".join([*lines, f"exec {shlex.quote(sys.executable)} -u -P -m meshctl.agent"])
+    return "\n".join([*lines, f"exec {shlex.quote(sys.executable)} -u -P -m {agent_module}"])
 
 
-def requests(
-    plan: Plan, sizes: Sequence[int], earlier_hosts: int = 0, exclude: Sequence[str] = ()
-) -> list[JobRequest]:
-    script, name = host_script(plan), plan.config.name
-    return [
-        JobRequest(name, size, script, earlier_hosts + sum(sizes[:i]), tuple(exclude))
-        for i, size in enumerate(sizes)
-    ]
+def submissions(
+    plan: Plan,
+    allocator: Allocator,
+    agent_module: str,
+    sizes: Sequence[int],
+    *,
+    earlier_hosts: int = 0,
+    exclude: Sequence[str] = (),
+) -> list[Submission]:
+    """A job of each size. `earlier_hosts` is how many hosts the run has asked for before."""
+    script, prepared = host_script(plan, agent_module), []
+    for size in sizes:
+        request = JobRequest(plan.config.name, size, script, earlier_hosts, tuple(exclude))
+        prepared.append(allocator.prepare(request))
+        earlier_hosts += size
+    return prepared
 
 
-def hosts_to_avoid(plan: Plan, home: Path) -> list[str]:
-    """Repeat offenders that the partition can do without. A check alone avoids nobody."""
-    options = plan.config.slurm.options
-    if plan.config.allocator != "slurm" or plan.check_only or not plan.can_grow:
+def hosts_to_avoid(plan: Plan, allocator: Allocator, home: Path) -> list[str]:
+    """Repeat offenders that the cluster can do without. A check alone avoids nobody."""
+    if plan.check_only or not plan.can_grow:
         return []
-    known = history.offences(home)
-    if not history.to_avoid(known, known, 0):
-        return []
-    try:
-        partitions = queries.partitions()
-    except AllocationError:
-        return []
-    named = str(options.get("partition", "")).split(",")
-    available = {
-        host
-        for partition in partitions
-        if (partition.name in named if "partition" in options else partition.default)
-        for host in partition.hosts
-    }
-    available -= set(hostlist.expand(str(options.get("exclude", ""))))
-    return history.to_avoid(known, available, plan.hosts)
+    offenders = history.repeat_offenders(history.offences(home))
+    if offenders:
+        with tolerate(log, "tell which hosts can be avoided", AllocationError):
+            return history.to_avoid(offenders, allocator.candidates(), plan.hosts)
+    return []

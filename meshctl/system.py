@@ -29,8 +29,7 @@ def die_with_parent(sig: int = signal.SIGKILL) -> None:
 
 def name_process(name: str) -> None:
     """Set the name that top and `ps -o comm` show. The kernel keeps 15 bytes."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text(name)
+    Path("/proc/self/comm").write_text(name)
 
 
 def prefer_huge_pages(address: int, length: int) -> None:
@@ -38,7 +37,7 @@ def prefer_huge_pages(address: int, length: int) -> None:
     import ctypes
     import mmap
 
-    start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    start = address + -address % mmap.PAGESIZE  # rounded up to a page
     span = ctypes.c_void_p(start), ctypes.c_size_t(address + length - start)
     ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
@@ -47,29 +46,31 @@ def raise_limits() -> None:
     """Lift the soft limits on locked memory and open files, which SLURM copies from the login."""
     for limit in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE):
         _, hard = resource.getrlimit(limit)
-        with contextlib.suppress(ValueError, OSError):
+        with contextlib.suppress(ValueError, OSError):  # the agent logs the limits that it got
             resource.setrlimit(limit, (hard, hard))
 
 
 def bind_to_node(pid: int, node: int) -> None:
     """Keep a process on those of its CPUs that belong to a NUMA node, if there are any."""
-    with contextlib.suppress(OSError):
-        listed = Path(f"/sys/devices/system/node/node{node}/cpulist").read_text().strip()
-        spans = [span.partition("-") for span in listed.split(",") if span]
-        cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
-        if allowed := cpus & os.sched_getaffinity(pid):
-            os.sched_setaffinity(pid, allowed)
+    listed = Path(f"/sys/devices/system/node/node{node}/cpulist").read_text().strip()
+    spans = [span.partition("-") for span in listed.split(",") if span]
+    cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
+    if allowed := cpus & os.sched_getaffinity(pid):
+        os.sched_setaffinity(pid, allowed)
 
 
-def process_state(pid: int) -> str | None:
-    """The kernel's letter for a process (`T` stopped, `Z` dead), or None if it is gone."""
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped the process. One that is gone is not stopped."""
+    import psutil
+
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return None
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
 
 
 def signal_group(pid: int, sig: int) -> None:
+    """A group that has gone already is no error."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, sig)
 
@@ -96,7 +97,7 @@ class AwakeClock:
     clock at least once a second.
     """
 
-    _LONGEST_NAP = 2.0
+    _LONGEST_GAP = 2.0  # between two readings; any more is taken for a freeze
 
     def __init__(self) -> None:
         self._read_at = time.monotonic()
@@ -104,6 +105,6 @@ class AwakeClock:
 
     def __call__(self) -> float:
         now = time.monotonic()
-        self._seconds += min(now - self._read_at, self._LONGEST_NAP)
+        self._seconds += min(now - self._read_at, self._LONGEST_GAP)
         self._read_at = now
         return self._seconds

@@ -15,6 +15,7 @@ HOST = "MESHCTL_HOST"
 
 # Set by the agent, for all that it starts.
 RDMA_MODE = "MESHCTL_RDMA_MODE"  # the config's rdma.mode
+AGENT = "MESHCTL_AGENT"  # its own module, which a supervisor runs on the hosts that it adds
 GPUS = "MESHCTL_GPUS"  # all of this machine's, where several hosts divide them
 
 # Set for one worker or actor process.

@@ -31,6 +31,11 @@ def eventually(check, what="the condition", timeout=90):
     return result
 
 
+def supervisor_on(host):
+    """A `setup` that delays every other host, since the first agent starts the supervisor."""
+    return [f'[ "$MESHCTL_HOST" = "{host}" ] || sleep 1']
+
+
 class Site:
     python = sys.executable
     defaults: dict = {}  # noqa: RUF012
@@ -135,11 +140,18 @@ class Site:
     def story(self):
         """The newest run's journal and system logs, for a failed test's report."""
         runs = sorted(self.home.glob("runs/*/*"), key=lambda path: path.name)[-1:]
-        patterns = ("events.jsonl", "logs/agent*", "logs/guard*", "logs/lighth*", "jobs/*.out")
+        patterns = (
+            "events.jsonl",
+            "logs/super*",
+            "logs/agent*",
+            "logs/guard*",
+            "logs/lighth*",
+            "jobs/*.out",
+        )
         paths = [path for run in runs for pattern in patterns for path in run.glob(pattern)]
         texts = {path.name: path.read_text(errors="replace") for path in paths}
         texts = {
-            name: text[-2000 if name.endswith("jsonl") else -800 :] for name, text in texts.items()
+            name: text[-4000 if name.endswith("jsonl") else -1500 :] for name, text in texts.items()
         }
         return "\n".join(f"--- {name}\n{text}" for name, text in texts.items() if text)
 

@@ -1,61 +1,63 @@
-"""Hosts from SLURM: in new batch jobs, or as steps in an allocation that exists already."""
+"""Hosts in new batch jobs."""
 
+import logging
 import os
 import re
-import secrets
-import shlex
 import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshctl import text
-from meshctl.allocators import JobRequest, JobStatus
-from meshctl.allocators.local import LocalAllocator
-from meshctl.allocators.slurm import launcher, queries
-from meshctl.config.sbatch_options import Options
+from meshctl import hostlist
+from meshctl.allocators import JobRequest, JobStatus, Submission
+from meshctl.allocators.slurm import queries
+from meshctl.allocators.slurm.queries import ControllerAwayError
+from meshctl.config.sbatch_options import Options, overriding_variables
 from meshctl.errors import AllocationError
 
-_BUSY = re.compile(r"timed out|Unable to contact|Zero Bytes|no answer|temporarily|standby", re.I)
-_PATIENCE_SECONDS = 120
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 120  # with a controller that does not answer sbatch
+_RETRY_SECONDS = 2
 
 
-class SlurmAllocator:
+class BatchAllocator:
     def __init__(self, folder: Path, options: Options) -> None:
-        self.folder, self._options = folder, options
+        self._folder, self._options = folder, options
 
-    def script(self, request: JobRequest) -> str:
-        from meshctl.allocators.slurm.sbatch import Batch
+    def prepare(self, request: JobRequest) -> Submission:
+        from meshctl.allocators.slurm import script  # submitit is slow to import
 
-        return Batch(self.folder, request, self._options).text()
+        return Submission(script.write(self._folder, request, self._options), request.hosts)
 
-    def submit(self, request: JobRequest) -> str:
-        from meshctl.allocators.slurm.sbatch import Batch
+    def submit(self, submission: Submission) -> str:
+        from meshctl.allocators.slurm import script
 
         if not shutil.which("sbatch"):
-            raise AllocationError(
-                "sbatch is not on PATH; use a SLURM login host, or `allocator: local`"
-            )
+            raise queries.not_installed("sbatch")
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                return Batch(self.folder, request, self._options).send()
-            except AllocationError as error:
-                if not _BUSY.search(str(error)):
-                    raise AllocationError(f"SLURM refused the job: {error}") from None
-                # An sbatch that timed out may have queued the job all the same.
-                if job := self._find_stray(deadline, error):
+                return script.send(self._folder, submission.script, self._options)
+            except ControllerAwayError as error:
+                log.warning("sbatch failed, but may have queued the job all the same: %s", error)
+                if job := self._find_unanswered(deadline, error):
                     return job
+            except AllocationError as error:
+                raise AllocationError(f"SLURM refused the job: {error}") from None
 
-    def _find_stray(self, deadline: float, cause: AllocationError) -> str | None:
+    def _find_unanswered(self, deadline: float, cause: AllocationError) -> str | None:
+        """The job that an sbatch queued without hearing so, if there is one."""
         while time.monotonic() < deadline:
-            time.sleep(2)
+            time.sleep(_RETRY_SECONDS)
             try:
                 queued = self.jobs()
-            except AllocationError:
+            except AllocationError as error:
+                log.warning("could not look for the job: %s", error)
                 continue
             for job in queued:
-                receipt = self.folder / "jobs" / f"{job}_submission.sh"
+                # submitit leaves this file for each job whose number it was told.
+                receipt = self._folder / "jobs" / f"{job}_submission.sh"
                 if not receipt.exists():
                     receipt.touch()
                     return job
@@ -63,7 +65,7 @@ class SlurmAllocator:
         raise AllocationError(f"SLURM's controller does not answer; try `scontrol ping`: {cause}")
 
     def jobs(self) -> list[str]:
-        return queries.jobs_in(str(self.folder)) if shutil.which("squeue") else []
+        return queries.jobs_in(str(self._folder)) if shutil.which("squeue") else []
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         return queries.job_status(jobs) if jobs else {}
@@ -80,52 +82,16 @@ class SlurmAllocator:
     def switches(self) -> dict[str, str]:
         return queries.switches()
 
+    def candidates(self) -> set[str]:
+        partitions = queries.partitions()
+        if "partition" in self._options:
+            named = str(self._options["partition"]).split(",")
+            chosen = [partition for partition in partitions if partition.name in named]
+        else:
+            chosen = [partition for partition in partitions if partition.default]
+        excluded = hostlist.expand(str(self._options.get("exclude", "")))
+        return {host for partition in chosen for host in partition.hosts} - set(excluded)
 
-class StepAllocator(LocalAllocator):
-    """Hosts of someone's own allocation. Cancelling ends our steps and leaves the job alone."""
-
-    def __init__(self, folder: Path, job: str) -> None:
-        super().__init__(folder)
-        self._job = job
-
-    def available(self) -> tuple[str, ...]:
-        status = queries.job_status([self._job])[self._job]
-        if status.phase != "running":
-            raise AllocationError(f"SLURM job {self._job} is not running ({status.state})")
-        return status.hosts
-
-    def script(self, request: JobRequest) -> str:
-        hosts = shlex.join(self._hosts(request))
-        steps = launcher.with_srun(request.host_script, hosts, [f"--jobid={self._job}"])
-        return f"#!/bin/bash\n\n{steps}\n"
-
-    def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
-        outer = queries.job_status([self._job])[self._job]
-        if outer.phase != "running":
-            return dict.fromkeys(jobs, JobStatus("ended", outer.state))
-        left = outer.seconds_left
-        return {
-            job: JobStatus(own.phase, own.state, "", own.hosts, left, closing=own.closing)
-            for job, own in super().status(jobs).items()
-        }
-
-    def switches(self) -> dict[str, str]:
-        return queries.switches()
-
-    def _new_id(self) -> str:
-        return f"{self._job}-steps-{secrets.token_hex(2)}"
-
-    def _hosts(self, request: JobRequest) -> tuple[str, ...]:
-        hosts = self.available()
-        if len(hosts) < request.hosts:
-            raise AllocationError(
-                f"SLURM job {self._job} has {text.count(len(hosts), 'host')} but the mesh needs "
-                f"{request.hosts}; shrink the mesh, or use `slurm.allocation: new`"
-            )
-        return tuple(sorted(hosts, key=request.exclude.__contains__)[: request.hosts])
-
-    def _environment(self) -> dict[str, str]:
-        from meshctl.allocators.slurm.sbatch import inherited_variables
-
-        hidden = inherited_variables()
-        return {name: value for name, value in os.environ.items() if name not in hidden}
+    def warnings(self) -> list[str]:
+        ignored = overriding_variables(self._options) & set(os.environ)
+        return [f"ignoring {name}, as the config decides that" for name in sorted(ignored)]

@@ -1,19 +1,30 @@
-"""The bash that starts a request's script on every host of a job."""
+"""The bash that starts a request's script on every node of a job."""
 
+import os
+import re
 import shlex
 from collections.abc import Sequence
 
+from meshctl.allocators import bash
+
 MAX_STEPS = 128
-_REVIVE_AFTER_SECONDS = 10
-_REVIVALS = 100
+_RESTART_AFTER_SECONDS = 10
+_MAX_RESTARTS = 100
+_INHERITED = re.compile(
+    r"(SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_|PMIX?_)"
+    r"|(CUDA_VISIBLE_DEVICES|ROCR_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
+)
 
 
-def _holding(script: str) -> str:
-    """Bash that puts `script`, unchanged, into $host_script."""
-    end = "END_OF_HOST_SCRIPT"
-    while end in script:
-        end += "_"
-    return f"IFS= read -r -d '' host_script <<'{end}'\n{script}\n{end}\n"
+def inherited_variables() -> set[str]:
+    """What a surrounding job put into the environment, which would bend a new job or step."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return set()
+    return {name for name in os.environ if _INHERITED.match(name)}
+
+
+def naming_its_host(script: str) -> str:
+    return f"export MESHCTL_HOST=$SLURMD_NODENAME\n{script}"
 
 
 def with_srun(script: str, hosts: str, options: Sequence[str]) -> str:
@@ -22,14 +33,13 @@ def with_srun(script: str, hosts: str, options: Sequence[str]) -> str:
         ["srun", "--overlap", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--export=ALL"]
     )
     flags = shlex.join(["--cpu-bind=none", "--mpi=none", "--input=none", *options])
-    named = "export MESHCTL_HOST=$SLURMD_NODENAME\n" + script
     return f"""\
-{_holding(named)}
+{bash.holding(naming_its_host(script))}
 # A step dies as a whole when one of its nodes reboots, so each node gets its own,
 # up to {MAX_STEPS} steps. A step that had come up is started again if it fails.
 step() {{
     local IFS=, tries status host
-    for ((tries = 0; tries < {_REVIVALS}; tries++)); do
+    for ((tries = 0; tries < {_MAX_RESTARTS}; tries++)); do
         {srun} \\
             {flags} \\
             --nodes=$# --ntasks=$# --ntasks-per-node=1 --nodelist="$*" \\
@@ -37,7 +47,7 @@ step() {{
         status=$?
         for host; do echo "$status" >"hosts/$MESHCTL_JOB.$host.exit"; done
         [[ -e hosts/$MESHCTL_JOB.$1.json && ! -e ended ]] || return
-        sleep {_REVIVE_AFTER_SECONDS}
+        sleep {_RESTART_AFTER_SECONDS}
     done
 }}
 
@@ -47,18 +57,3 @@ for ((first = 0; first < ${{#hosts[@]}}; first += size)); do
     step "${{hosts[@]:first:size}}" &
 done
 wait"""
-
-
-def on_this_machine(script: str, hosts: Sequence[str]) -> str:
-    """Start `script` once for each name in `hosts`."""
-    return f"""\
-{_holding(script)}
-# Stay until every host has gone, so that the job's end means that they all have.
-trap : TERM
-for host in {shlex.join(hosts)}; do
-    (
-        trap : TERM
-        MESHCTL_HOST=$host bash -c "$host_script" || echo $? >"hosts/$MESHCTL_JOB.$host.exit"
-    ) &
-done
-until wait; do :; done"""

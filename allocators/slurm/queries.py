@@ -1,30 +1,28 @@
 """Questions to SLURM. Each asks for a few named fields, since its JSON changes by version."""
 
+import logging
 import math
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from meshctl import hostlist
+from meshctl import hostlist, system
 from meshctl.allocators import JobStatus
+from meshctl.allocators.slurm import states
 from meshctl.config.sbatch_options import parse_time
 from meshctl.errors import AllocationError
+
+log = logging.getLogger(__name__)
 
 TIMEOUT = 60
 _NO_LIMIT_SECONDS = 360 * 86400  # SLURM gives an unlimited job a year
 
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
-_WAITING |= {"SPECIAL_EXIT", "EXPEDITING"}
-_CLOSING = {"COMPLETING", "STAGE_OUT"}
-_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
-_ENDED |= {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"}
-_HOPELESS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints|MaxMemPerLimit"
-    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|QOSMin|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?$"
-)
+_TRIES = 3  # of a command that a signal ends
+_AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby", re.IGNORECASE)
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
 _JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:"
@@ -38,10 +36,42 @@ class Partition(Struct, frozen=True):
     max_seconds: float
 
 
+class ControllerAwayError(AllocationError):
+    """slurmctld gave no answer. It may still act on the request."""
+
+
+def failure(complaint: str) -> AllocationError:
+    """The error for what one of SLURM's commands printed. Their exit status is always 1."""
+    return ControllerAwayError(complaint) if _AWAY.search(complaint) else AllocationError(complaint)
+
+
+def timed_out(program: str) -> ControllerAwayError:
+    return ControllerAwayError(f"{program} gave no answer within {TIMEOUT} s")
+
+
+def not_installed(program: str) -> AllocationError:
+    fix = "use a SLURM login host, or `allocator: local`"
+    return AllocationError(f"{program} is not on PATH; {fix}")
+
+
 def run(*command: str) -> str:
-    """The one door to SLURM's commands."""
+    """The one door to SLURM's commands, all of which are safe to repeat."""
+    for _ in range(_TRIES):
+        done = _run_once(command)
+        if done.returncode >= 0:
+            break
+        # When a job is cancelled, SLURM signals all its processes: this one too, if it is inside.
+        log.info("%s %s", command[0], system.describe_exit(done.returncode))
+    if done.returncode:
+        ending = f"{command[0]} {system.describe_exit(done.returncode)}"
+        raise failure(done.stderr.strip() or ending)
+    return done.stdout
+
+
+def _run_once(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    log.debug("running %s", shlex.join(command))
     try:
-        done = subprocess.run(
+        return subprocess.run(
             command,
             capture_output=True,
             text=True,
@@ -51,14 +81,9 @@ def run(*command: str) -> str:
             env=_without_formats(),
         )
     except FileNotFoundError:
-        raise AllocationError(
-            f"{command[0]} is not on PATH; use a SLURM login host, or `allocator: local`"
-        ) from None
+        raise not_installed(command[0]) from None
     except subprocess.TimeoutExpired:
-        raise AllocationError(f"{command[0]} gave no answer within {TIMEOUT} s") from None
-    if done.returncode:
-        raise AllocationError(done.stderr.strip() or f"{command[0]} exited {done.returncode}")
-    return done.stdout
+        raise timed_out(command[0]) from None
 
 
 def _without_formats() -> dict[str, str]:
@@ -87,20 +112,27 @@ def job_status(jobs: Sequence[str]) -> dict[str, JobStatus]:
 def parse_job(line: str) -> tuple[str, JobStatus]:
     job, state, nodes, left, preempted, reason = (field.strip() for field in line.split("|", 5))
     state = state.split()[0].rstrip("+")
-    if state in _WAITING:
+    if state in states.WAITING:
         reason = "" if reason == "None" else reason
-        return job, JobStatus("pending", state, reason, hopeless=bool(_HOPELESS.match(reason)))
+        return job, JobStatus("pending", state, reason, hopeless=states.is_hopeless(reason))
     # A preempted job runs on through its grace time, but its hosts are as good as gone.
     if preempted[:1].isdigit():
-        return job, JobStatus("ended", "PREEMPTED", closing=state not in _ENDED)
-    if state in _ENDED | _CLOSING:
+        closing = state not in states.ENDED
+        return job, JobStatus("ended", "PREEMPTED", end="preempted", closing=closing)
+    if state in states.ENDED or state in states.CLOSING:
         state = "TIMEOUT" if reason == "TimeLimit" else state
-        return job, JobStatus("ended", state, reason, closing=state in _CLOSING)
-    seconds = parse_time(left) or 0 if left[:1].isdigit() else math.inf
+        closing = state in states.CLOSING
+        return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=closing)
     hosts = tuple(hostlist.expand(nodes))
-    return job, JobStatus(
-        "running", state, hosts=hosts, seconds_left=seconds if seconds < _NO_LIMIT_SECONDS else None
-    )
+    return job, JobStatus("running", state, hosts=hosts, seconds_left=_seconds_left(left))
+
+
+def _seconds_left(field: str) -> float | None:
+    """None for UNLIMITED, NOT_SET and the like."""
+    if not field[:1].isdigit():
+        return None
+    seconds = parse_time(field) or 0
+    return seconds if seconds < _NO_LIMIT_SECONDS else None
 
 
 def jobs_in(folder: str) -> list[str]:
@@ -112,7 +144,8 @@ def jobs_in(folder: str) -> list[str]:
 def switches() -> dict[str, str]:
     try:
         output = run("scontrol", "show", "topology")
-    except AllocationError:
+    except AllocationError as error:
+        log.info("placing hosts without their switches: %s", error)
         return {}
     leaves = re.findall(r"SwitchName=(\S+) Level=0\b.*?\bNodes=(\S+)", output)
     leaves += re.findall(r"BlockName=(\S+) .*?\bNodes=(\S+)", output)

@@ -85,15 +85,18 @@ class ProcConnection:
             self._connection.closed.add_done_callback(lambda _: self._forget())
         except SupervisionError as error:
             self._forget()
-            for _, sent in self._backlog:
+            for _, sent in self._still_wanted():
                 sent.set_exception(error)
         else:
-            for request, sent in self._backlog:
+            for request, sent in self._still_wanted():
                 try:
                     sent.set_result(self._connection.send(request))
                 except MeshError as error:
                     sent.set_exception(error)
         self._backlog.clear()
+
+    def _still_wanted(self) -> list[tuple[wire.Request[Any], asyncio.Future[Any]]]:
+        return [(request, sent) for request, sent in self._backlog if not sent.cancelled()]
 
     def _forget(self) -> None:
         _connections.pop((self._proc.host.name, self._proc.key), None)
@@ -102,16 +105,17 @@ class ProcConnection:
         try:
             if self._connection:
                 return await self._connection.send(request)
-            self._backlog.append((request, sent := asyncio.get_running_loop().create_future()))
+            sent = asyncio.get_running_loop().create_future()
+            self._backlog.append((request, sent))
             reply: R = await (await sent)
             return reply
         except SupervisionError as error:
-            raise SupervisionError(await self._obituary(error)) from None
+            raise SupervisionError(await self._explain(error)) from None
 
-    async def _obituary(self, error: SupervisionError) -> str:
+    async def _explain(self, error: SupervisionError) -> str:
         proc = self._proc
         who = f"process {proc.pid} on {proc.host.name}"
-        if "timed out" in str(error):
+        if isinstance(error, wire.SilenceError):
             return f"{who} is gone: its host has stopped answering"
         with contextlib.suppress(TimeoutError):
             try:
@@ -129,6 +133,7 @@ os.register_at_fork(after_in_child=_connections.clear)
 
 async def send(proc: Proc, request: wire.Request[R]) -> R:
     """Takes its place in the order before it first yields."""
-    if (connection := _connections.get((proc.host.name, proc.key))) is None:
+    connection = _connections.get((proc.host.name, proc.key))
+    if connection is None:
         connection = _connections[proc.host.name, proc.key] = ProcConnection(proc)
     return await connection.send(request)

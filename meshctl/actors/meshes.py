@@ -14,7 +14,7 @@ from meshctl.actors import calls, remote_output
 from meshctl.actors.actor import Actor, ActorMesh
 from meshctl.actors.shape import Mesh, Point
 from meshctl.errors import ConfigError
-from meshctl.future import Future, all_of
+from meshctl.future import Future, together
 from meshctl.remote import lighthouse, torch_env
 from meshctl.remote.host import Proc, RemoteHost, start_procs, stop_procs
 from meshctl.remote.lighthouse import Lighthouse
@@ -68,7 +68,7 @@ class ProcMesh(Mesh[Proc]):
 
     def _ask_each(self, request: Callable[[int], wire.Request[None]]) -> None:
         sends = (calls.send(proc, request(rank)) for rank, proc in enumerate(self._members))
-        future.start(all_of(sends)).get()
+        future.start(together(sends)).get()
 
 
 class HostMesh(Mesh[RemoteHost]):
@@ -103,18 +103,21 @@ class HostMesh(Mesh[RemoteHost]):
         command, cwd = entry.command(_ACTOR_MODULE), str(Path.cwd())
         forked = None if env else _ACTOR_MODULE  # some variables act only when Python starts
 
+        folder = self._members[0].folder
+
         def spec(rank: int) -> ProcSpec:
             key = f"{batch}.{rank}."
-            log = f"proc.{key}log"
-            return ProcSpec(key, command, log, cwd, extra, listener=key, forked=forked, tied=True)
+            log = folder.actor_log(key).name
+            return ProcSpec(
+                key, command, log, cwd, extra, listener=key, fork_module=forked, tied=True
+            )
 
         counts = [math.prod(per_host.values())] * len(self._members)
         procs = future.start(start_procs(self._members, counts, spec)).get()
         mesh = ProcMesh(sizes, procs)
         for rank, proc in enumerate(procs):
             label = " ".join([name, *(f"{d}={at}" for d, at in Point(rank, sizes).items())])
-            folder = proc.host.folder
-            remote_output.watch(folder.path, proc.key, folder.logs / spec(rank).log, label)
+            remote_output.watch(folder.path, proc.key, folder.actor_log(proc.key), label)
         try:
             mesh._ask_each(lambda rank: calls.Bootstrap(rank, sizes, sys.path, function))
         except BaseException:

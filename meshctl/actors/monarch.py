@@ -26,7 +26,7 @@ def attach(hosts: Sequence[RemoteHost]) -> Any:
         raise ConfigError("Monarch is not installed; install meshctl with its `monarch` extra")
     from monarch.actor import attach_to_workers
 
-    addresses = future.start(future.all_of(map(_start_worker, hosts))).get()
+    addresses = future.start(future.together(map(_start_worker, hosts))).get()
     return attach_to_workers(name=f"meshctl_{secrets.token_hex(3)}", ca=_TRUST, workers=addresses)
 
 
@@ -37,13 +37,14 @@ async def _start_worker(host: RemoteHost) -> str:
     address = wire.Address(host.address.ip, await host.call(protocol.Reserve(key)))
     await host.stop([key], 0)
     argv = [sys.executable, "-c", _WORKER, f"tcp://{address}"]
-    spec = protocol.ProcSpec(key, argv, f"monarch.{host.name}.log", str(Path.cwd()), tied=True)
+    output = host.folder.log("monarch", host.name)
+    spec = protocol.ProcSpec(key, argv, output.name, str(Path.cwd()), tied=True)
     await Proc(host, key).start(spec)
     ended = asyncio.ensure_future(host.call(protocol.Wait(key), _START_SECONDS))
     while not (await asyncio.wait([ended], timeout=0.1))[0]:
         try:
             (await asyncio.open_connection(address.ip, address.port))[1].close()
-        except OSError:
+        except OSError:  # it is not listening yet
             continue
         ended.cancel()
         return f"tcp://{address}"

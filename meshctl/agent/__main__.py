@@ -1,6 +1,6 @@
 """The keeper: a small parent that outlives the agent, to kill whatever the agent leaves behind.
 
-Usage: MESHCTL_RUN_DIR=... MESHCTL_JOB=... MESHCTL_HOST=... python -m meshctl.agent
+A job's script starts it as `python -m meshctl.agent`, with `HostArgs` in the environment.
 """
 
 import contextlib
@@ -11,46 +11,72 @@ import time
 
 from meshctl import system, variables
 
+TYPE_CHECKING = False  # the keeper stays on every host, so it imports little until its end
+if TYPE_CHECKING:
+    import psutil
+
 _SWEEP_SECONDS = 30
 
 
-def _sweep() -> None:
-    """Kill every descendant. The orphans of those killed become our children in turn."""
+def _is_another_job(child: "psutil.Process") -> bool:
+    """A local job that our supervisor submitted descends from us, but has its own keepers."""
     import psutil
 
-    def is_ours(child: psutil.Process) -> bool:
-        # A local job that our supervisor submitted descends from us, but has its own keepers.
-        job = os.environ[variables.JOB]
-        try:
-            is_job = child.cmdline()[-1].endswith(f"{child.environ()['MESHCTL_JOB']}.sh")
-            return not is_job or child.environ()[variables.JOB] == job
-        except (psutil.Error, LookupError):
-            return True
+    try:
+        job = child.environ()[variables.JOB]
+        return job != os.environ[variables.JOB] and child.cmdline()[-1].endswith(f"{job}.sh")
+    except (psutil.Error, LookupError):
+        return False
+
+
+def _kill_descendants() -> None:
+    """The orphans of those killed become our children in turn."""
+    import psutil
 
     deadline = time.monotonic() + _SWEEP_SECONDS
-    while (
-        left := list(filter(is_ours, psutil.Process().children()))
-    ) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        left = [child for child in psutil.Process().children() if not _is_another_job(child)]
+        if not left:
+            return
         for child in left:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 child.kill()
         psutil.wait_procs(left, timeout=1)
+
+
+def _wait_for(agent: int) -> int:
+    """Its exit code. Orphans that end meanwhile are reaped."""
+    while True:
+        pid, status = os.wait()
+        if pid == agent:
+            return os.waitstatus_to_exitcode(status)
+
+
+def _log_death(code: int) -> None:
+    import logging
+
+    from meshctl import process_log
+
+    process_log.start()
+    logging.getLogger("meshctl.keeper").error("the agent %s", system.describe_exit(code))
 
 
 def main() -> int:
     system.raise_limits()
     system.adopt_orphans()
-    if (agent := os.fork()) == 0:
+    agent = os.fork()
+    if agent == 0:
         system.die_with_parent(signal.SIGTERM)
         from meshctl.agent import server
 
-        return server.main()
+        server.main()
     signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, signal.SIGTERM))
-    while (ended := os.wait())[0] != agent:
-        pass
+    code = _wait_for(agent)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _sweep()
-    return system.shell_status(os.waitstatus_to_exitcode(ended[1]))
+    _kill_descendants()
+    if code < 0:  # of any other end, it has told itself
+        _log_death(code)
+    return system.shell_status(code)
 
 
 if __name__ == "__main__":

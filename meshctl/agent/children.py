@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from meshctl import files, system
 from meshctl.errors import MeshError
 
@@ -66,7 +68,8 @@ class Children:
         # Until the copy has dropped our handlers, a signal to it would wake our own loop.
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
         try:
-            if (pid := os.fork()) == 0:
+            pid = os.fork()
+            if pid == 0:
                 _run_as_child(name, work, keep)
         except OSError as error:
             raise MeshError(f"could not start {name}: {error.strerror}") from None
@@ -82,7 +85,7 @@ class Children:
 
     def exit_of(self, pid: int) -> asyncio.Future[int]:
         ended = self._loop.create_future()
-        if pid in self._unclaimed and system.process_state(pid) is None:
+        if pid in self._unclaimed and not psutil.pid_exists(pid):
             ended.set_result(self._unclaimed.pop(pid))
         else:
             self._waiting[pid] = ended
@@ -97,7 +100,8 @@ class Children:
             if not pid:
                 return
             code = os.waitstatus_to_exitcode(status)
-            if (ended := self._waiting.pop(pid, None)) is not None:
+            ended = self._waiting.pop(pid, None)
+            if ended is not None:
                 system.signal_group(pid, signal.SIGKILL)  # its children go with it
                 if not ended.done():
                     ended.set_result(code)
@@ -113,7 +117,8 @@ def _run_as_child(name: str, work: Callable[[], object], keep: Collection[int]) 
     try:
         gc.freeze()  # a collected socket would close a number that has been reused
         os.setpgid(0, 0)
-        system.name_process(name)
+        with contextlib.suppress(OSError):  # the name is only a courtesy
+            system.name_process(name)
         signal.set_wakeup_fd(-1)
         for number in _HANDLED:
             signal.signal(number, signal.SIG_DFL)

@@ -15,17 +15,14 @@ _TIMED_OUT = 124  # as timeout(1) reports it
 
 async def execute(children: Children, request: protocol.Execute) -> protocol.CommandResult:
     """The command is killed at its timeout, or when its caller hangs up."""
-    out, err = OutputPipe(None, _KEPT_BYTES), OutputPipe(None, _KEPT_BYTES)
-    try:
+    with OutputPipe(None, _KEPT_BYTES) as out, OutputPipe(None, _KEPT_BYTES) as err:
         pid, ended = children.start(
             request.argv, cwd=request.cwd, env=request.env, stdout=out.fd, stderr=err.fd
         )
-    finally:
-        out.begin()
-        err.begin()
     waits: list[asyncio.Future[Any]] = [ended, wire.Connection.caller().closed]
     await asyncio.wait(waits, timeout=request.timeout, return_when=asyncio.FIRST_COMPLETED)
-    if timed_out := not ended.done():
+    timed_out = not ended.done()
+    if timed_out:
         system.signal_group(pid, signal.SIGKILL)
     await asyncio.gather(out.drain(), err.drain())
     code = _TIMED_OUT if timed_out else system.shell_status(ended.result())

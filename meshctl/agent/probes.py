@@ -6,10 +6,11 @@ import signal
 import socket
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshctl import system, wire
+from meshctl import system, wire, worker
 from meshctl.agent.children import Children
+from meshctl.agent.output import OutputPipe
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.rdma.host import survey
 from meshctl.rdma.probing import prober
@@ -18,12 +19,19 @@ from meshctl.rdma.probing.prober import Step
 from meshctl.remote import protocol
 
 _TCP_BYTES = 128 << 10
+_TCP_SIZES = (64, 64, _TCP_BYTES)  # the small ones time the latency, and the last the bandwidth
+
+
+class _Prober(NamedTuple):
+    pid: int
+    exit: asyncio.Future[int]
+    connection: asyncio.Future[wire.Connection]
 
 
 class Probes:
-    def __init__(self, children: Children, key: Path, timeout: float) -> None:
-        self._children, self._key, self._timeout = children, key, timeout
-        self._child: tuple[int, asyncio.Future[int], asyncio.Future[wire.Connection]] | None = None
+    def __init__(self, children: Children, key: Path, log: Path, timeout: float) -> None:
+        self._children, self._key, self._log, self._timeout = children, key, log, timeout
+        self._child: _Prober | None = None
 
     def handlers(self) -> wire.Handlers:
         return {
@@ -35,8 +43,8 @@ class Probes:
         }
 
     def dismiss(self) -> None:
-        if self._child and not self._child[1].done():
-            system.signal_group(self._child[0], signal.SIGKILL)
+        if self._child and not self._child.exit.done():
+            system.signal_group(self._child.pid, signal.SIGKILL)
         self._child = None
 
     async def _survey(self, request: prober.TakeSurvey) -> survey.Survey:
@@ -47,13 +55,21 @@ class Probes:
         return found
 
     async def _forward(self, request: wire.Request[Any]) -> Any:
-        if self._child is None:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                fd = theirs.fileno()
-                pid, ended = self._children.fork("meshctl-prober", lambda: prober.serve(fd), [fd])
-            self._child = pid, ended, asyncio.ensure_future(wire.over(ours, "its verbs prober"))
-        return await (await self._child[2]).send(request)
+        self._child = self._child or self._fork_prober()
+        connection = await self._child.connection
+        return await connection.send(request)
+
+    def _fork_prober(self) -> _Prober:
+        ours, theirs = socket.socketpair()
+        with theirs, OutputPipe(self._log) as output:
+
+            def serve() -> None:
+                worker.set_up_fork(output.fd, ".", {})
+                prober.serve(theirs.fileno())
+
+            keep = [theirs.fileno(), output.fd]
+            pid, ended = self._children.fork("meshctl-prober", serve, keep)
+        return _Prober(pid, ended, asyncio.ensure_future(wire.over(ours, "its verbs prober")))
 
     async def _probe_tcp(self, request: protocol.ProbeTcp) -> Step:
         try:
@@ -62,7 +78,7 @@ class Probes:
             return Step("unreachable", str(error))
         seconds = []
         try:
-            for size in (64, 64, _TCP_BYTES):
+            for size in _TCP_SIZES:
                 data, start = os.urandom(size), time.perf_counter()
                 if await peer.call(protocol.Echo(data), self._timeout) != data:
                     return Step("corrupt-data", f"{size} B came back changed")
@@ -71,5 +87,6 @@ class Probes:
             return Step("mtu-black-hole" if seconds else "unreachable", str(error))
         finally:
             peer.close()
-        gbps = 2 * _TCP_BYTES * 8 / seconds[-1] / 1e9
+        bits_there_and_back = 2 * 8 * _TCP_BYTES
+        gbps = bits_there_and_back / seconds[-1] / 1e9
         return Step(measurement=Measurement(float(f"{gbps:.3g}"), round(min(seconds) * 1e6, 1)))

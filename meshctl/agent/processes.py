@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import json
+import logging
 import os
 import secrets
 import signal
@@ -14,21 +15,27 @@ from pathlib import Path
 from meshctl import system, variables, wire, worker
 from meshctl.agent.children import Children
 from meshctl.agent.output import OutputPipe
-from meshctl.agent.vitals import Vitals
+from meshctl.agent.reports import Reported
 from meshctl.agent.warm import ForkServer
 from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
 from meshctl.remote.protocol import ProcSpec, ProcState, Warm
+from meshctl.store.runfolder import RunFolder
 from meshctl.worker import reports
 
+log = logging.getLogger(__name__)
 _KILL_SECONDS = 10  # for a process that is stuck in the kernel
 _TAIL_BYTES = 4000
+_ABANDON_SECONDS = 2  # of grace, for a process whose client has gone
+_STACKS_PAUSE, _STACKS_TRIES = 0.15, 10
+_REPORTS_PER_TURN = 256
 
 
 class Process:
     def __init__(self, output: OutputPipe) -> None:
         self.output = output
         self.token = secrets.token_hex(8)
-        self.vitals = Vitals()
+        self.reported = Reported()
         self.pid = 0
         self.untie: Callable[[], object] = lambda: None
         self.exit_code: int | None = None
@@ -38,8 +45,9 @@ class Process:
 
     def signal(self, number: int, *, group: bool = False) -> None:
         if self.pid and self.exit_code is None:
-            with contextlib.suppress(ProcessLookupError):
-                (os.killpg if group else os.kill)(self.pid, number)
+            send = os.killpg if group else os.kill
+            with contextlib.suppress(ProcessLookupError):  # its exit is about to be seen
+                send(self.pid, number)
 
     async def end(self, grace: float) -> None:
         await self.started.wait()
@@ -54,13 +62,14 @@ class Processes:
     def __init__(
         self,
         children: Children,
-        logs: Path,
+        folder: RunFolder,
+        host: str,
         clock: Callable[[], float],
         changed: Callable[[], None],
         *,
         loopback: bool,
     ) -> None:
-        self._children, self._logs, self._clock = children, logs, clock
+        self._children, self._folder, self._host, self._clock = children, folder, host, clock
         self._changed, self._loopback = changed, loopback
         self._table: dict[str, Process] = {}
         self._by_token: dict[str, Process] = {}
@@ -90,12 +99,12 @@ class Processes:
         """The key is taken at once, so that a `stop` that comes next will find it."""
         if spec.key in self._table:
             raise MeshError(f"a process called {spec.key} is already running")
-        process = Process(OutputPipe(self._logs / Path(spec.log).name))
+        process = Process(OutputPipe(self._folder.logs / Path(spec.log).name))
         self._table[spec.key] = self._by_token[process.token] = process
         if spec.tied:
 
             def abandon(_: object) -> None:
-                self._keep(self.stop([spec.key], 2))
+                self._keep(self.stop([spec.key], _ABANDON_SECONDS))
 
             caller.closed.add_done_callback(abandon)
             process.untie = lambda: caller.closed.remove_done_callback(abandon)
@@ -121,8 +130,10 @@ class Processes:
             if listener:
                 listener.close()
         if spec.numa is not None:
-            system.bind_to_node(process.pid, spec.numa)
-        self._keep(self._see_out(process, ended))
+            with tolerate(log, f"bind {spec.key} to NUMA node {spec.numa}", OSError):
+                system.bind_to_node(process.pid, spec.numa)
+        log.info("started %s as process %d", spec.key, process.pid)
+        self._keep(self._await_exit(process, ended))
         return process.pid
 
     async def _launch(
@@ -130,12 +141,14 @@ class Processes:
     ) -> tuple[int, asyncio.Future[int]]:
         """By the quickest way that is open: the fork server, a fork of the agent, or cold."""
         children, server = self._children, self._fork_server
-        warm = spec.warm_args
-        if warm and server and (pid := await server.fork(warm, spec.cwd, env, [out, *fds])):
-            return pid, children.exit_of(pid)
+        if spec.warm_args and server:
+            pid = await server.fork(spec.warm_args, spec.cwd, env, [out, *fds])
+            if pid:
+                return pid, children.exit_of(pid)
         env |= {variables.LISTENER: str(fds[0])} if fds else {}
         # A folder that is missing gets its error from a cold start.
-        if (module := spec.forked) and os.access(spec.cwd, os.X_OK):
+        module = spec.fork_module
+        if module and os.access(spec.cwd, os.X_OK):
 
             def become() -> None:
                 worker.set_up_fork(out, spec.cwd, env)
@@ -146,11 +159,12 @@ class Processes:
             spec.argv, cwd=spec.cwd, env=env, stdout=out, stderr=out, pass_fds=fds
         )
 
-    async def _see_out(self, process: Process, ended: asyncio.Future[int]) -> None:
+    async def _await_exit(self, process: Process, ended: asyncio.Future[int]) -> None:
         code, now = await ended, self._clock()
+        log.info("process %d %s", process.pid, system.describe_exit(code))
         self._read_reports()
-        if code and process.vitals.failed_at is None:
-            process.vitals.failed_at = now
+        if code and process.reported.failed_at is None:
+            process.reported.failed_at = now
         await process.output.drain()
         process.exit_code = code
         process.announced.set()
@@ -168,9 +182,10 @@ class Processes:
         before = seen = process.output.total
         process.signal(reports.STACKS_SIGNAL)
         process.signal(signal.SIGCONT)
-        for _ in range(10):
-            await asyncio.sleep(0.15)
-            if before < seen == process.output.total:
+        for _ in range(_STACKS_TRIES):
+            await asyncio.sleep(_STACKS_PAUSE)
+            has_written = process.output.total > before
+            if has_written and process.output.total == seen:
                 break
             seen = process.output.total
         return process.output.since(before)
@@ -194,24 +209,26 @@ class Processes:
         self._by_token.pop(self._table.pop(key).token).untie()
 
     def _state(self, process: Process) -> ProcState:
-        vitals, now, output = process.vitals, self._clock(), process.output
-        if process.exit_code is not None or system.process_state(process.pid) != "T":
-            vitals.stopped_at = None
-        elif vitals.stopped_at is None:
-            vitals.stopped_at = now
+        reported, now, output = process.reported, self._clock(), process.output
+        if process.exit_code is not None or not system.is_stopped(process.pid):
+            reported.stopped_at = None
+        elif reported.stopped_at is None:
+            reported.stopped_at = now
         tail = "" if process.exit_code is None else output.since(output.total - _TAIL_BYTES)
-        return vitals.state(process.pid, process.exit_code, tail, now)
+        return reported.state(process.pid, process.exit_code, tail, now)
 
     def _read_reports(self) -> None:
-        for _ in range(256):
+        for _ in range(_REPORTS_PER_TURN):
             try:
                 token, kind, *values = json.loads(self._reports.recv(1 << 16))
                 process = self._by_token[token]
             except BlockingIOError:
                 return
-            except (ValueError, TypeError, KeyError, RecursionError):
-                continue  # any local user can write to the socket, but not guess a token
-            if process.vitals.hear(kind, values, self._clock()):
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                # Any local user can write to the socket, but not guess a token.
+                log.debug("ignoring a report: %s", type(error).__name__)
+                continue
+            if process.reported.hear(kind, values, self._clock()):
                 self._changed()
-            if process.vitals.port:
+            if process.reported.port:
                 process.announced.set()

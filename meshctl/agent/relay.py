@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 
+from meshctl.process_log import tolerate
 from meshctl.wire import Address, reset_on_close
 
-_HOLD_SECONDS = 120
+log = logging.getLogger(__name__)
+
+_HOLD_SECONDS = 120  # for a caller that comes while there is no lighthouse
 
 
 class Relay:
@@ -23,7 +27,11 @@ class Relay:
         """Break the links to the old target. With None, new callers are kept waiting."""
         if target != self._target:
             self._target = target
-            (self._open.set if target else self._open.clear)()
+            log.info("the relay leads to %s", target or "no lighthouse")
+            if target:
+                self._open.set()
+            else:
+                self._open.clear()
             for link in self._links:
                 link.cancel()
 
@@ -32,7 +40,8 @@ class Relay:
         task = asyncio.current_task()
         assert task
         with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.suppress(OSError, asyncio.CancelledError))
+            stack.enter_context(contextlib.suppress(asyncio.CancelledError))  # by `aim`
+            stack.enter_context(tolerate(log, "reach the lighthouse", OSError))
             stack.callback(writer.transport.abort)
             async with asyncio.timeout(_HOLD_SECONDS):
                 while self._target is None:
@@ -51,7 +60,7 @@ class Relay:
 
 
 async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(OSError):
+    with tolerate(log, "relay", OSError, level=logging.DEBUG):
         while data := await source.read(1 << 16):
             sink.write(data)
             await sink.drain()

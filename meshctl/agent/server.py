@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import re
+import resource
 import signal
+import sys
 from collections import deque
+from typing import NoReturn
 
 import msgspec
 
-from meshctl import files, system, variables, wire
+from meshctl import process_log, system, text, variables, wire
+from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
-from meshctl.agent.election import Succession
 from meshctl.agent.execute import execute
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
@@ -21,10 +25,15 @@ from meshctl.errors import SupervisionError
 from meshctl.rdma.host import addresses, gpus
 from meshctl.rdma.host.watch import PortWatch
 from meshctl.remote import protocol
-from meshctl.store import runfolder
+from meshctl.remote.arguments import HostArgs
+from meshctl.store import atomic
 from meshctl.store.runfolder import RunFolder
 
-_WATCH_SECONDS = 5
+log = logging.getLogger(__name__)
+_WATCH_SECONDS = 5  # between two looks at the RDMA ports
+_SHUTDOWN_GRACE = 2  # for processes that outlive their run
+_SUPERVISOR_SECONDS = 20  # for this host's supervisor to finish
+_REPLY_SECONDS = 0.05  # for an answer to leave before an injected crash
 
 
 class Agent:
@@ -33,14 +42,14 @@ class Agent:
     ) -> None:
         self._folder, self._plan, self._job, self._host = folder, plan, job, host
         self._children = children
-        self._local = plan.config.allocator == "local"
+        self._local = plan.on_one_machine
         self._clock = system.AwakeClock()
         timeout = plan.config.recovery.host_timeout
         self._processes = Processes(
-            children, folder.logs, self._clock, self._changed, loopback=self._local
+            children, folder, host, self._clock, self._changed, loopback=self._local
         )
-        self._succession = Succession(folder, host, timeout, self._clock, children)
-        self._probes = Probes(children, folder.key, timeout)
+        self._candidate = Candidate(folder, host, timeout, self._clock, children)
+        self._probes = Probes(children, folder.key, folder.log("prober", host), timeout)
         self._relay = Relay()
         self._lighthouse: wire.Address | None = None
         self._revision = 0
@@ -59,46 +68,52 @@ class Agent:
         )
         server = await wire.serve(listener, self._folder.key, self._handlers())
         announcement = self._folder.agent_file(self._job, self._host)
-        files.replace(announcement, msgspec.json.encode(self._info))
+        atomic.replace(announcement, msgspec.json.encode(self._info))
+        listed = ", ".join(f"{each.ip} ({each.name})" for each in self._info.interfaces)
+        log.info("listening on port %d of %s; GPUs: %s", self._info.port, listed, self._info.gpus)
         async with asyncio.TaskGroup() as group:
-            duties = [group.create_task(c) for c in (self._succession.run(self), self._watch())]
+            duties = [group.create_task(c) for c in (self._candidate.run(self), self._watch())]
             await self._leaving.wait()
             for duty in duties:
                 duty.cancel()
-        grace = self._plan.config.recovery.checkpoint_time if self._draining else 2
+        grace = self._plan.config.recovery.checkpoint_time if self._draining else _SHUTDOWN_GRACE
         await self._processes.stop([""], grace)
-        await self._succession.outlive_own(20)
+        await self._candidate.wait_for_own(_SUPERVISOR_SECONDS)
         server.close()
 
     def drain(self) -> None:
         """The scheduler is taking the host back. Workers get time to save."""
-        self._draining = not self._leaving.is_set() or self._draining
+        if not self._leaving.is_set():
+            self._draining = True
         self._changed()
-        self.shut_down()
+        self.shut_down("SIGTERM has come")
 
-    def shut_down(self) -> None:
+    def shut_down(self, why: str) -> None:
+        log.info("shutting down: %s", why)
         self._leaving.set()
 
     def isolate(self) -> None:
         self._relay.aim(None)
 
-    async def stand_down(self) -> None:
+    async def stop_workers(self) -> None:
         await self._processes.stop([""], 0)
 
     def _interfaces(self) -> list[addresses.Interface]:
         if self._local:
             return [addresses.LOOPBACK]
         found = addresses.ranked(addresses.interfaces())
-        return addresses.ranked(found, addresses.own_name_resolves_to()) if found[1:] else found
+        if len(found) <= 1:  # which spares a lookup that may be slow
+            return found
+        return addresses.ranked(found, addresses.own_name_resolves_to())
 
     def _handlers(self) -> wire.Handlers:
         processes = self._processes
         return {
             **self._probes.handlers(),
             protocol.Hello: lambda _: msgspec.structs.replace(self._info, draining=self._draining),
-            protocol.Orders: self._obey,
+            protocol.Configure: self._configure,
             protocol.Poll: self._poll,
-            protocol.HearsSupervisor: lambda _: self._succession.hears(),
+            protocol.HearsSupervisor: lambda _: self._candidate.hears_supervisor(),
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key),
             protocol.Spawn: self._spawn,
@@ -116,18 +131,18 @@ class Agent:
         self._news = asyncio.Event()
         self._look_at_ports.set()  # a port that has just flapped may be the cause
 
-    def _obey(self, orders: protocol.Orders) -> int:
-        self._succession.admit(orders.epoch)
-        self._succession.rank = orders.rank
-        self._relay.aim(orders.lighthouse)
-        self._lighthouse = orders.lighthouse
-        if orders.watch != self._watched:
-            self._watched = orders.watch
+    def _configure(self, request: protocol.Configure) -> int:
+        self._candidate.admit(request.epoch)
+        self._candidate.place = request.place
+        self._relay.aim(request.lighthouse)
+        self._lighthouse = request.lighthouse
+        if request.watch != self._watched:
+            self._watched = request.watch
             self._look_at_ports.set()
         return self._relay_port
 
     async def _poll(self, request: protocol.Poll) -> protocol.HostState:
-        self._succession.admit(request.epoch)
+        self._candidate.admit(request.epoch)
         if request.epoch:
             self._relay.aim(self._lighthouse)
         if request.revision == self._revision:
@@ -137,21 +152,23 @@ class Agent:
         return protocol.HostState(self._revision, states, changes, self._draining, self._relay.used)
 
     def _spawn(self, request: protocol.Spawn) -> asyncio.Future[int]:
-        self._succession.admit(request.epoch)
+        self._candidate.admit(request.epoch)
         if self._leaving.is_set():
             raise SupervisionError(f"{self._host} is shutting down")
         return self._processes.spawn(request.spec, wire.Connection.caller())
 
     async def _stop(self, request: protocol.Stop) -> None:
-        self._succession.admit(request.epoch)
+        self._candidate.admit(request.epoch)
         await self._processes.stop(request.prefixes, request.grace)
 
     def _shutdown(self, request: protocol.Shutdown) -> None:
-        self._succession.admit(request.epoch)
+        self._candidate.admit(request.epoch)
         if request.crash:
-            asyncio.get_running_loop().call_later(0.05, os.kill, os.getpid(), signal.SIGKILL)
+            asyncio.get_running_loop().call_later(
+                _REPLY_SECONDS, os.kill, os.getpid(), signal.SIGKILL
+            )
         else:
-            self.shut_down()
+            self.shut_down("the supervisor says so")
 
     async def _watch(self) -> None:
         watch, number = PortWatch(), 0
@@ -173,19 +190,44 @@ async def _serve(folder: RunFolder, plan: Plan, job: str, host: str) -> None:
     await agent.run()
 
 
-def main() -> int:
-    folder, host = runfolder.current(), os.environ[variables.HOST]
-    if folder.ended.exists():
-        return 0
-    plan = folder.plan()
-    os.environ[variables.RDMA_MODE] = plan.config.rdma.mode
-    if plan.config.allocator == "local":
-        # A supervisor here may start further hosts, which must divide the same GPUs.
-        granted = os.environ.setdefault(variables.GPUS, ",".join(gpus.granted()))
-        if granted:
-            share = gpus.share_of(granted.split(","), int(re.sub(r"\D", "", host)), plan.hosts)
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share)
-    asyncio.new_event_loop().run_until_complete(
-        _serve(folder, plan, os.environ[variables.JOB], host)
+def _divide_gpus(plan: Plan, host: str) -> None:
+    """Give one of the hosts on this machine its share of the GPUs."""
+    # A supervisor here may start further hosts, which must divide the same GPUs.
+    granted = os.environ.setdefault(variables.GPUS, ",".join(gpus.granted()))
+    if granted:
+        index = int(re.sub(r"\D", "", host))
+        share = gpus.share_of(granted.split(","), index, plan.hosts)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share)
+
+
+def _log_start(where: HostArgs) -> None:
+    memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    log.info("agent of job %s starts on %s as process %d", where.job, where.host, os.getpid())
+    log.info(
+        "interpreter %s, locked memory %s, open files %d",
+        sys.executable,
+        "unlimited" if memlock == resource.RLIM_INFINITY else text.size(memlock),
+        open_files,
     )
-    os._exit(0)  # a thread may be stuck on a dead file system, and the keeper cleans up anyway
+
+
+def main() -> NoReturn:
+    """It never returns: a thread may be stuck on a dead file system, and the keeper cleans up."""
+    where, status = HostArgs.from_environment(), 0
+    process_log.start()
+    _log_start(where)
+    try:
+        folder = RunFolder(where.run_dir)
+        if not folder.ended.exists():
+            plan = folder.plan()
+            os.environ[variables.RDMA_MODE] = plan.config.rdma.mode
+            os.environ[variables.AGENT] = __package__
+            if plan.on_one_machine:
+                _divide_gpus(plan, where.host)
+            asyncio.new_event_loop().run_until_complete(_serve(folder, plan, where.job, where.host))
+    except Exception:
+        log.exception("the agent has crashed")
+        status = 1
+    process_log.flush()
+    os._exit(status)

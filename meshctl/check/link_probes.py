@@ -1,7 +1,7 @@
 """Probing one link, by leading the agents at its two ends through the steps."""
 
 import asyncio
-import contextlib
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from meshctl import wire
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.future import all_of
+from meshctl.future import together
+from meshctl.process_log import tolerate
 from meshctl.rdma.analysis.fleet import Rail
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.host import counters
@@ -19,6 +20,8 @@ from meshctl.rdma.probing.prober import Step
 from meshctl.rdma.verbs.channel import Local
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+
+log = logging.getLogger(__name__)
 
 
 class _StepError(Exception):
@@ -69,9 +72,9 @@ class LinkProbes:
         active, passive = secrets.token_hex(6), secrets.token_hex(6)
         ends = {active: src, passive: dst}
         try:
-            here, there = await all_of(self._open(rail, host, key) for key, host in ends.items())
+            here, there = await together(self._open(rail, host, key) for key, host in ends.items())
             assert here.target and there.target
-            await all_of(
+            await together(
                 [
                     self._step(src, prober.ConnectEnd(active, there.target, passive=False)),
                     self._step(dst, prober.ConnectEnd(passive, here.target, passive=True)),
@@ -93,7 +96,7 @@ class LinkProbes:
         return await self._step(host, prober.OpenEnd(key, local, datagrams=port.fabric == "efa"))
 
     async def _close(self, host: str, key: str) -> dict[str, int]:
-        with contextlib.suppress(MeshError):
+        with tolerate(log, f"close a probe's end on {host}", MeshError):
             return await self._hosts[host].call(prober.CloseEnd(key), self._timeout)
         return {}
 

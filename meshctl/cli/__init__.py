@@ -1,11 +1,13 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
+import os
 import sys
 
 import click
 
+from meshctl import variables
 from meshctl.cli import doctor, down, execute, fabric, init, inject, journal, logs, status, up
-from meshctl.errors import INTERRUPTED, MeshError
+from meshctl.errors import INTERRUPTED, ConfigError, MeshError
 
 _SECTIONS = {
     "Start": (init.init, doctor.doctor, up.up, init.schema),
@@ -38,8 +40,19 @@ def cli() -> None:
     """Allocate hosts, prove their fabric, and keep a trainer alive on them."""
 
 
+def _log_to_stderr_on_request() -> None:
+    wanted = os.environ.get(variables.LOG, "")
+    if wanted.lower() == "debug":
+        from meshctl import process_log
+
+        process_log.start()
+    elif wanted.lower() not in ("", "info"):
+        raise ConfigError(f"{variables.LOG} is {wanted!r}; use debug or info")
+
+
 def main() -> None:
     try:
+        _log_to_stderr_on_request()
         sys.exit(cli(prog_name="meshctl", standalone_mode=False))
     except click.ClickException as error:
         error.show()

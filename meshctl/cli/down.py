@@ -13,7 +13,7 @@ def down(name: str) -> None:
     from meshctl.client.run import attach
 
     run = attach(name)
-    before = run.status()
+    before = run.status()  # a run whose jobs have gone keeps the end that they gave it
     run.kill()
     outcome = f"had already {before.state}" if before.ended_at else "is stopped"
     click.echo(f"{run.name} {outcome}; its jobs are gone", err=True)
@@ -28,20 +28,21 @@ def prune(older_than: str, dry_run: bool) -> None:
     import shutil
     import time
 
-    from meshctl.client.run import Run
-    from meshctl.client.tracker import Tracker
+    from meshctl.client import status
+    from meshctl.client.control import RunControl
     from meshctl.store import runfolder
 
     cutoff = time.time() - options.seconds("--older-than", older_than)
     for folder in runfolder.all_runs():
         try:
-            tracker = Tracker(folder)
-            if (ended := Run(tracker).status().ended_at) is None or ended > cutoff:
+            control = RunControl(folder)
+            ended = status.current(control.view).ended_at
+            if ended is None or ended > cutoff:
                 continue
             if not dry_run:
-                tracker.release()  # the folder is the only record of a job that lingers
+                control.release()  # the folder is the only record of a job that lingers
                 shutil.rmtree(folder.path)
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # other runs have the same name
                     folder.path.parent.rmdir()
             click.echo(folder.id)
         except (ConfigError, OSError) as error:

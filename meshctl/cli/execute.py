@@ -23,15 +23,15 @@ def execute(
     """
     from meshctl import hostlist
     from meshctl.client import commands
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.view import RunView
     from meshctl.remote.protocol import CommandResult
     from meshctl.store import runfolder
 
-    tracker = Tracker(runfolder.find(name))
-    chosen = commands.choose(tracker, hostlist.expand(hosts) if hosts else [], replicas)
+    view = RunView(runfolder.find(name))
+    chosen = commands.choose(view, hostlist.expand(hosts) if hosts else [], replicas)
     groups: dict[CommandResult, list[str]] = {}
     for host, output in commands.execute(
-        tracker, chosen, command, options.seconds("--timeout", timeout)
+        view, chosen, command, options.seconds("--timeout", timeout)
     ):
         groups.setdefault(output, []).append(host)
     for output, names in groups.items():

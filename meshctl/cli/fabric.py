@@ -53,10 +53,10 @@ def rdma_check(
     else:
         plan = check_plan.make(config, job=job, nodes=nodes, overrides=overrides, full=full)
         narrator.signals_interrupt()
-        tracker = submit(plan, detach=False)
-        if not narrator.Narrator(tracker).own():
+        control = submit(plan, detach=False, keep_log=True)
+        if not narrator.Narrator(control.view).own(control):
             return INTERRUPTED
-        report = Run(tracker).report
+        report = Run(control).report
     if as_json:
         options.print_json(report)
     else:

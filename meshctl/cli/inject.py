@@ -31,9 +31,11 @@ FAULTS = {
 @click.option("--host", help="Aim at this host.")
 def inject(name: str, fault: str, replica: int | None, rank: int | None, host: str | None) -> None:
     """Cause a fault, to see the run recover. Unaimed, it hits at random."""
-    from meshctl.client.tracker import Tracker
+    from meshctl.client import requests
+    from meshctl.client.view import RunView
     from meshctl.remote import protocol
     from meshctl.store import runfolder
 
-    target = Tracker(runfolder.find(name)).ask(protocol.Inject(fault, replica, rank, host))
+    request = protocol.Inject(fault, replica, rank, host)
+    target = requests.ask(RunView(runfolder.find(name)), request)
     click.echo(f"{fault}: {target}")

@@ -14,23 +14,20 @@ def events(name: str | None, as_json: bool) -> None:
 
     from rich.text import Text
 
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.view import RunView
     from meshctl.report import narration, terminal
     from meshctl.store import runfolder
 
-    tracker = Tracker(runfolder.find(name))
-    tracker.reconcile()
+    view = RunView(runfolder.find(name))
     if as_json:
-        options.print_json({"version": 1, "events": tracker.take_events()})
+        options.print_json({"version": 1, "events": view.take_events()})
         return
-    rows = [
-        (
-            Text(time.strftime("%m-%d %H:%M:%S", time.localtime(event.time)), "dim"),
-            (line := narration.describe(event)).topic,
-            Text(terminal.clean(line.message), terminal.style_of(line.tone)),
-        )
-        for event in tracker.take_events()
-    ]
+    rows = []
+    for event in view.take_events():
+        remark = narration.describe(event)
+        when = Text(time.strftime("%m-%d %H:%M:%S", time.localtime(event.time)), "dim")
+        message = Text(terminal.clean(remark.message), terminal.style_of(remark.tone))
+        rows.append((when, remark.topic, message))
     terminal.show(terminal.console(), terminal.table(("", "", ""), rows))
 
 
@@ -41,15 +38,15 @@ def report(name: str | None, html: str | None) -> None:
     """Show each replica's timeline, each failure's cost, and goodput."""
     import time
 
-    from meshctl.client.run import Run
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.status import current
+    from meshctl.client.view import RunView
     from meshctl.report import terminal, timeline, timeline_views
     from meshctl.store import runfolder
 
     options.check_writable(html)
-    tracker = Tracker(runfolder.find(name))
-    now = Run(tracker).status()
-    line = timeline.build(tracker.take_events(), time.time())
-    terminal.show(terminal.console(), timeline_views.in_terminal(now, line))
+    view = RunView(runfolder.find(name))
+    now = current(view)
+    history = timeline.build(view.take_events(), now.ended_at or time.time())
+    terminal.show(terminal.console(), timeline_views.in_terminal(now, history))
     if html:
-        options.write_page(html, timeline_views.as_page(now, line))
+        options.write_page(html, timeline_views.as_page(now, history))

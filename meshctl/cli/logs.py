@@ -4,6 +4,8 @@ import click
 
 from meshctl.cli import options
 
+_DISCOVER_SECONDS = 5  # between two looks for new logs
+
 
 @click.command(epilog=options.examples("logs llama -f --replica 0 --rank 0", "logs --system"))
 @options.optional_name
@@ -11,7 +13,9 @@ from meshctl.cli import options
 @click.option("--replica", "replicas", type=int, multiple=True, help="Only this replica.")
 @click.option("--rank", "ranks", type=int, multiple=True, help="Only this rank.")
 @click.option("--host", "hosts", metavar="LIST", help="Only these hosts.")
-@click.option("--system", is_flag=True, help="The agents' and lighthouse's logs.")
+@click.option(
+    "--system", is_flag=True, help="The logs of meshctl's own processes, and the jobs' output."
+)
 @click.option("--no-fold", is_flag=True, help="Print identical lines one by one.")
 def logs(
     name: str | None,
@@ -25,28 +29,26 @@ def logs(
     """Print the workers' output, with identical lines folded."""
     import time
 
-    from meshctl import files, hostlist, text
+    from meshctl import hostlist
     from meshctl.cli.narrator import print_lines
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.view import RunView
     from meshctl.report import folding
     from meshctl.store import runfolder
     from meshctl.store.logs import Follower
 
-    tracker, follower = Tracker(runfolder.find(name)), Follower(keep_up=follow)
+    view, follower = RunView(runfolder.find(name)), Follower(keep_up=follow)
     wanted = hostlist.expand(hosts) if hosts else []
     fold = iter if no_fold else folding.fold
 
     def discover() -> int:
-        found = 0
-        for file in sorted(files.names(tracker.folder.logs), key=text.natural):
-            if label := runfolder.log_label(file, replicas, ranks, wanted, system=system):
-                follower.add(tracker.folder.logs / file, label)
-                found += 1
-        return found
+        found = runfolder.logs_of(view.folder, replicas, ranks, wanted, system=system)
+        for path, label in found.items():
+            follower.add(path, label)
+        return len(found)
 
     looked_at = 0.0
-    for events in tracker.follow() if follow else ():
-        if events or time.monotonic() - looked_at > 5:
+    for events in view.follow() if follow else ():
+        if events or time.monotonic() - looked_at > _DISCOVER_SECONDS:
             looked_at = time.monotonic()
             discover()
         print_lines(fold(follower.lines()))

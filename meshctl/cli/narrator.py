@@ -1,5 +1,6 @@
 """Showing a run as it happens: its events on stderr, and its workers' output on stdout."""
 
+import logging
 import signal
 import sys
 import time
@@ -7,61 +8,66 @@ from collections.abc import Callable, Iterable
 
 from rich.text import Text
 
-from meshctl import files, text
-from meshctl.client.tracker import Tracker, stopped
+from meshctl import text
+from meshctl.client.control import RunControl
+from meshctl.client.view import RunView
 from meshctl.errors import MeshError
+from meshctl.process_log import tolerate
 from meshctl.report import fabric, narration, terminal
 from meshctl.report.narration import Remark
 from meshctl.store import events as ev
 from meshctl.store.logs import Follower
 from meshctl.store.state import State
 
+log = logging.getLogger(__name__)
 _BACKLOG_BYTES = 2000  # of each log, for someone who attaches late
+_FEW_HOSTS = 16  # up to so many, all output is shown before the news of a replica's end
 
 
 class Narrator:
-    def __init__(self, tracker: Tracker, *, late: bool = False) -> None:
-        self._tracker, self._late = tracker, late
+    def __init__(self, view: RunView, *, late: bool = False) -> None:
+        self._view, self._late = view, late
         self._err = terminal.console(stderr=True)
         self._logs = Follower()
         self._said: dict[str, str] = {}
 
     @property
     def state(self) -> State:
-        return self._tracker.state
+        return self._view.state
 
-    def follow(self, until: Callable[[State], bool] = lambda _: False) -> None:
-        tracker = self._tracker
-        for events in tracker.follow():
+    def follow(self, news: Iterable[list[ev.Event]], until: Callable[[State], object]) -> None:
+        view = self._view
+        for events in news:
             for event in events:
                 self._tell(event)
             self._late = False
             print_lines(self._logs.lines())
             if self.state.checking:
-                self._once("check", files.read_text(tracker.folder.check_progress) or "")
-            self._once("pending", tracker.waiting_for and f"SLURM's reason: {tracker.waiting_for}")
+                with tolerate(log, "read the check's progress", OSError, level=logging.DEBUG):
+                    self._once("check", view.folder.check_progress.read_text())
+            self._once("pending", view.waiting_for and f"SLURM's reason: {view.waiting_for}")
             if until(self.state):
                 break
         print_lines(self._logs.rest())
 
-    def own(self, until: Callable[[State], bool] = lambda _: False) -> bool:
+    def own(self, control: RunControl, until: Callable[[State], object] = lambda _: False) -> bool:
         """Follow a run that ends with us. Returns False if it was interrupted, and so stopped."""
         try:
-            self.follow(until)
+            self.follow(control.follow(), until)
             if self.state.ended:
-                self._tracker.release()
-            self._tracker.detach()
+                control.release()
+            control.detach()
         except KeyboardInterrupt:
             self._say(Remark("end", "releasing the hosts", "warn"))
             # After a second Ctrl-C, the lease's guard finishes this.
-            self._tracker.stop(stopped("interrupted"))
-            self.follow()
+            control.stop(ev.stopped("interrupted"))
+            self.follow(self._view.follow(), lambda _: False)
             return False
         return True
 
     def summarise(self) -> int:
         """Say how the run ended, and return its exit status."""
-        ended, folder = self._tracker.refresh().ended, self._tracker.folder
+        ended, folder = self._view.refresh().ended, self._view.folder
         assert ended
         took = text.duration(ended.time - self.state.created_at)
         restarts = sum(max(0, replica.incarnation) for replica in self.state.replicas)
@@ -78,13 +84,13 @@ class Narrator:
             self._err.print(part, soft_wrap=True)
         return ended.exit_code
 
-    def _say(self, line: Remark, when: float | None = None) -> None:
+    def _say(self, remark: Remark, when: float | None = None) -> None:
         elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))
-        style = terminal.style_of(line.tone)
+        style = terminal.style_of(remark.tone)
         row = (
             Text(f"{elapsed:>7}", "dim"),
-            Text(f"{line.topic:<8}", "bold"),
-            Text(terminal.clean(line.message), style),
+            Text(f"{remark.topic:<8}", "bold"),
+            Text(terminal.clean(remark.message), style),
         )
         terminal.show(self._err, terminal.table(("", "", ""), [row]))
 
@@ -98,27 +104,28 @@ class Narrator:
     def _tell(self, event: ev.Event) -> None:
         if isinstance(event, ev.ReplicaStarted):
             for worker in event.workers:
-                log = self._tracker.folder.worker_log(event.replica, worker.rank, worker.host)
+                log = self._view.folder.worker_log(event.replica, worker.rank, worker.host)
                 self._logs.add(
                     log,
                     f"replica {event.replica} rank {worker.rank}",
-                    last=_BACKLOG_BYTES * self._late,
+                    last=_BACKLOG_BYTES if self._late else 0,
                 )
         elif isinstance(event, ev.ReplicaFailed | ev.ReplicaFinished):
-            print_lines(self._logs.rest() if self.state.plan.hosts <= 16 else ())
-        line = narration.describe(event)
+            print_lines(self._logs.rest() if self.state.plan.hosts <= _FEW_HOSTS else ())
+        remark = narration.describe(event)
         if isinstance(event, ev.Checked):
             if not self.state.plan.check_only:
-                self._tell_check(event, line)
-        elif not line.routine:
-            self._say(line, event.time)
+                self._tell_check(event, remark)
+        elif not remark.routine:
+            self._say(remark, event.time)
 
-    def _tell_check(self, event: ev.Checked, line: Remark) -> None:
+    def _tell_check(self, event: ev.Checked, remark: Remark) -> None:
         try:
-            report = self._tracker.report(event.number, patience=5)
-        except MeshError:
-            return self._say(line, event.time)
-        self._say(line._replace(message=fabric.headline(report)), event.time)
+            report = self._view.report(event.number, patience=5)
+        except MeshError as error:
+            log.warning("showing a check without its report: %s", error)
+            return self._say(remark, event.time)
+        self._say(remark._replace(message=fabric.headline(report)), event.time)
         notable = [found for found in report.findings if found.severity != "info"]
         for found in report.findings:
             if found.severity == "info" and found.code == "no-device" and event.number == 1:

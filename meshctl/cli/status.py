@@ -10,15 +10,15 @@ from meshctl.errors import ConfigError
 @options.as_json
 def ls(as_json: bool) -> None:
     """List runs, oldest first."""
-    from meshctl.client.run import Run
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.status import current
+    from meshctl.client.view import RunView
     from meshctl.report import runs, terminal
     from meshctl.store import runfolder
 
     statuses = []
     for folder in runfolder.all_runs():
         try:
-            statuses.append(Run(Tracker(folder)).status())
+            statuses.append(current(RunView(folder)))
         except ConfigError as error:
             click.echo(f"meshctl: {error}", err=True)
     if as_json:
@@ -39,13 +39,15 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
 
     from rich.live import Live
 
-    from meshctl.client.run import attach
+    from meshctl.client.status import current
+    from meshctl.client.view import RunView
     from meshctl.report import runs, terminal
+    from meshctl.store import runfolder
 
     if watch and as_json:
         raise click.UsageError("--watch is for terminals; call `status --json` again for news")
-    run = attach(name)
-    now = run.status()
+    view = RunView(runfolder.find(name))
+    now = current(view)
     if as_json:
         options.print_json(now)
     elif not watch:
@@ -54,4 +56,5 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
         with Live(runs.one(now), console=terminal.console(), auto_refresh=False) as live:
             while not now.ended_at:
                 time.sleep(1)
-                live.update(runs.one(now := run.status()), refresh=True)
+                now = current(view, if_due=True)
+                live.update(runs.one(now), refresh=True)

@@ -3,7 +3,7 @@
 import click
 
 from meshctl.cli import options
-from meshctl.errors import INTERRUPTED
+from meshctl.errors import INTERRUPTED, error_for
 
 
 @click.command(
@@ -27,32 +27,23 @@ def up(
 
     COMMAND replaces the trainer's. With no trainer, the checked mesh is left ready.
     """
-    import os
-
-    from meshctl import provision
-    from meshctl.config import sbatch_options
+    from meshctl.cli.narrator import Narrator, signals_interrupt
+    from meshctl.client import submission
     from meshctl.config.load import load
     from meshctl.store import runfolder
 
     plan = load(config, overrides, command)
-    if plan.config.allocator == "slurm":
-        for name in sorted(
-            sbatch_options.overriding_variables(plan.config.slurm.options) & set(os.environ)
-        ):
-            click.echo(f"meshctl: ignoring {name}, as the config decides that", err=True)
     if dry_run:
-        allocator = provision.allocator_for(plan, runfolder.home())
-        avoided = provision.hosts_to_avoid(plan, runfolder.home())
-        requests = provision.requests(plan, plan.job_sizes, exclude=avoided)
-        click.echo("\n".join(map(allocator.script, requests)), nl=False)
+        jobs, notices = submission.prepare(plan, runfolder.home())
+        for notice in notices:
+            click.echo(f"meshctl: {notice}", err=True)
+        click.echo("\n".join(job.script for job in jobs), nl=False)
         return 0
 
-    from meshctl.cli.narrator import Narrator, signals_interrupt
-    from meshctl.client.submission import submit
-
     signals_interrupt()
-    narrator = Narrator(submit(plan, detach=detach))
-    if not narrator.own(lambda s: detach or (s.ready and not plan.config.trainer)):
+    control = submission.submit(plan, detach=detach, keep_log=True)
+    narrator = Narrator(control.view)
+    if not narrator.own(control, lambda s: detach or (s.ready and not plan.config.trainer)):
         narrator.summarise()
         return INTERRUPTED
     if narrator.state.ended and not detach:
@@ -68,9 +59,13 @@ def up(
 def attach(name: str | None) -> int:
     """Follow a run as `up` does. Ctrl-C leaves it running."""
     from meshctl.cli.narrator import Narrator
-    from meshctl.client.tracker import Tracker
+    from meshctl.client.view import RunView
     from meshctl.store import runfolder
 
-    narrator = Narrator(Tracker(runfolder.find(name)), late=True)
-    narrator.follow()
+    view = RunView(runfolder.find(name))
+    narrator = Narrator(view, late=True)
+    narrator.follow(view.follow(), until=lambda _: view.stuck())
+    if failure := view.stuck():
+        release = f"`meshctl down {view.folder.id}` releases it"
+        raise error_for(failure.exit_code, f"{failure.cause}; {release}\n{failure.detail}".strip())
     return narrator.summarise()

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from meshctl import hostlist
-from meshctl.allocators.slurm.batch import StepAllocator
+from meshctl.allocators.slurm import steps
 from meshctl.config.load import load
 from meshctl.config.spec import Plan
 from meshctl.errors import ConfigError
 
 _NAME = "rdma-check"
+_START_SECONDS, _START_SECONDS_PER_HOST = 45, 0.25
 
 
 def make(
@@ -27,22 +27,24 @@ def make(
             plan, config=replace(plan.config, name=name), check_only=True, full_check=full
         )
     settings: dict[str, object] = {"name": _NAME}
+    job = os.environ.get("SLURM_JOB_ID") if job is None else job
     count = 1
     if nodes is not None:
-        if not (count := len(set(hostlist.expand(nodes)))):
+        count = len(set(hostlist.expand(nodes)))
+        if not count:
             raise ConfigError("--nodes is empty; give a host list, such as gpu[01-04]")
         settings |= {
             "allocator": "slurm",
             "slurm": {"nodelist": nodes, "time": "2h" if full else "15m"},
         }
-    elif (job := job if job is not None else os.environ.get("SLURM_JOB_ID")) is not None:
+    elif job is not None:
         if not job.isdecimal():
             raise ConfigError(f"--job takes a job's number, not {job!r}")
-        count = len(StepAllocator(Path(), job).available())
+        count = len(steps.hosts_of(job))
         settings |= {"allocator": "slurm", "slurm": {"allocation": job}}
     # No setup runs here, so an agent that is slow to start is on a sick host.
     settings |= {
         "mesh": {"hosts_per_replica": count},
-        "recovery": {"start_timeout": 45 + count / 4},
+        "recovery": {"start_timeout": _START_SECONDS + count * _START_SECONDS_PER_HOST},
     }
     return replace(load(settings, overrides), check_only=True, full_check=full)

@@ -4,18 +4,18 @@ import sys
 from collections.abc import Collection, Sequence
 
 from meshctl import future, hostlist, text
-from meshctl.client.tracker import Tracker
+from meshctl.client.view import RunView
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.remote import protocol
 from meshctl.remote.host import CALL_SECONDS, RemoteHost
-from meshctl.store import state
+from meshctl.store.records import Host
 
 _CANNOT_START, _UNREACHABLE = 127, 255  # as a shell and ssh report them
 
 
-def choose(tracker: Tracker, names: Collection[str], replicas: Collection[int]) -> list[state.Host]:
-    tracker.reconcile()
-    run, title = tracker.state, tracker.plan.config.name
+def choose(view: RunView, names: Collection[str], replicas: Collection[int]) -> list[Host]:
+    view.ask_scheduler()
+    run, title = view.state, view.plan.config.name
     if run.ended:
         raise MeshError(f"{title} has ended ({run.ended.state}), so it has no hosts")
     live = {h.name: h for h in run.hosts.values() if h.agent and h.health != "lost"}
@@ -37,13 +37,13 @@ def choose(tracker: Tracker, names: Collection[str], replicas: Collection[int]) 
 
 
 def execute(
-    tracker: Tracker, hosts: Sequence[state.Host], argv: Sequence[str], timeout: float
+    view: RunView, hosts: Sequence[Host], argv: Sequence[str], timeout: float
 ) -> list[tuple[str, protocol.CommandResult]]:
-    plan = tracker.plan
+    plan = view.plan
     argv = [sys.executable if argv[0] == "python" else argv[0], *argv[1:]]
 
-    async def on(record: state.Host) -> tuple[str, protocol.CommandResult]:
-        host = RemoteHost.of(record, tracker.folder, plan.config.recovery.host_timeout)
+    async def on(record: Host) -> tuple[str, protocol.CommandResult]:
+        host = RemoteHost.of(record, view.folder, plan.config.recovery.host_timeout)
         try:
             request = protocol.Execute(list(argv), plan.workdir, record.settings.env, timeout)
             return host.name, await host.call(request, timeout + CALL_SECONDS)
@@ -51,4 +51,4 @@ def execute(
             code = _UNREACHABLE if isinstance(error, SupervisionError) else _CANNOT_START
             return host.name, protocol.CommandResult(code, b"", str(error).encode())
 
-    return future.start(future.all_of(map(on, hosts))).get()
+    return future.start(future.together(map(on, hosts))).get()

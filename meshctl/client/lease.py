@@ -1,64 +1,81 @@
-"""The lease that ties a run to the process that started it.
+"""The guard, a small process that ties a run to the process that started it.
 
-A small guard process renews the lease for as long as its owner lives, even if the owner is
-suspended or holds the GIL. When the owner dies the guard stops the run, queued jobs included. If
-both die with their host, the supervisor sees the lease stand still and ends the run itself.
-
-Usage: python -m meshctl.client.lease LEASE_FILE OWNER_PID
+It renews the run's lease for as long as its owner lives, even if the owner is suspended or holds
+the GIL. When the owner dies it stops the run, queued jobs included. If both die with their host,
+the supervisor sees the lease stand still and ends the run itself.
 """
 
-import contextlib
+import logging
 import os
 import select
 import subprocess
 import sys
-import time
 from pathlib import Path
+from typing import NamedTuple
 
-from meshctl import entry
+from meshctl import entry, process_log
+from meshctl.store import lease
+from meshctl.store.runfolder import RunFolder
 
-EXPIRY_SECONDS = 30
+log = logging.getLogger("meshctl.guard")
+
 _RENEW_SECONDS = 3
 
 
+class GuardArgs(NamedTuple):
+    lease_file: str
+    owner: int
+
+
 class Lease:
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        file.write_bytes(_stamp())
-        with (file.parent / "logs" / "guard.log").open("ab") as log:
+    """The owner's end."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        lease.take(folder)
+        with folder.log("guard").open("ab") as output:
             self._guard = subprocess.Popen(
-                entry.command(__name__, [str(file), str(os.getpid())]),
+                entry.command(__name__, GuardArgs(str(folder.lease), os.getpid())),
                 stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 cwd="/",
                 start_new_session=True,
             )
 
     def give_up(self) -> None:
         """Let the run go on, or stay ended, without an owner."""
-        self._file.unlink(missing_ok=True)
+        self._folder.lease.unlink(missing_ok=True)
         self._guard.kill()
         self._guard.communicate()
 
 
-def _stamp() -> bytes:
-    return b"%020d" % time.time_ns()
-
-
-def _guard(file: Path, owner: int) -> None:
+def _owner_lives(owner: int) -> bool:
+    """Waits until the next renewal is due."""
     # The pipe closes when the owner dies, unless a child that it forked keeps a copy.
-    while os.getppid() == owner and not select.select([sys.stdin], [], [], _RENEW_SECONDS)[0]:
-        if not file.exists():
-            return
-        with contextlib.suppress(OSError), file.open("r+b") as lease:  # in place: disks fill up
-            lease.write(_stamp())
-    if file.exists():
-        from meshctl.client.tracker import Tracker, stopped
-        from meshctl.store.runfolder import RunFolder
+    pipe_closed = select.select([sys.stdin], [], [], _RENEW_SECONDS)[0]
+    return not pipe_closed and os.getppid() == owner
 
-        Tracker(RunFolder(file.parent)).stop(stopped("the process that owned the run is gone"))
+
+def _guard(arguments: GuardArgs) -> None:
+    folder = RunFolder(Path(arguments.lease_file).parent)
+    log.info("holding the run for process %d", arguments.owner)
+    while _owner_lives(arguments.owner):
+        try:
+            lease.renew(folder)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            log.warning("could not renew the lease: %s", error)
+    if folder.lease.exists():
+        # Imported only now, as the guard idles on a login host for as long as the run lasts.
+        from meshctl.client.control import RunControl
+        from meshctl.store.events import stopped
+
+        log.warning("process %d is gone, so the run is stopped", arguments.owner)
+        RunControl(folder).stop(stopped(lease.OWNER_GONE))
 
 
 if __name__ == "__main__":
-    _guard(Path(sys.argv[1]), int(sys.argv[2]))
+    process_log.start()
+    _guard(entry.parse(GuardArgs, sys.argv[1:]))

@@ -1,6 +1,5 @@
 """A run, as its user holds it."""
 
-import contextlib
 import pickle
 import sys
 import time
@@ -12,9 +11,10 @@ from meshctl import text, wire
 from meshctl.actors import remote_output
 from meshctl.actors.calls import dumps
 from meshctl.actors.meshes import HostMesh
-from meshctl.client.status import Status, status_of
+from meshctl.client import requests, status
+from meshctl.client.control import RunControl
+from meshctl.client.status import Status
 from meshctl.client.submission import submit
-from meshctl.client.tracker import Tracker, stopped
 from meshctl.errors import AllocationError, ConfigError, MeshError, error_for
 from meshctl.rdma.analysis.results import Report
 from meshctl.rdma.buffers import membership
@@ -50,21 +50,21 @@ class JobState:
 class Run:
     """Get one from `up` or `attach`. As a context manager, it stops the run on leaving."""
 
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+    def __init__(self, control: RunControl) -> None:
+        self._control, self._view = control, control.view
         self._asked = False
         self._hosts: dict[tuple[str, int], RemoteHost] = {}
 
     @property
     def name(self) -> str:
-        return self._tracker.plan.config.name
+        return self._view.plan.config.name
 
     @property
     def run_dir(self) -> Path:
-        return self._tracker.folder.path
+        return self._view.folder.path
 
     def __repr__(self) -> str:
-        return f"Run({self._tracker.folder.id!r})"
+        return f"Run({self._view.folder.id!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -73,13 +73,8 @@ class Run:
         self.kill()
 
     def status(self) -> Status:
-        tracker = self._tracker
-        tracker.reconcile(if_due=self._asked)
-        self._asked = True
-        if any(replica.active for replica in tracker.state.replicas):
-            with contextlib.suppress(MeshError):  # the journal's steps are only a little older
-                tracker.state.apply(ev.Progress(tracker.ask(protocol.Steps(), 2)))
-        return status_of(tracker.folder, tracker.state, tracker.waiting_for)
+        asked_before, self._asked = self._asked, True
+        return status.current(self._view, if_due=asked_before)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Block until the trainer is done and the hosts are released.
@@ -87,11 +82,11 @@ class Run:
         A run without a trainer is done once it is ready. A failed run raises the MeshError for its
         first cause. After a TimeoutError the run goes on.
         """
-        plan = self._tracker.plan
+        plan = self._view.plan
         runs_to_an_end = plan.config.trainer or plan.check_only
         state = self._until(lambda state: state.ready and not runs_to_an_end, timeout)
         if state.ended:
-            self._tracker.release()
+            self._control.release()
             self.detach()
             if state.ended.state == "failed" or state.ended.exit_code == AllocationError.exit_code:
                 raise _error(state.ended)
@@ -101,7 +96,7 @@ class Run:
         """The checked meshes as they are now. Blocks while one waits for a host or its check."""
 
         def settled(state: State) -> bool:
-            spare = any(host.usable and not host.group for host in state.hosts.values())
+            spare = any(host.is_spare for host in state.hosts.values())
             pending = any(host.health == "unchecked" for host in state.hosts.values())
             return state.ready and (
                 all(map(state.is_whole, state.groups)) or not (spare or pending)
@@ -120,25 +115,25 @@ class Run:
         if state.check is None:
             assert state.ended
             raise _error(state.ended)
-        return self._tracker.report(state.check.number)
+        return self._view.report(state.check.number)
 
     def rdma_check(self, *, full: bool = False) -> Report:
         """Check the fabric again. This only reports: no host is swapped because of it."""
         self._until(lambda state: state.ready, None)
-        return self._tracker.report(self._tracker.insist(protocol.CheckNow(full), _CHECK_SECONDS))
+        return self._view.report(
+            requests.ask_with_failover(self._view, protocol.CheckNow(full), _CHECK_SECONDS)
+        )
 
     def replace(self, host: str, timeout: float | None = None) -> str:
         """Give up a host, and return the name of the checked spare that takes its place."""
         state = self._until(lambda state: state.ready, timeout)
         if host not in state.hosts:
             raise ConfigError(f"{host!r} is not in this run; {text.suggest(host, state.hosts)}")
-        if state.hosts[host].group and not any(
-            h.usable and not h.group for h in state.hosts.values()
-        ):
+        if state.hosts[host].group and not any(h.is_spare for h in state.hosts.values()):
             raise AllocationError(f"there is no spare to replace {host}; ask for more spares")
-        if state.hosts[host].usable and not state.hosts[host].group:
+        if state.hosts[host].is_spare:
             raise ConfigError(f"{host} is a spare, so it has no place to give up")
-        self._tracker.insist(protocol.Exclude(host))
+        requests.ask_with_failover(self._view, protocol.Exclude(host))
         self._until(lambda state: not state.hosts[host].usable, timeout)
         self.state(timeout)
         while host in state.replaced_by and not state.hosts[host].group:
@@ -149,38 +144,36 @@ class Run:
 
     def detach(self) -> None:
         """Let the run outlive this process. `attach` finds it again."""
-        self._tracker.detach()
+        self._control.detach()
 
     def kill(self) -> None:
         """Stop everything, and return once the scheduler agrees. Safe to repeat."""
-        self._tracker.stop(stopped("stopped on request"))
+        self._control.stop(ev.stopped("stopped on request"))
         remote_output.finish(self.run_dir)
 
     def _until(self, holds: Callable[[State], bool], timeout: float | None) -> State:
         deadline = None if timeout is None else time.monotonic() + timeout
-        for _ in self._tracker.follow():
-            if holds(self._tracker.state):
+        for _ in self._control.follow():
+            if holds(self._view.state):
                 break
             if deadline and time.monotonic() > deadline:
-                waiting = self._tracker.waiting_for
-                raise TimeoutError(
-                    f"{self.name} goes on" + (f", waiting for {waiting}" * bool(waiting))
-                )
-        return self._tracker.state
+                reason = self._view.waiting_for
+                waiting = f", waiting for {reason}" if reason else ""
+                raise TimeoutError(f"{self.name} goes on{waiting}")
+        return self._view.state
 
     def _join(self) -> None:
         """Let this process share RDMABuffers with the run's."""
-        tracker = self._tracker
-        if agent := next((host.agent for host in tracker.state.hosts.values() if host.agent), None):
+        view = self._view
+        agent = next((host.agent for host in view.state.hosts.values() if host.agent), None)
+        if agent:
             ip = wire.local_ip_towards(wire.Address(agent.address, agent.port))
-            membership.join(
-                membership.Membership(tracker.folder.key, ip, tracker.plan.config.rdma.mode)
-            )
+            membership.join(membership.Membership(view.folder.key, ip, view.plan.config.rdma.mode))
 
     def _mesh(self, names: Sequence[str]) -> HostMesh:
-        tracker, hosts = self._tracker, []
-        for record in (tracker.state.hosts[name] for name in names):
-            host = RemoteHost.of(record, tracker.folder, tracker.plan.config.recovery.host_timeout)
+        view, hosts = self._view, []
+        for record in (view.state.hosts[name] for name in names):
+            host = RemoteHost.of(record, view.folder, view.plan.config.recovery.host_timeout)
             hosts.append(self._hosts.setdefault((host.name, host.address.port), host))
         return HostMesh({"hosts": len(hosts)}, hosts)
 
@@ -210,4 +203,4 @@ def up(
 
 def attach(name: str | None = None) -> Run:
     """The newest run of that name, or of any name."""
-    return Run(Tracker(runfolder.find(name)))
+    return Run(RunControl(runfolder.find(name)))

@@ -1,12 +1,22 @@
 """A run's status: the JSON document of `meshctl status`."""
 
+import logging
 from typing import Literal
 
 from msgspec import Struct
 
 from meshctl import text
+from meshctl.client import requests
+from meshctl.client.view import RunView
+from meshctl.errors import MeshError
+from meshctl.process_log import tolerate
+from meshctl.remote import protocol
+from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
 from meshctl.store.state import State
+
+log = logging.getLogger(__name__)
+_STEPS_SECONDS = 2
 
 Phase = Literal["pending", "checking", "ready", "running", "succeeded", "failed", "stopped"]
 
@@ -67,8 +77,18 @@ def phase_of(state: State) -> Phase:
     return "checking" if state.checking or state.check else "pending"
 
 
-def status_of(folder: RunFolder, state: State, waiting_for: str = "") -> Status:
-    ended, seat, lighthouse = state.ended, state.supervisor, state.lighthouse
+def current(view: RunView, *, if_due: bool = False) -> Status:
+    """From the journal, the scheduler and the supervisor. `if_due` spares the scheduler."""
+    view.ask_scheduler(if_due=if_due)
+    if not view.state.ended and any(replica.active for replica in view.state.replicas):
+        # The journal's steps are only a little older.
+        with tolerate(log, "ask for the latest steps", MeshError, level=logging.INFO):
+            view.state.apply(ev.Progress(requests.ask(view, protocol.Steps(), _STEPS_SECONDS)))
+    return _status(view.folder, view.state, view.waiting_for)
+
+
+def _status(folder: RunFolder, state: State, waiting_for: str) -> Status:
+    ended, supervisor, lighthouse = state.ended, state.supervisor, state.lighthouse
     limits = [job.ends_at for job in state.jobs.values() if job.live and job.ends_at]
     pid = getattr(lighthouse, "pid", None)
     return Status(
@@ -82,7 +102,7 @@ def status_of(folder: RunFolder, state: State, waiting_for: str = "") -> Status:
         exit_code=ended.exit_code if ended else None,
         cause=ended.cause if ended else waiting_for,
         jobs=list(state.jobs),
-        supervisor=Service(seat.host, seat.pid) if seat else None,
+        supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
         lighthouse=Service(lighthouse.host, pid) if lighthouse and pid else None,
         hosts=[
             HostStatus(

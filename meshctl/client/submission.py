@@ -1,22 +1,56 @@
 """From a plan to a run whose jobs are queued."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
 
-from meshctl import hostlist, provision
+from meshctl import hostlist, process_log, provision
+from meshctl.allocators import Submission
+from meshctl.allocators.registry import allocator_for
+from meshctl.client.control import RunControl
 from meshctl.client.lease import Lease
-from meshctl.client.tracker import Tracker, stopped
 from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError, ConfigError
 from meshctl.store import events as ev
 from meshctl.store import runfolder
-from meshctl.store.journal import Journal
+from meshctl.store.journal import JournalWriter
 from meshctl.store.runfolder import RunFolder
 
+log = logging.getLogger(__name__)
 
-def submit(plan: Plan, *, detach: bool, attachments: Mapping[str, bytes] | None = None) -> Tracker:
-    """Make the run's folder and submit its jobs. Whatever goes wrong, no job is left behind."""
+_AGENT = "meshctl.agent"
+
+
+class FirstJobs(NamedTuple):
+    submissions: list[Submission]
+    notices: list[str]
+
+
+def prepare(plan: Plan, folder: Path) -> FirstJobs:
+    """The jobs that start a run. `up --dry-run` prints them, and `submit` sends them."""
+    allocator = allocator_for(plan, folder)
+    notices = allocator.warnings()
+    if avoided := provision.hosts_to_avoid(plan, allocator, runfolder.home()):
+        hosts = hostlist.fold(avoided)
+        notices.append(f"avoiding {hosts}, which failed in earlier runs; see `meshctl hosts`")
+    jobs = provision.submissions(plan, allocator, _AGENT, plan.job_sizes, exclude=avoided)
+    return FirstJobs(jobs, notices)
+
+
+def submit(
+    plan: Plan,
+    *,
+    detach: bool,
+    attachments: Mapping[str, bytes] | None = None,
+    keep_log: bool = False,
+) -> RunControl:
+    """Make the run's folder and submit its jobs. Whatever goes wrong, no job is left behind.
+
+    With `keep_log`, this process logs to the run's folder from now on.
+    """
     trains = plan.config.trainer and not plan.check_only
     if trains and plan.config.lighthouse and not importlib.util.find_spec("torchft"):
         raise ConfigError(
@@ -24,22 +58,31 @@ def submit(plan: Plan, *, detach: bool, attachments: Mapping[str, bytes] | None 
             "install meshctl with its `train` extra"
         )
     folder = RunFolder.create(plan)
+    if keep_log:
+        process_log.start(folder.log("client"))
     for name, data in (attachments or {}).items():
         (folder.path / name).write_bytes(data)
-    journal = Journal(folder.journal)
+    journal = JournalWriter(folder.journal)
     journal.append(ev.Created(plan.config.name))
-    tracker = Tracker(folder, Lease(folder.lease))
+    control = RunControl(folder, Lease(folder).give_up)
     try:
-        if avoided := provision.hosts_to_avoid(plan, runfolder.home()):
-            message = f"avoiding {hostlist.fold(avoided)}, which failed in earlier runs"
-            journal.append(ev.Notice(f"{message}; see `meshctl hosts`"))
-        for request in provision.requests(plan, plan.job_sizes, exclude=avoided):
-            journal.append(ev.JobSubmitted(tracker.allocator.submit(request), request.hosts))
-        journal.append(ev.Queued())
+        _send(plan, folder, journal)
     except BaseException as error:
         refusal = ev.Ending("failed", AllocationError.exit_code, str(error))
-        tracker.stop(refusal if isinstance(error, Exception) else stopped("interrupted"))
+        control.stop(refusal if isinstance(error, Exception) else ev.stopped("interrupted"))
         raise
     if detach:
-        tracker.detach()
-    return tracker
+        control.detach()
+    return control
+
+
+def _send(plan: Plan, folder: RunFolder, journal: JournalWriter) -> None:
+    submissions, notices = prepare(plan, folder.path)
+    for notice in notices:
+        journal.append(ev.Notice(notice))
+    allocator = allocator_for(plan, folder.path)
+    for submission in submissions:
+        job = allocator.submit(submission)
+        log.info("submitted job %s for %d hosts, with %s", job, submission.size, sys.executable)
+        journal.append(ev.JobSubmitted(job, submission.size))
+    journal.append(ev.Queued())

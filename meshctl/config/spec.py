@@ -106,16 +106,25 @@ class Plan(Section, frozen=True, kw_only=True):
     @property
     def job_sizes(self) -> list[int]:
         """The number of hosts in each job of a whole allocation."""
-        if self.config.slurm.jobs == "single":
+        if not self.job_per_group:
             return [self.hosts]
         return [size for size in (*self.groups.values(), self.config.mesh.spares) if size]
+
+    @property
+    def on_one_machine(self) -> bool:
+        """Whether the hosts are only processes, which share this machine's addresses and GPUs."""
+        return self.config.allocator == "local"
+
+    @property
+    def job_per_group(self) -> bool:
+        return self.config.slurm.jobs == "per-replica"
 
     @property
     def can_grow(self) -> bool:
         """Whether the run may ask for hosts to replace those that it loses."""
         slurm = self.config.slurm
         pinned = slurm.allocation != "new" or slurm.options.keys() & {"nodelist", "nodefile"}
-        return self.config.allocator == "local" or not pinned
+        return self.on_one_machine or not pinned
 
     @property
     def min_groups(self) -> int:

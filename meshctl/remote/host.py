@@ -1,7 +1,7 @@
 """Handles on one host's agent, and on the processes that it runs. Use them on their event loop."""
 
 import asyncio
-import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from meshctl import variables, wire
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.future import all_of
+from meshctl.future import together
+from meshctl.process_log import tolerate
 from meshctl.remote import protocol
-from meshctl.store import state
 from meshctl.store.events import HostSettings
+from meshctl.store.records import Host
 from meshctl.store.runfolder import RunFolder
 
+log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 CALL_SECONDS = 60
+_SPAWN_SECONDS = 180  # the fork server may be busy with an import
 
 
 @dataclass(eq=False)
@@ -35,9 +38,7 @@ class RemoteHost:
     _abandoned: str | None = field(default=None, init=False)
 
     @classmethod
-    def of(
-        cls, record: state.Host, folder: RunFolder, timeout: float, epoch: int = 0
-    ) -> "RemoteHost":
+    def of(cls, record: Host, folder: RunFolder, timeout: float, epoch: int = 0) -> "RemoteHost":
         agent = record.agent
         assert agent
         address = wire.Address(agent.address, agent.port)
@@ -78,7 +79,7 @@ class RemoteHost:
 
     async def stop(self, prefixes: list[str], grace: float) -> None:
         """A host that is gone has nothing left to stop."""
-        with contextlib.suppress(SupervisionError):
+        with tolerate(log, f"stop processes on {self.name}", SupervisionError, level=logging.INFO):
             await self.call(protocol.Stop(prefixes, grace, self.epoch), grace + CALL_SECONDS)
 
 
@@ -109,7 +110,7 @@ class Proc:
         if spec.listener == spec.key:
             self.port = await host.call(protocol.Reserve(spec.key))
         self.pid = await host.call(
-            protocol.Spawn(replace(spec, env=env, numa=numa), host.epoch), 180
+            protocol.Spawn(replace(spec, env=env, numa=numa), host.epoch), _SPAWN_SECONDS
         )
 
 
@@ -121,7 +122,7 @@ async def start_procs(
     specs = [spec_for(rank) for rank in range(len(places))]
     procs = [Proc(host, spec.key, local) for (host, local), spec in zip(places, specs, strict=True)]
     try:
-        await all_of(proc.start(spec) for proc, spec in zip(procs, specs, strict=True))
+        await together(proc.start(spec) for proc, spec in zip(procs, specs, strict=True))
     except MeshError:
         await stop_procs(procs, 0)
         raise
@@ -132,4 +133,4 @@ async def stop_procs(procs: Sequence[Proc], grace: float) -> None:
     keys: dict[RemoteHost, list[str]] = {}
     for proc in procs:
         keys.setdefault(proc.host, []).append(proc.key)
-    await all_of(host.stop(prefixes, grace) for host, prefixes in keys.items())
+    await together(host.stop(prefixes, grace) for host, prefixes in keys.items())

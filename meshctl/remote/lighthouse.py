@@ -28,7 +28,7 @@ class Lighthouse:
 
 async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
     argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
-    log, quiet = f"lighthouse.{host.name}.log", {"RUST_LOG": "warn"}
+    log, quiet = host.folder.log("lighthouse", host.name).name, {"RUST_LOG": "warn"}
     proc = Proc(host, key)
     await proc.start(protocol.ProcSpec(key, argv, log, "/", quiet, tied=not host.epoch))
     state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)

@@ -1,4 +1,4 @@
-"""The requests that agents and supervisors answer. Probes have theirs in `rdma.prober`.
+"""The requests that agents and supervisors answer. Probes have theirs in `rdma.probing`.
 
 A request with an `epoch` comes from a supervisor, and is refused once a newer one has been heard.
 Other clients leave it at 0.
@@ -23,17 +23,6 @@ class AgentInfo(Struct, frozen=True):
     version: int = 1
 
 
-class Pulse(Struct, frozen=True):
-    """The content of an epoch's file, which its supervisor keeps rewriting."""
-
-    host: str
-    count: int = 0
-    witnesses: dict[str, Address] = field(default_factory=dict)
-    lost: list[str] = field(default_factory=list)
-    resigned: bool = False
-    version: int = 1
-
-
 class ProcSpec(Struct, frozen=True):
     key: str
     argv: list[str]
@@ -42,7 +31,7 @@ class ProcSpec(Struct, frozen=True):
     env: dict[str, str] = field(default_factory=dict)  # on top of the agent's
     listener: str | None = None  # a reserved socket, passed on as MESHCTL_LISTENER
     warm_args: list[str] | None = None  # what the fork server may run in place of argv
-    forked: str | None = None  # our module, whose main() a fork of the agent runs in place of argv
+    fork_module: str | None = None  # ours, whose main() a fork of the agent may run instead
     numa: int | None = None
     tied: bool = False  # it ends when the connection that started it does
 
@@ -65,6 +54,7 @@ class ProcState(Struct, frozen=True):
     busy_for: float = 0  # since it last stepped or waited for a peer
     silent_for: float = 0  # since any of its threads ran
     stopped_for: float = 0
+    warnings: list[str] = field(default_factory=list)  # for the user
 
 
 class HostState(Struct, frozen=True):
@@ -88,13 +78,15 @@ class Hello(Request[AgentInfo], frozen=True):
     pass
 
 
-class Orders(Request[int], frozen=True):
-    """Standing orders. The reply is the loopback port that leads to the lighthouse."""
+class Configure(Request[int], frozen=True):
+    """What holds until the next of these. The reply is the loopback port of the agent's relay."""
+
+    wire_name = "Orders"
 
     epoch: int
-    rank: int  # in the line of succession
+    place: int = field(name="rank")  # in the line of candidates for the next supervisor
     lighthouse: Address | None
-    watch: list[str]  # ports
+    watch: list[str]  # RDMA ports
 
 
 class Poll(Request[HostState], frozen=True):

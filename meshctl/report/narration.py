@@ -78,10 +78,10 @@ def _of_hosts(event: ev.Event) -> Remark | None:
 
 def _of_training(event: ev.Event) -> Remark | None:
     match event:
+        case ev.Prepared(reason=""):
+            return Remark("train", f"backend {event.backend}")
         case ev.Prepared():
-            return Remark(
-                "train", f"backend {event.backend}" + f": {event.reason}" * bool(event.reason)
-            )
+            return Remark("train", f"backend {event.backend}: {event.reason}")
         case ev.LighthouseStarted():
             return Remark("train", f"lighthouse on {event.host}")
         case ev.LighthouseLost():
@@ -118,8 +118,4 @@ def _of_run(event: ev.Event) -> Remark:
             return Remark("end", ": ".join(filter(None, (event.state, event.cause))), routine=True)
         case ev.Ending(state="stopped"):
             return Remark("end", f"stopping: {event.cause}", "warn")
-    fields = (name for name in event.__struct_fields__ if name not in ("time", "detail"))
-    values = " ".join(f"{name}={getattr(event, name)}" for name in fields)
-    return Remark(
-        "", f"{str(event.__struct_config__.tag).replace('_', ' ')} {values}", routine=True
-    )
+    return Remark("", ev.in_brief(event), routine=True)

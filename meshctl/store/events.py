@@ -7,13 +7,27 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-VERSION = 1
+from meshctl.allocators import JobEnd
+from meshctl.errors import INTERRUPTED
+
+VERSION = 2
 
 Outcome = Literal["succeeded", "failed", "stopped"]
+HostLoss = Literal[
+    "silent",  # its heartbeats stopped
+    "agent-gone",  # the host answers, but its agent does not listen
+    "no-agent",  # its agent never started
+    "unreachable",  # its agent started, but no address of it answers
+    "reclaimed",  # the scheduler signalled its agent
+]
 
 
 class Event(Struct, frozen=True, kw_only=True, tag_field="event"):
+    """Text fields are for people. Decisions rest on the other fields alone."""
+
     time: float = 0
+    epoch: int = 0  # of the supervisor that wrote it, or 0 for a client
+    seq: int = 0  # counts one writer's events from 1; version 1 has none
 
 
 class Created(Event, frozen=True, tag="created"):
@@ -46,7 +60,8 @@ class JobDeadline(Event, frozen=True, tag="job_deadline"):
 
 class JobEnded(Event, frozen=True, tag="job_ended"):
     job: str
-    outcome: str
+    outcome: str  # the scheduler's own word
+    kind: JobEnd = "unknown"
 
 
 class HostsWanted(Event, frozen=True, tag="hosts_wanted"):
@@ -77,7 +92,6 @@ class Renewing(Event, frozen=True, tag="renewing"):
 
 
 class SupervisorStarted(Event, frozen=True, tag="supervisor_started"):
-    epoch: int
     host: str
     pid: int
     port: int
@@ -96,6 +110,7 @@ class HostLost(Event, frozen=True, tag="host_lost"):
     host: str
     reason: str
     since: float = 0  # its last sign of life
+    kind: HostLoss = "silent"
 
 
 class HostSuspected(Event, frozen=True, tag="host_suspected"):
@@ -117,7 +132,7 @@ class CheckStarted(Event, frozen=True, tag="check_started"):
 
 
 class HostSettings(Struct, frozen=True):
-    """What passed on one host."""
+    """What passed its check on one host, and is given to the processes there."""
 
     env: dict[str, str] = field(default_factory=dict)
     ports: list[str] = field(default_factory=list)
@@ -225,6 +240,8 @@ class ReplicaFailed(Event, frozen=True, tag="replica_failed"):
     summary: str  # what happened, without saying where
     detail: str = ""
     since: float = 0  # when it happened, as against when it was noticed
+    exit_code: int | None = None  # negative for a signal
+    error: str = ""  # the exception that the script raised, or why it could not be started
 
 
 class ReplicaStopping(Event, frozen=True, tag="replica_stopping"):
@@ -275,6 +292,22 @@ class Ended(Ending, frozen=True, tag="ended"):
 
 
 KINDS = (*Event.__subclasses__(), Ended)
+
+
+def stopped(cause: str) -> Ending:
+    """The ending of a run that its user no longer wants."""
+    return Ending("stopped", INTERRUPTED, cause)
+
+
+def ended(ending: Ending, when: float = 0) -> Ended:
+    return Ended(ending.state, ending.exit_code, ending.cause, ending.detail, time=when)
+
+
+def in_brief(event: Event) -> str:
+    """One line: the event's kind, and its own fields."""
+    names = [name for name in event.__struct_fields__ if name not in ("time", "epoch", "seq")]
+    values = (f"{name}={getattr(event, name)!r}" for name in names if name != "detail")
+    return " ".join([str(event.__struct_config__.tag).replace("_", " "), *values])
 
 
 def cause_of(failure: ReplicaFailed) -> str:

@@ -3,7 +3,7 @@
 Each offence is a file, `history/HOST/RUN.json`, so that runs need no lock to add theirs.
 """
 
-import contextlib
+import logging
 import shutil
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -11,8 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from meshctl import files, text
+from meshctl import text
+from meshctl.process_log import tolerate
+from meshctl.store import atomic
 from meshctl.store.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
 
 EXPIRY_SECONDS = 7 * 86400
 REPEAT = 2  # runs in which a host must fail before it is avoided
@@ -27,17 +31,17 @@ class Offence(msgspec.Struct, frozen=True):
 
 def record(run: RunFolder, host: str, reason: str) -> None:
     folder = run.path.parents[2] / "history" / host
-    with contextlib.suppress(OSError):
+    with tolerate(log, f"add to the history of {host}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         offence = Offence(round(time.time()), run.id, reason)
-        files.replace(folder / f"{run.path.name}.json", msgspec.json.encode(offence))
+        atomic.replace(folder / f"{run.path.name}.json", msgspec.json.encode(offence))
 
 
 def offences(home: Path) -> dict[str, list[Offence]]:
     """Those that have not expired, oldest first."""
     found: dict[str, list[Offence]] = {}
     for path in sorted(home.glob("history/*/[!.]*.json"), key=lambda p: text.natural(str(p))):
-        with contextlib.suppress(OSError, msgspec.DecodeError):
+        with tolerate(log, f"read {path}", OSError, msgspec.DecodeError):
             offence = msgspec.json.decode(path.read_bytes(), type=Offence)
             if time.time() - offence.time < EXPIRY_SECONDS:
                 found.setdefault(path.parent.name, []).append(offence)
@@ -46,16 +50,19 @@ def offences(home: Path) -> dict[str, list[Offence]]:
 
 def clear(home: Path, hosts: Collection[str] | None) -> list[str]:
     """Forget these hosts, or all. Returns those that were known."""
-    known = [host for host in files.names(home / "history") if hosts is None or host in hosts]
+    known = [path.name for path in home.glob("history/*") if hosts is None or path.name in hosts]
     for host in known:
         shutil.rmtree(home / "history" / host)
     return known
 
 
-def to_avoid(
-    known: Mapping[str, Sequence[Offence]], available: Collection[str], needed: int
-) -> list[str]:
-    """The worst repeat offenders, but never so many that fewer than `needed` hosts are left."""
-    repeat = [host for host in known if len(known[host]) >= REPEAT and host in available]
-    repeat.sort(key=lambda host: (len(known[host]), known[host][-1].time), reverse=True)
-    return repeat[: max(0, len(available) - needed)]
+def repeat_offenders(known: Mapping[str, Sequence[Offence]]) -> list[str]:
+    """The worst first."""
+    repeat = [host for host in known if len(known[host]) >= REPEAT]
+    return sorted(repeat, key=lambda host: (len(known[host]), known[host][-1].time), reverse=True)
+
+
+def to_avoid(offenders: Sequence[str], available: Collection[str], needed: int) -> list[str]:
+    """The first of `offenders`, but never so many that fewer than `needed` hosts are left."""
+    dispensable = max(0, len(available) - needed)
+    return [host for host in offenders if host in available][:dispensable]

@@ -1,13 +1,19 @@
 """Reading logs as they grow, in bounded memory and at a bounded rate of file access."""
 
-import contextlib
 import itertools
+import logging
 import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshctl.process_log import tolerate
+
+log = logging.getLogger(__name__)
+
+_TAIL_BYTES = 8192
+_MIN_CHUNK = 4096
 _CHUNK = 256 << 10
 _MAX_LINE = 64 << 10
 _MAX_BEHIND = 16 << 20
@@ -15,7 +21,7 @@ FILES_PER_TURN = 64
 
 
 @dataclass
-class _Log:
+class _Cursor:
     path: Path
     label: str
     offset: int = 0
@@ -27,7 +33,7 @@ class Follower:
 
     def __init__(self, *, keep_up: bool = True) -> None:
         self._keep_up = keep_up
-        self._logs: deque[_Log] = deque()
+        self._cursors: deque[_Cursor] = deque()
         self._known: set[Path] = set()
 
     def add(self, path: Path, label: str, *, last: int = 0) -> None:
@@ -35,64 +41,82 @@ class Follower:
         if path in self._known:
             return
         offset = 0
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if last and (size := file.seek(0, os.SEEK_END)) > last:
-                file.seek(size - last)
-                offset = size - last + len(file.readline(last))
+        if last:
+            with tolerate(log, f"find the end of {path}", OSError, level=logging.DEBUG):
+                offset = _line_start_near_end(path, last)
         self._known.add(path)
-        self._logs.append(_Log(path, label, offset))
+        self._cursors.append(_Cursor(path, label, offset))
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Some of the new (label, line) pairs. The logs take turns."""
-        for _ in range(min(len(self._logs), FILES_PER_TURN)):
-            self._logs.rotate(-1)
-            yield from self._read(self._logs[-1])
+        for _ in range(min(len(self._cursors), FILES_PER_TURN)):
+            self._cursors.rotate(-1)
+            yield from self._read(self._cursors[-1])
 
     def batches(self) -> Iterator[list[tuple[str, str]]]:
         """All that the logs hold by now, unfinished lines too, with a chunk of each in a batch."""
-        behind = [(log, _size(log.path)) for log in self._logs]
+        behind = [(cursor, _size(cursor.path)) for cursor in self._cursors]
         while behind:
-            offsets = [log.offset for log, _ in behind]
-            chunk = max(4096, _CHUNK * FILES_PER_TURN // max(len(behind), FILES_PER_TURN))
-            yield [line for log, _ in behind for line in self._read(log, chunk)]
+            offsets = [cursor.offset for cursor, _ in behind]
+            share = _CHUNK * FILES_PER_TURN // len(behind)  # so that a batch's size is bounded
+            chunk = max(_MIN_CHUNK, min(_CHUNK, share))
+            yield [line for cursor, _ in behind for line in self._read(cursor, chunk)]
             behind = [
-                (log, size)
-                for (log, size), before in zip(behind, offsets, strict=True)
-                if before < log.offset < size
+                (cursor, size)
+                for (cursor, size), before in zip(behind, offsets, strict=True)
+                if before < cursor.offset < size
             ]
         yield [
-            (log.label, log.partial.decode(errors="replace")) for log in self._logs if log.partial
+            (cursor.label, cursor.partial.decode(errors="replace"))
+            for cursor in self._cursors
+            if cursor.partial
         ]
-        for log in self._logs:
-            log.partial = b""
+        for cursor in self._cursors:
+            cursor.partial = b""
 
     def rest(self) -> Iterator[tuple[str, str]]:
         return itertools.chain.from_iterable(self.batches())
 
-    def _read(self, log: _Log, chunk: int = _CHUNK) -> Iterator[tuple[str, str]]:
+    def _read(self, cursor: _Cursor, chunk: int = _CHUNK) -> Iterator[tuple[str, str]]:
         try:
-            with log.path.open("rb") as file:
-                behind = file.seek(0, os.SEEK_END) - log.offset
+            with cursor.path.open("rb") as file:
+                behind = file.seek(0, os.SEEK_END) - cursor.offset
                 skipped = behind - chunk if self._keep_up and behind > _MAX_BEHIND else 0
-                file.seek(log.offset + skipped)
+                file.seek(cursor.offset + skipped)
                 data = file.read(chunk)
-        except OSError:
+        except OSError as error:
+            log.debug("could not read %s: %s", cursor.path, error)
             return
         if skipped:
-            log.partial = b""
-            yield log.label, f"... {skipped} bytes not shown; they are in {log.path}"
-        log.offset += skipped + len(data)
-        *lines, log.partial = (log.partial + data).split(b"\n")
-        if len(log.partial) > _MAX_LINE:
-            lines.append(log.partial)
-            log.partial = b""
+            cursor.partial = b""
+            yield cursor.label, f"... {skipped} bytes not shown; they are in {cursor.path}"
+        cursor.offset += skipped + len(data)
+        *lines, cursor.partial = (cursor.partial + data).split(b"\n")
+        if len(cursor.partial) > _MAX_LINE:
+            lines.append(cursor.partial)
+            cursor.partial = b""
         for line in lines:
             # A progress bar redraws its line. Only the last drawing matters.
-            yield log.label, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+            yield cursor.label, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+
+
+def _line_start_near_end(path: Path, nbytes: int) -> int:
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        if size <= nbytes:
+            return 0
+        return file.seek(size - nbytes) + len(file.readline(nbytes))
 
 
 def _size(path: Path) -> int:
-    try:
+    with tolerate(log, f"read {path}", OSError, level=logging.DEBUG):
         return path.stat().st_size
-    except OSError:
-        return 0
+    return 0
+
+
+def tail(path: Path, lines: int = 15) -> str:
+    """The last lines of a log, or nothing if it cannot be read."""
+    with tolerate(log, f"read {path}", OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    return ""

@@ -3,15 +3,18 @@
 import os
 import re
 import secrets
-import time
 from collections.abc import Collection
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
-from meshctl import files, text, variables
+from meshctl import text, variables
 from meshctl.config.spec import PLAN_VERSION, Plan
 from meshctl.errors import ConfigError
+from meshctl.store import atomic
+
+_ACTOR = "proc"
 
 
 def home() -> Path:
@@ -38,8 +41,12 @@ class RunFolder:
     def agent_file(self, job: str, host: str) -> Path:
         return self.hosts / f"{job}.{host}.json"
 
-    def agent_log(self, host: str) -> Path:
-        return self.logs / f"agent.{host}.log"
+    def log(self, process: str, subject: str = "") -> Path:
+        """The log of one of our own processes. `subject` is its host, where it has one."""
+        return self.logs / (f"{process}.{subject}.log" if subject else f"{process}.log")
+
+    def actor_log(self, key: str) -> Path:
+        return self.log(_ACTOR, key.rstrip("."))
 
     def worker_log(self, replica: int, rank: int, host: str) -> Path:
         return self.logs / f"replica{replica}.rank{rank}.{host}.log"
@@ -56,23 +63,19 @@ class RunFolder:
         except (OSError, KeyError, msgspec.DecodeError) as error:
             raise ConfigError(f"cannot read the run in {self.path}: {error}") from None
 
-    def newest_epoch(self) -> int:
-        return max(map(int, filter(str.isdecimal, files.names(self.epochs))), default=0)
-
     @classmethod
     def create(cls, plan: Plan) -> "RunFolder":
         from meshctl.wire import tls
 
-        now = time.time()
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now)) + f"-{int(now % 1 * 1e3):03}"
+        stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]  # to the millisecond
         folder = cls(home() / "runs" / plan.config.name / f"{stamp}{secrets.token_hex(1)}")
         try:
             home().mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.path.mkdir(mode=0o700, parents=True)
             for name in ("checks", "epochs", "hosts", "jobs", "logs"):
                 (folder.path / name).mkdir()
-            files.replace(folder.key, tls.new_key())
-            files.replace(folder.path / "run.json", msgspec.json.format(msgspec.json.encode(plan)))
+            atomic.replace(folder.key, tls.new_key())
+            atomic.replace(folder.path / "run.json", msgspec.json.format(msgspec.json.encode(plan)))
         except OSError as error:
             raise ConfigError(
                 f"cannot make a run folder under {home()}: {error.strerror}; "
@@ -109,23 +112,34 @@ def find(name: str | None) -> RunFolder:
     )
 
 
-def log_label(
-    file: str,
+def logs_of(
+    folder: RunFolder,
     replicas: Collection[int],
     ranks: Collection[int],
     hosts: Collection[str],
     *,
     system: bool,
-) -> str | None:
-    """The label for a file in a run's logs folder, or None if the filters leave it out."""
-    if worker := re.fullmatch(r"replica(\d+)\.rank(\d+)\.(.+)\.log", file):
-        replica, rank, host = int(worker[1]), int(worker[2]), worker[3]
-        fits = (
-            replica in (replicas or [replica])
-            and rank in (ranks or [rank])
-            and host in (hosts or [host])
-        )
-        return f"replica {replica} rank {rank}" if fits and not system else None
-    kind, _, subject = file.removesuffix(".log").partition(".")
-    fits = file.endswith(".log") and not (replicas or ranks) and subject in (hosts or [subject])
-    return f"{kind} {subject}".strip() if fits and system != (kind == "proc") else None
+) -> dict[Path, str]:
+    """The logs of the user's processes, or with `system` of ours and the jobs', with their labels.
+
+    An empty filter lets everything through.
+    """
+
+    def passes(value: object, wanted: Collection[object]) -> bool:
+        return not wanted or value in wanted
+
+    found = {}
+    for path in sorted(folder.logs.glob("*.log"), key=lambda path: text.natural(path.name)):
+        if worker := re.fullmatch(r"replica(\d+)\.rank(\d+)\.(.+)", path.stem):
+            replica, rank, subject = int(worker[1]), int(worker[2]), worker[3]
+            label, is_ours = f"replica {replica} rank {rank}", False
+            fits = passes(replica, replicas) and passes(rank, ranks)
+        else:
+            process, _, subject = path.stem.partition(".")
+            label, is_ours = f"{process} {subject}".strip(), process != _ACTOR
+            fits = not replicas and not ranks
+        if fits and passes(subject, hosts) and is_ours == system:
+            found[path] = label
+    if system and not (replicas or ranks or hosts):
+        found |= {path: f"job {path.stem}" for path in sorted(folder.path.glob("jobs/*.out"))}
+    return found

@@ -1,81 +1,18 @@
 """A run's state, folded from its events. The policy, `status` and a new supervisor all use it."""
 
-from dataclasses import dataclass, field
-from typing import Literal
-
 from meshctl.config.spec import Plan
 from meshctl.store import events as ev
+from meshctl.store.records import Host, Job, Replica
 
 STARTUP_SECONDS = 120  # a worker that fails sooner, before any step, failed to start
-TAKEN_BACK = "the scheduler is taking it back"
-STRIKE_SECONDS = 1800  # how long a failure counts against its host
-
-
-@dataclass
-class Job:
-    id: str
-    size: int
-    phase: Literal["pending", "running", "ended"] = "pending"
-    started_at: float | None = None
-    ends_at: float | None = None
-    outcome: str = ""
-    released: bool = False
-
-    @property
-    def live(self) -> bool:
-        return self.phase != "ended" and not self.released
-
-
-@dataclass
-class Host:
-    name: str
-    job: str
-    switch: str | None = None
-    health: Literal["starting", "unchecked", "good", "excluded", "lost"] = "starting"
-    agent: ev.HostJoined | None = None
-    settings: ev.HostSettings = field(default_factory=ev.HostSettings)
-    group: str | None = None
-    reason: str = ""  # why it is excluded or lost
-    since: float = 0  # a lost host's last sign of life
-    strikes: list[float] = field(default_factory=list)
-    suspect: bool = False
-
-    @property
-    def usable(self) -> bool:
-        return self.health not in ("excluded", "lost")
-
-    @property
-    def role(self) -> str:
-        return (self.group or "spare") if self.usable else self.health
-
-
-@dataclass
-class Replica:
-    index: int
-    group: str
-    phase: Literal["idle", "starting", "running", "failed", "stopping", "finished"] = "idle"
-    incarnation: int = -1
-    hosts: list[str] = field(default_factory=list)  # of the latest incarnation
-    workers: list[ev.Worker] = field(default_factory=list)
-    started_at: float = 0
-    step: int | None = None  # of the latest incarnation
-    failures: int = 0
-    last_failure: ev.ReplicaFailed | None = None
-    false_starts: list[ev.ReplicaFailed] = field(default_factory=list)  # in a row
-
-    @property
-    def live(self) -> bool:
-        return self.phase not in ("idle", "finished")
-
-    @property
-    def active(self) -> bool:
-        return self.phase in ("starting", "running")
+HOST_MEMORY_SECONDS = 1800  # how long a worker's failure counts against its host
 
 
 class State:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.created_at = 0.0
+        self.changed_at = 0.0
         self.jobs: dict[str, Job] = {}
         self.hosts: dict[str, Host] = {}
         self.groups: dict[str, list[str]] = {name: [] for name in plan.groups}
@@ -83,7 +20,7 @@ class State:
         names = plan.groups if plan.config.trainer and not plan.check_only else ()
         self.replicas = [Replica(index, name) for index, name in enumerate(names)]
         self.supervisor: ev.SupervisorStarted | None = None
-        self.submitting = True
+        self.submitting = True  # jobs are being submitted, so not all are known yet
         self.refusals: list[ev.HostsRefused] = []  # in a row
         self.last_loss = 0.0
         self.checking: ev.CheckStarted | None = None
@@ -94,24 +31,30 @@ class State:
         self.backend: str | None = None
         self.lighthouse: ev.LighthouseStarting | ev.LighthouseStarted | None = None
         self.lighthouses = 0
-        self.lighthouse_false_starts: list[ev.LighthouseLost] = []
-        self.quorum = 0
+        self.lighthouse_startup_failures: list[ev.LighthouseLost] = []
+        self.quorum = 0  # the highest quorum id that torchft has used
         self.best_step: int | None = None
         self.model_in_memory = False
         self.first_failure: ev.ReplicaFailed | None = None
         self.finished: ev.ReplicaFinished | None = None
         self.time_up: ev.TimeUp | None = None
         self.renewals = 0
+        self.notices: set[str] = set()
         self.ending: ev.Ending | None = None
         self.ended: ev.Ended | None = None
 
     def is_whole(self, group: str) -> bool:
+        """Whether the group has all its hosts, and they have passed their check."""
         hosts = self.groups[group]
         good = all(self.hosts[name].health == "good" for name in hosts)
         return good and len(hosts) == self.plan.groups[group]
 
+    def has_workers(self, host: str) -> bool:
+        return any(replica.live and host in replica.hosts for replica in self.replicas)
+
     def apply(self, event: ev.Event) -> None:
         if not self.ended:
+            self.changed_at = max(self.changed_at, event.time)
             self._apply_to_run(event)
             self._apply_to_jobs(event)
             self._apply_to_hosts(event)
@@ -130,6 +73,8 @@ class State:
                 for replica in self.replicas:
                     if replica.phase in ("starting", "stopping"):
                         replica.phase = "failed"
+            case ev.Notice():
+                self.notices.add(event.message)
             case ev.Ready():
                 self.ready = True
             case ev.Preparing():
@@ -140,10 +85,10 @@ class State:
                 self.lighthouse = event
                 self.lighthouses += 1
             case ev.LighthouseStarted():
-                self.lighthouse, self.lighthouse_false_starts = event, []
+                self.lighthouse, self.lighthouse_startup_failures = event, []
             case ev.LighthouseLost():
                 if isinstance(self.lighthouse, ev.LighthouseStarting):
-                    self.lighthouse_false_starts.append(event)
+                    self.lighthouse_startup_failures.append(event)
                 self.lighthouse = None
             case ev.Ended():
                 self.ended = event
@@ -173,8 +118,8 @@ class State:
                 self.jobs[event.job].ends_at = event.ends_at
             case ev.JobEnded():
                 job = self.jobs[event.job]
-                job.phase, job.outcome = "ended", event.outcome
-                self._lose_job(job, f"its job {job.id} ended ({job.outcome})", event.time)
+                job.phase, job.end = "ended", event.kind
+                self._lose_job(job, f"its job {job.id} ended ({event.outcome})", event.time)
             case ev.JobReleased():
                 job = self.jobs[event.job]
                 job.released = True
@@ -193,22 +138,30 @@ class State:
     def _lose_job(self, job: Job, reason: str, when: float) -> None:
         for host in self.hosts.values():
             if host.job == job.id and host.usable:
-                host.health, host.reason, host.since = "lost", reason, when
+                host.health, host.reason, host.last_seen = "lost", reason, when
+                host.reclaimed = job.end == "preempted"
                 self.last_loss = when
 
     def _apply_to_hosts(self, event: ev.Event) -> None:
         hosts = self.hosts
         match event:
             case ev.HostJoined(host=name) if name in hosts:
-                hosts[name].health, hosts[name].agent, hosts[name].reason = "unchecked", event, ""
+                hosts[name].health, hosts[name].agent = "unchecked", event
+                hosts[name].reason, hosts[name].reclaimed = "", False
             case ev.HostLost(host=name) if name in hosts and hosts[name].usable:
                 hosts[name].health, hosts[name].reason = "lost", event.reason
-                hosts[name].since, self.last_loss = event.since or event.time, event.time
+                hosts[name].last_seen = event.since or event.time
+                hosts[name].reclaimed = event.kind == "reclaimed"
+                self.last_loss = event.time
             case ev.HostExcluded(host=name) if name in hosts:
                 hosts[name].health, hosts[name].reason = "excluded", event.reason
                 self.last_loss = event.time
             case ev.HostSuspected(host=name):
-                hosts[name].health, hosts[name].suspect, hosts[name].strikes = "unchecked", True, []
+                hosts[name].health, hosts[name].suspect, hosts[name].failed_at = (
+                    "unchecked",
+                    True,
+                    [],
+                )
             case ev.CheckStarted():
                 self.checking = event
             case ev.Checked():
@@ -225,10 +178,12 @@ class State:
     def _apply_check(self, event: ev.Checked) -> None:
         self.checking, self.check = None, self.check or event
         for name, settings in event.passed.items():
-            if (host := self.hosts.get(name)) and host.health == "unchecked":
+            host = self.hosts.get(name)
+            if host and host.health == "unchecked":
                 host.health, host.settings = "good", settings
         for name, reason in event.failed.items():
-            if (host := self.hosts.get(name)) and host.usable:
+            host = self.hosts.get(name)
+            if host and host.usable:
                 host.health, host.reason, self.last_loss = "excluded", reason, event.time
 
     def _swap(self, event: ev.Swapped) -> None:
@@ -262,7 +217,7 @@ class State:
                     replica.phase = "running"
             case ev.ReplicaJoined():
                 self.model_in_memory = True
-                self.replicas[event.replica].false_starts = []
+                self.replicas[event.replica].startup_failures = []
                 self._reach(event.replica, event.step)
             case ev.Progress():
                 self.quorum = max(self.quorum, event.quorum)
@@ -291,7 +246,7 @@ class State:
         early = replica.step is None and event.time - replica.started_at < STARTUP_SECONDS
         if event.kind == "host":
             return
-        replica.false_starts = [*replica.false_starts, event] if early else []
+        replica.startup_failures = [*replica.startup_failures, event] if early else []
         if host := self.hosts.get(event.host):
-            recent = [when for when in host.strikes if event.time - when < STRIKE_SECONDS]
-            host.strikes = [*recent, event.time]
+            recent = [when for when in host.failed_at if event.time - when < HOST_MEMORY_SECONDS]
+            host.failed_at = [*recent, event.time]

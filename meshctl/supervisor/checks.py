@@ -1,30 +1,32 @@
 """The supervisor's fabric checks, and what it keeps from them."""
 
 import asyncio
-import contextlib
+import logging
 
 import msgspec
 
-from meshctl import files
 from meshctl.check import fabric
+from meshctl.process_log import tolerate
 from meshctl.rdma.analysis import results
+from meshctl.store import atomic, history
 from meshctl.store import events as ev
-from meshctl.store import history
-from meshctl.supervisor.context import Ledger
-from meshctl.supervisor.heartbeats import Roster
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.heartbeats import Heartbeats
+
+log = logging.getLogger(__name__)
 
 
 class Checks:
-    def __init__(self, ledger: Ledger, roster: Roster) -> None:
-        self._ledger, self._roster = ledger, roster
+    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
+        self._context, self._heartbeats = context, heartbeats
         self._turn = asyncio.Lock()  # a host has one prober
 
     async def decided(self, check: ev.CheckStarted) -> None:
-        ledger, state = self._ledger, self._ledger.state
+        context, state = self._context, self._context.state
         first = state.check is None
         names = list(state.hosts) if first else [*check.hosts, *check.references]
         async with self._turn:
-            number, report = await self._run(names, full=first and ledger.plan.full_check)
+            number, report = await self._run(names, full=first and context.plan.full_check)
             if state.checking is None or state.checking.hosts != check.hosts:
                 return  # the allocation was renewed meanwhile
             failed = results.unusable(report, check.hosts)
@@ -33,46 +35,47 @@ class Checks:
                 for result in report.hosts
                 if result.name in check.hosts and result.name not in failed
             }
-            ledger.record(ev.Checked(number, report.verdict, report.transport, passed, failed))
+            context.record(ev.Checked(number, report.verdict, report.transport, passed, failed))
         # When every host fails, the config or the site is at fault, and not the hosts.
-        if ledger.config.allocator == "slurm" and len(failed) < len(report.hosts):
+        if not context.plan.on_one_machine and len(failed) < len(report.hosts):
             for host, reason in failed.items():
-                history.record(ledger.folder, host, reason)
+                history.record(context.folder, host, reason)
 
     async def requested(self, *, full: bool) -> int:
-        state = self._ledger.state
+        state = self._context.state
         names = [name for name, host in state.hosts.items() if state.jobs[host.job].live]
         async with self._turn:
             number, report = await self._run(names, full=full)
-            self._ledger.record(
+            self._context.record(
                 ev.Checked(number, report.verdict, report.transport, requested=True)
             )
         return number
 
     async def _run(self, names: list[str], *, full: bool) -> tuple[int, results.Report]:
-        ledger, records = self._ledger, self._ledger.state.hosts
+        context, records = self._context, self._context.state.hosts
         names = [name for name in names if name in records]
-        present = [name for name in names if name in self._roster.links]
+        present = [name for name in names if name in self._heartbeats.members]
         report = await fabric.check(
-            [self._roster.host(name) for name in present],
-            ledger.config,
+            [self._heartbeats.host(name) for name in present],
+            context.config,
             absent={
-                name: records[name].reason.partition("\n")[0] or "its agent has not started"
+                name: records[name].short_reason or "its agent has not started"
                 for name in names
-                if name not in self._roster.links
+                if name not in self._heartbeats.members
             },
-            switches={name: switch for name in names if (switch := records[name].switch)},
+            switches={name: records[name].switch or "" for name in names if records[name].switch},
             full=full,
             progress=self._show,
         )
-        number = ledger.state.checks + 1
-        with contextlib.suppress(OSError):
-            files.replace(ledger.folder.report(number), msgspec.json.encode(report))
+        number = context.state.checks + 1
+        with tolerate(log, f"store the report of check {number}", OSError):
+            atomic.replace(context.folder.report(number), msgspec.json.encode(report))
         return number, report
 
     def _show(self, doing: str) -> None:
-        with contextlib.suppress(OSError):
-            self._ledger.folder.check_progress.write_text(doing)
+        log.debug("check: %s", doing)
+        with tolerate(log, "show the check's progress", OSError):
+            self._context.folder.check_progress.write_text(doing)
 
 
 def _settings(result: results.HostResult, agent: ev.HostJoined | None) -> ev.HostSettings:

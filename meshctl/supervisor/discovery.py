@@ -1,129 +1,194 @@
 """Finding the agents that announce themselves in the run folder, and an address for each."""
 
 import asyncio
-import contextlib
+import logging
+import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 
-from meshctl import files, text, wire
+from meshctl import text, wire
 from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
 from meshctl.rdma.host.addresses import Interface
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
-from meshctl.store import state
-from meshctl.supervisor.context import Ledger
-from meshctl.supervisor.heartbeats import Roster
+from meshctl.store import logs
+from meshctl.store.records import Host
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.policy import liveness
 
-_REACH_SECONDS = 3
+log = logging.getLogger(__name__)
+
+_DIAL_SECONDS = 3  # for each of a host's addresses
+_RETRY_SECONDS = 1
+_TELL_AFTER_SECONDS = 5  # of failing to reach a new host
+_MAX_TOLD = 3  # hosts; a firewall hits them all alike
+_IDLE_PAUSE = 0.25
+# While agents are starting, look for them often at first, and less so as the wait grows.
+_FIRST_PAUSE, _PAUSE_PER_SECOND_WAITED, _LONGEST_PAUSE = 0.02, 0.02, 1.0
 
 
-class Adoption:
-    """`on_doubt` is called when an agent comes from a job that is not yet known to run."""
+@dataclass
+class _Trouble:
+    """With reaching one announced agent."""
 
-    def __init__(self, ledger: Ledger, roster: Roster, on_doubt: Callable[[], None]) -> None:
-        self._ledger, self._roster, self._on_doubt = ledger, roster, on_doubt
-        self._timeout = ledger.config.recovery.host_timeout
-        self._adopting: set[str] = set()
-        self._retry_at: dict[str, float] = {}
-        self._own_ip: str | None = None
+    began_at: float
+    retry_at: float = 0
+    problem: str = ""
+
+
+class Discovery:
+    """`on_early_agent` is called when one comes from a job that is not yet known to run."""
+
+    def __init__(
+        self, context: Context, heartbeats: Heartbeats, on_early_agent: Callable[[], None]
+    ) -> None:
+        self._context, self._heartbeats, self._on_early_agent = context, heartbeats, on_early_agent
+        self._timeout = context.config.recovery.host_timeout
+        self._joining: set[str] = set()
+        self._troubles: dict[str, _Trouble] = {}
+        self._told: set[str] = set()
+        self._own_ip: str | None = None  # from which we reach the other hosts
 
     async def watch(self) -> None:
-        ledger, began = self._ledger, self._ledger.clock()
+        context = self._context
+        waiting_since = context.clock()
         while True:
-            records = ledger.state.hosts.values()
-            awaited = [h for h in records if h.health == "starting" or self._may_return(h)]
-            queued = {j.id for j in ledger.state.jobs.values() if j.live and j.phase == "pending"}
-            if awaited or queued:
-                announced = set(await asyncio.to_thread(files.names, ledger.folder.hosts))
-                if any(name.partition(".")[0] in queued for name in announced):
-                    self._on_doubt()
-                for record in awaited:
-                    self._look_for(record, announced)
-            if not any(host.health == "starting" for host in awaited):
-                began = ledger.clock()
-                await asyncio.sleep(0.25)
+            with tolerate(log, f"list {context.folder.hosts}", OSError):
+                await self._look()
+            if any(host.health == "starting" for host in context.state.hosts.values()):
+                waited = context.clock() - waiting_since
+                pause = min(_FIRST_PAUSE + _PAUSE_PER_SECOND_WAITED * waited, _LONGEST_PAUSE)
             else:
-                await asyncio.sleep(min(1, 0.02 + (ledger.clock() - began) / 50))
+                waiting_since, pause = context.clock(), _IDLE_PAUSE
+            await asyncio.sleep(pause)
 
-    def _may_return(self, record: state.Host) -> bool:
-        return record.health == "lost" and self._ledger.state.jobs[record.job].live
-
-    def _look_for(self, record: state.Host, announced: set[str]) -> None:
-        ledger, name = self._ledger, record.name
-        if name in self._adopting or name in self._roster.links:
+    async def _look(self) -> None:
+        state = self._context.state
+        queued = {job.id for job in state.jobs.values() if job.live and job.phase == "pending"}
+        if not queued and not any(map(self._is_awaited, state.hosts.values())):
             return
-        stem, patience = f"{record.job}.{name}", ledger.config.recovery.start_timeout
+        announced = set(await asyncio.to_thread(os.listdir, self._context.folder.hosts))
+        if any(name.partition(".")[0] in queued for name in announced):
+            self._on_early_agent()
+        for record in list(filter(self._is_awaited, state.hosts.values())):
+            self._look_for(record, announced)
+
+    def _is_awaited(self, record: Host) -> bool:
+        may_return = record.health == "lost" and self._context.state.jobs[record.job].live
+        return record.health == "starting" or may_return
+
+    def _look_for(self, record: Host, files: set[str]) -> None:
+        context, name = self._context, record.name
+        if name in self._joining or name in self._heartbeats.members:
+            return
+        announcement = context.folder.agent_file(record.job, name)
+        trouble = self._troubles.get(name)
         if record.health == "starting":
-            started = ledger.state.jobs[record.job].started_at or 0
-            log = files.tail(ledger.folder.agent_log(name)) if f"{stem}.exit" in announced else None
-            if log is not None:
-                last = log.rpartition("\n")[2] or "see the job's output"
-                ledger.record(
-                    ev.HostLost(name, f"its agent could not start: {last}\n{log}".strip())
-                )
-            elif time.time() - started > patience:
-                problem = "cannot be reached" if f"{stem}.json" in announced else "did not start"
-                ledger.record(
-                    ev.HostLost(name, f"its agent {problem} in {text.duration(patience)}")
-                )
-        if f"{stem}.json" in announced and ledger.clock() >= self._retry_at.get(name, 0):
-            self._adopting.add(name)
-            ledger.run(self._adopt(record))
+            failed = announcement.with_suffix(".exit").name in files
+            view = liveness.NewcomerView(
+                name,
+                context.config.recovery.start_timeout,
+                context.state.jobs[record.job].started_at or 0,
+                announced=announcement.name in files,
+                failed_with=logs.tail(context.folder.log("agent", name)) if failed else None,
+                problem=trouble.problem if trouble else "",
+            )
+            if lost := liveness.decide(view, round(time.time(), 3)):
+                context.record(lost)
+        if announcement.name in files and (not trouble or context.clock() >= trouble.retry_at):
+            self._joining.add(name)
+            context.spawn(self._try_to_join(record))
 
-    async def _adopt(self, record: state.Host) -> None:
-        ledger, name = self._ledger, record.name
-        host = None
+    async def _try_to_join(self, record: Host) -> None:
+        context, began_at = self._context, self._context.clock()
         try:
-            announcement = ledger.folder.agent_file(record.job, name).read_bytes()
-            info = msgspec.json.decode(announcement, type=protocol.AgentInfo)
-            if (interface := await self._reachable(info)) is None:
-                return
-            address = wire.Address(interface.ip, info.port)
-            host = RemoteHost(name, address, ledger.folder, self._timeout, epoch=ledger.epoch)
-            hello = await host.call(protocol.Hello())
-            if hello.host != name or hello.draining:
-                raise SupervisionError("not the agent that was announced")
-            if name != ledger.host:
-                self._own_ip = self._own_ip or (await host.connection()).local_address
-            if record.health == "lost":  # whatever it still runs has been replaced
-                await host.call(protocol.Stop([""], 0, ledger.epoch))
-            busy = any(r.live and name in r.hosts for r in ledger.state.replicas)
-            if (
-                ledger.state.hosts.get(name) is record
-                and ledger.state.jobs[record.job].live
-                and not busy
-            ):
-                joined = interface.ip, info.port, interface.name, info.pid, info.gpus
-                ledger.record(ev.HostJoined(name, *joined))
-                host.interface, host.gpus = interface.name, info.gpus
-                self._roster.link(record, host)
-                host = None
-        except (MeshError, OSError):
-            self._retry_at[name] = ledger.clock() + 1
+            await self._join(record)
+            self._troubles.pop(record.name, None)
+        except (MeshError, OSError) as error:
+            log.warning("%s has not joined: %s", record.name, error)
+            trouble = self._troubles.setdefault(record.name, _Trouble(began_at))
+            trouble.problem, trouble.retry_at = str(error), context.clock() + _RETRY_SECONDS
+            overdue = context.clock() - trouble.began_at > _TELL_AFTER_SECONDS
+            if record.health == "starting" and overdue:
+                self._tell(record.name, trouble.problem)
         finally:
-            self._adopting.discard(name)
-            if host:
-                host.abandon("it was not adopted")
+            self._joining.discard(record.name)
 
-    async def _reachable(self, info: protocol.AgentInfo) -> Interface | None:
+    def _tell(self, name: str, problem: str) -> None:
+        """Spare the user a wait of `start_timeout` for the reason."""
+        if name not in self._told and len(self._told) < _MAX_TOLD:
+            self._told.add(name)
+            self._context.notify(
+                f"{name} has an agent, but {self._context.host} cannot connect to it: {problem}. "
+                "The hosts must reach each other on any TCP port"
+            )
+
+    async def _join(self, record: Host) -> None:
+        context, name = self._context, record.name
+        announcement = context.folder.agent_file(record.job, name).read_bytes()
+        info = msgspec.json.decode(announcement, type=protocol.AgentInfo)
+        interface = await self._choose_interface(info)
+        if interface is None:
+            return
+        address = wire.Address(interface.ip, info.port)
+        host = RemoteHost(name, address, context.folder, self._timeout, epoch=context.epoch)
+        try:
+            await self._shake_hands(host, record)
+        except MeshError:
+            host.abandon("it did not join")
+            raise
+        state = context.state
+        still_wanted = state.hosts.get(name) is record and state.jobs[record.job].live
+        if not still_wanted or state.has_workers(name):
+            host.abandon("it did not join")
+            return
+        context.record(
+            ev.HostJoined(name, interface.ip, info.port, interface.name, info.pid, info.gpus)
+        )
+        host.interface, host.gpus = interface.name, info.gpus
+        self._heartbeats.add(record, host)
+
+    async def _shake_hands(self, host: RemoteHost, record: Host) -> None:
+        hello = await host.call(protocol.Hello())
+        if hello.host != host.name:
+            raise SupervisionError(f"{host.address} leads to {hello.host}, not to {host.name}")
+        if hello.draining:
+            raise SupervisionError("its agent is shutting down")
+        if host.name != self._context.host:
+            self._own_ip = self._own_ip or (await host.connection()).local_address
+        if record.health == "lost":  # whatever it still runs has been replaced
+            await host.call(protocol.Stop([""], 0, self._context.epoch))
+
+    async def _choose_interface(self, info: protocol.AgentInfo) -> Interface | None:
         """The host's best address that answers, or None if it is too early to tell."""
-        choices = info.interfaces
-        if len(choices) == 1:
-            return choices[0]
-        if info.host == self._ledger.host:
-            # Every address of our own answers us. The one that reaches the others is the one.
-            hosts = self._ledger.state.hosts.values()
-            if not self._own_ip and any(
-                h.health == "starting" and h.name != info.host for h in hosts
-            ):
-                return None
-            return next((choice for choice in choices if choice.ip == self._own_ip), choices[0])
-        for choice in choices:
-            with contextlib.suppress(OSError):
-                dialling = asyncio.open_connection(choice.ip, info.port)
-                (await asyncio.wait_for(dialling, _REACH_SECONDS))[1].transport.abort()
+        if len(info.interfaces) == 1:
+            return info.interfaces[0]
+        if info.host == self._context.host:
+            return self._choose_own(info.interfaces)
+        problems = []
+        for choice in info.interfaces:
+            try:
+                async with asyncio.timeout(_DIAL_SECONDS):
+                    _, writer = await asyncio.open_connection(choice.ip, info.port)
+            except OSError as error:
+                silence = f"no answer within {text.duration(_DIAL_SECONDS)}"
+                why = os.strerror(error.errno).lower() if error.errno else silence
+                problems.append(f"{wire.Address(choice.ip, info.port)} on {choice.name}: {why}")
+            else:
+                writer.transport.abort()
                 return choice
-        raise SupervisionError(f"no address of {info.host} answers")
+        raise SupervisionError("; ".join(problems) or "it has no address")
+
+    def _choose_own(self, choices: list[Interface]) -> Interface | None:
+        """Every address of our own answers us. The right one is that which reaches the others."""
+        hosts = self._context.state.hosts.values()
+        others_coming = any(h.health == "starting" and h.name != self._context.host for h in hosts)
+        if others_coming and not self._own_ip:
+            return None
+        return next((choice for choice in choices if choice.ip == self._own_ip), choices[0])

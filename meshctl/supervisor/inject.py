@@ -8,34 +8,37 @@ from meshctl import text
 from meshctl.errors import ConfigError
 from meshctl.remote import protocol
 from meshctl.store import events as ev
-from meshctl.supervisor.context import Ledger
-from meshctl.supervisor.heartbeats import Roster
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.workload import launch
 from meshctl.worker import reports
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "stop": signal.SIGSTOP}
+_REPLY_SECONDS = 0.05  # for our answer to leave before we die
 
 
-async def inject(ledger: Ledger, roster: Roster, request: protocol.Inject, has_shim: bool) -> str:
+async def inject(
+    context: Context, heartbeats: Heartbeats, request: protocol.Inject, has_shim: bool
+) -> str:
     """Bring about a fault, and say what it hit. A target that is not named is picked at random."""
-    state, fault = ledger.state, request.fault
-    if request.host and request.host not in roster.links:
+    state, fault = context.state, request.fault
+    if request.host and request.host not in heartbeats.members:
         raise ConfigError(
-            f"{request.host} is not a live host; {text.suggest(request.host, roster.links)}"
+            f"{request.host} is not a live host; {text.suggest(request.host, heartbeats.members)}"
         )
 
     def announce(target: str) -> str:
-        ledger.record(ev.Injected(fault, target))
-        ledger.flush()  # the fault may take this very process with it
+        context.record(ev.Injected(fault, target))
+        context.flush()  # the fault may take this very process with it
         return target
 
     if fault == "kill-supervisor":
-        asyncio.get_running_loop().call_later(0.05, signal.raise_signal, signal.SIGKILL)
-        return announce(f"the supervisor on {ledger.host}")
+        asyncio.get_running_loop().call_later(_REPLY_SECONDS, signal.raise_signal, signal.SIGKILL)
+        return announce(f"the supervisor on {context.host}")
     if fault == "kill-lighthouse":
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
             raise ConfigError("the run has no lighthouse at the moment")
-        host, key = roster.host(state.lighthouse.host), launch.lighthouse_key(state)
+        host, key = heartbeats.host(state.lighthouse.host), launch.lighthouse_key(state)
         target = announce(f"the lighthouse on {host.name}")
         await host.call(protocol.Signal(key, signal.SIGKILL))
         return target
@@ -50,7 +53,9 @@ async def inject(ledger: Ledger, roster: Roster, request: protocol.Inject, has_s
         and request.host in (None, worker.host)
     ]
     if fault in ("kill-agent", "cancel-job") and (request.replica, request.rank) == (None, None):
-        name = request.host or random.choice([w.host for _, w in workers] or list(roster.links))
+        name = request.host or random.choice(
+            [w.host for _, w in workers] or list(heartbeats.members)
+        )
     elif workers:
         replica, worker = random.choice(workers)
         name = worker.host
@@ -59,14 +64,14 @@ async def inject(ledger: Ledger, roster: Roster, request: protocol.Inject, has_s
 
     if fault == "cancel-job":
         target = announce(f"job {state.hosts[name].job}")
-        await asyncio.to_thread(ledger.allocator.cancel, [state.hosts[name].job])
+        await asyncio.to_thread(context.allocator.cancel, [state.hosts[name].job])
     elif fault == "kill-agent":
         target = announce(f"the agent on {name}")
-        await roster.host(name).call(protocol.Shutdown(crash=True))
+        await heartbeats.host(name).call(protocol.Shutdown(crash=True))
     elif fault in _SIGNALS or has_shim:
         number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
         target = announce(f"replica {replica.index} rank {worker.rank} on {name}")
-        await roster.host(name).call(
+        await heartbeats.host(name).call(
             protocol.Signal(launch.worker_key(replica, worker.rank), number)
         )
     else:

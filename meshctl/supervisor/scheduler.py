@@ -1,66 +1,68 @@
 """The supervisor's dealings with the scheduler."""
 
 import asyncio
-import contextlib
+import logging
+import os
 import time
 from collections.abc import Sequence
 
-from meshctl import provision
+from meshctl import provision, variables
 from meshctl.allocators import JobStatus
 from meshctl.errors import AllocationError
+from meshctl.process_log import tolerate
 from meshctl.store import events as ev
-from meshctl.store.state import Job
+from meshctl.store.records import Job
 from meshctl.supervisor import policy
-from meshctl.supervisor.context import Ledger
+from meshctl.supervisor.context import Context
 
+log = logging.getLogger(__name__)
 _POLL_SECONDS = 30
 _MIN_POLL_SECONDS = 0.5
 _DEADLINE_SLACK = 30  # an end time that moves by less is rounding
 
 
-class Jobs:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._hurry = asyncio.Event()
+class Scheduler:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._switches: dict[str, str] | None = None
         self._hopeless: set[str] = set()
 
-    def hurry(self) -> None:
+    def ask_soon(self) -> None:
         """Something suggests that a job has changed."""
-        self._hurry.set()
+        self._news.set()
 
     async def watch(self) -> None:
         await self.cancel_released()  # the last supervisor may have gone before it could
         pause = _MIN_POLL_SECONDS
         while True:
-            self._hurry.clear()
+            self._news.clear()
             await self.refresh()
             await asyncio.sleep(_MIN_POLL_SECONDS)
             try:
-                await asyncio.wait_for(self._hurry.wait(), pause)
+                await asyncio.wait_for(self._news.wait(), pause)
                 pause = _MIN_POLL_SECONDS
             except TimeoutError:
                 pause = min(2 * pause, _POLL_SECONDS)
 
-    async def refresh(self) -> bool:
-        """Returns whether the scheduler answered."""
-        ledger = self._ledger
+    async def refresh(self) -> None:
+        context = self._context
         async with self._turn:
-            jobs = [job for job in ledger.state.jobs.values() if job.live]
+            jobs = [job for job in context.state.jobs.values() if job.live]
             try:
-                found = await asyncio.to_thread(ledger.allocator.status, [job.id for job in jobs])
-            except AllocationError:  # the controller is away, which ends no job
-                return False
+                found = await asyncio.to_thread(context.allocator.status, [job.id for job in jobs])
+            except AllocationError as error:  # the controller is away, which ends no job
+                log.warning("the scheduler gave no answer: %s", error)
+                return
             if self._switches is None:
-                self._switches = await asyncio.to_thread(ledger.allocator.switches)
+                self._switches = await asyncio.to_thread(context.allocator.switches)
             for job in jobs:
                 if job.live:
                     await self._note(job, found[job.id])
-        return True
 
     async def _note(self, job: Job, seen: JobStatus) -> None:
-        record = self._ledger.record
+        record = self._context.record
         if seen.phase == "running" and job.phase == "pending":
             known = self._switches or {}
             record(
@@ -75,7 +77,7 @@ class Jobs:
         elif seen.phase == "ended":
             if job.phase == "pending":
                 record(ev.HostsRefused(f"job {job.id} ended ({seen.state}) before it was used"))
-            record(ev.JobEnded(job.id, seen.state))
+            record(ev.JobEnded(job.id, seen.state, seen.end))
         elif seen.hopeless and job.id in self._hopeless:  # once may be a stale reason
             record(ev.HostsRefused(f"job {job.id} can never start: SLURM says {seen.reason}"))
             record(ev.JobReleased(job.id))
@@ -84,11 +86,8 @@ class Jobs:
             self._hopeless.add(job.id)
 
     async def grow(self) -> None:
-        state = self._ledger.state
-        # A user's scancel looks like lost hosts until SLURM is asked. Its SIGTERM reaches every
-        # process of the job, so it can also kill the squeue that asks.
-        if not await self.refresh():
-            await self.refresh()
+        state = self._context.state
+        await self.refresh()  # a user's scancel looks like lost hosts until the scheduler is asked
         in_use = [
             host.name
             for host in state.hosts.values()
@@ -98,26 +97,36 @@ class Jobs:
         await self._submit(policy.shortfall(state) if wanted else [], in_use)
 
     async def renew(self) -> None:
-        await self._submit(self._ledger.plan.job_sizes, [])
+        await self._submit(self._context.plan.job_sizes, [])
 
     async def cancel_released(self) -> None:
-        jobs = self._ledger.state.jobs.values()
+        jobs = self._context.state.jobs.values()
         await self.cancel([job.id for job in jobs if job.released and job.phase != "ended"])
 
     async def _submit(self, sizes: Sequence[int], exclude: Sequence[str]) -> None:
-        ledger = self._ledger
-        earlier = sum(job.size for job in ledger.state.jobs.values())
+        context = self._context
+        earlier = sum(job.size for job in context.state.jobs.values())
         try:
-            for request in provision.requests(ledger.plan, sizes, earlier, exclude):
-                job = await asyncio.to_thread(ledger.allocator.submit, request)
-                ledger.record(ev.JobSubmitted(job, request.hosts))
-                ledger.flush()
-            ledger.record(ev.Queued())
+            submissions = await asyncio.to_thread(
+                provision.submissions,
+                context.plan,
+                context.allocator,
+                os.environ[variables.AGENT],
+                sizes,
+                earlier_hosts=earlier,
+                exclude=exclude,
+            )
+            for submission in submissions:
+                job = await asyncio.to_thread(context.allocator.submit, submission)
+                context.record(ev.JobSubmitted(job, submission.size))
+                context.flush()
+            context.record(ev.Queued())
         except AllocationError as error:
-            ledger.record(ev.HostsRefused(str(error)))
-        ledger.flush()
-        self.hurry()
+            context.record(ev.HostsRefused(str(error)))
+        context.flush()
+        self.ask_soon()
 
     async def cancel(self, jobs: Sequence[str]) -> None:
-        with contextlib.suppress(AllocationError):  # `down` and the run's end try again
-            await asyncio.to_thread(self._ledger.allocator.cancel, jobs)
+        # `down` and the run's end try again.
+        with tolerate(log, f"cancel job {', '.join(jobs)}", AllocationError):
+            await asyncio.to_thread(self._context.allocator.cancel, jobs)

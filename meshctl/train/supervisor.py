@@ -1,6 +1,10 @@
-"""The supervisor, under the name by which the agents of release 0.1.0 start it."""
+"""The supervisor, under the name by which the live agents of release 0.1.0 start it."""
 
-import runpy
+import os
+
+from meshctl import variables
+from meshctl.supervisor.main import main
 
 if __name__ == "__main__":
-    runpy.run_module("meshctl.supervisor.main", run_name="__main__")
+    os.environ[variables.AGENT] = "meshctl.agent"  # those agents do not say
+    main()

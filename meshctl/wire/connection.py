@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import itertools
+import logging
 import socket
 import traceback
 import typing
@@ -16,11 +17,21 @@ import msgspec
 from meshctl import errors, text
 from meshctl.errors import MeshError, SupervisionError
 
+log = logging.getLogger(__name__)
+
 MAX_FRAME = 128 << 20
 _MAX_HANDLING = 4096  # requests in progress before the connection stops reading
 _HEADER = 4
 
 Reply = TypeVar("Reply")
+
+
+class UnreachableError(SupervisionError):
+    """The peer gave no answer. An error that a live peer raised is never of this kind."""
+
+
+class SilenceError(UnreachableError):
+    """Nothing came from the peer in time."""
 
 
 class Request(msgspec.Struct, Generic[Reply], frozen=True):
@@ -81,6 +92,7 @@ class Connection(asyncio.Protocol):
         self._waiting: dict[int, tuple[asyncio.Future[Any], Any]] = {}
         self._handling: set[asyncio.Future[Any]] = set()
         self._buffer = bytearray()
+        self._failure = UnreachableError
 
     @staticmethod
     def caller() -> "Connection":
@@ -94,7 +106,7 @@ class Connection(asyncio.Protocol):
     def send(self, request: Request[Reply]) -> asyncio.Future[Reply]:
         """Queue a request now, behind earlier ones. Its future fails if the connection does."""
         if self.closed.done():
-            raise SupervisionError(self.closed.result())
+            raise self._failure(self.closed.result())
         number = next(self._ids)
         self._write(number, name_of(type(request)), request)
         reply: asyncio.Future[Reply] = self.closed.get_loop().create_future()
@@ -108,7 +120,7 @@ class Connection(asyncio.Protocol):
                 return await self.send(request)
         except TimeoutError:
             waited = text.duration(timeout)
-            raise SupervisionError(f"{self.peer} did not answer within {waited}") from None
+            raise SilenceError(f"{self.peer} did not answer within {waited}") from None
 
     def close(self, reason: str = "was closed") -> None:
         if not self.closed.done():
@@ -116,7 +128,7 @@ class Connection(asyncio.Protocol):
             self._transport.abort()
         for reply, _ in self._waiting.values():
             if not reply.done():
-                reply.set_exception(SupervisionError(self.closed.result()))
+                reply.set_exception(self._failure(self.closed.result()))
         self._waiting.clear()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -126,6 +138,8 @@ class Connection(asyncio.Protocol):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if isinstance(exc, TimeoutError):
+            self._failure = SilenceError
         self.close("timed out" if isinstance(exc, TimeoutError) else "was lost")
 
     def data_received(self, data: bytes) -> None:
@@ -166,6 +180,7 @@ class Connection(asyncio.Protocol):
 
     def _handle(self, frame: _Frame) -> None:
         _caller.set(self)
+        log.debug("handling %s", frame.kind)
         try:
             if frame.kind not in self._handlers:
                 raise MeshError(f"unknown request {frame.kind}; do both ends run one version?")
@@ -196,6 +211,10 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, number: int, error: Exception) -> None:
         if isinstance(error, MeshError):
-            self._write(number, f"!{type(error).__name__}", str(error))
+            public = next(
+                kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__
+            )
+            self._write(number, f"!{public.__name__}", str(error))
         else:  # a bug of ours, which keeps its traceback
+            log.error("a request failed", exc_info=error)
             self._write(number, "!MeshError", "".join(traceback.format_exception(error)))

@@ -10,14 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from meshctl.errors import SupervisionError
+from meshctl import text
 from meshctl.wire import tls
-from meshctl.wire.connection import Connection, Handlers
+from meshctl.wire.connection import Connection, Handlers, SilenceError, UnreachableError
 
 _HANDSHAKE_SECONDS = 60
+_BACKLOG = 4096
+_PROBES_PER_TIMEOUT = 10
+_GIVE_UP_SHARE = 0.7  # of the timeout; the kernel looks only at its next probe or retransmission
 
 
-class RefusedError(SupervisionError):
+class RefusedError(UnreachableError):
     """The host is up, but nothing listens at the address."""
 
 
@@ -36,19 +39,19 @@ class Address(msgspec.Struct, frozen=True):
 def listening_socket(*, loopback: bool) -> socket.socket:
     """A socket on a free port: on loopback alone, or on every address of both families."""
     if loopback:
-        return socket.create_server(("127.0.0.1", 0), backlog=4096)
+        return socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
     if socket.has_dualstack_ipv6():
         return socket.create_server(
-            ("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+            ("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
         )
-    return socket.create_server(("0.0.0.0", 0), backlog=4096)
+    return socket.create_server(("0.0.0.0", 0), backlog=_BACKLOG)
 
 
 async def serve(listener: socket.socket, key: Path, handlers: Handlers) -> asyncio.Server:
     return await asyncio.get_running_loop().create_server(
         lambda: Connection("a client", handlers),
         sock=listener,
-        backlog=4096,
+        backlog=_BACKLOG,
         ssl=tls.context(key, server=True),
         ssl_handshake_timeout=_HANDSHAKE_SECONDS,
     )
@@ -57,7 +60,7 @@ async def serve(listener: socket.socket, key: Path, handlers: Handlers) -> async
 async def connect(
     address: Address, key: Path, peer: str, timeout: float, *, keepalive: float | None = None
 ) -> Connection:
-    """Dial `peer`, or raise SupervisionError.
+    """Dial `peer`, or raise UnreachableError.
 
     With `keepalive`, the kernel breaks the connection once the peer's host has been silent for
     that many seconds. A peer that is only busy, even with the GIL held, does not trip it.
@@ -81,14 +84,15 @@ async def connect(
                 )
                 return connection
         except TimeoutError:
-            why = "the connection timed out"
+            why = f"no answer within {text.duration(timeout)}"
+            raise SilenceError(f"cannot reach {peer} at {address}: {why}") from None
         except ConnectionRefusedError:
             raise RefusedError(f"{peer} is gone from {address}") from None
         except ssl.SSLError:
             why = "it does not hold this run's key"
         except OSError as error:
             why = os.strerror(error.errno).lower() if error.errno else "the connection broke"
-    raise SupervisionError(f"cannot reach {peer} at {address}: {why}")
+    raise UnreachableError(f"cannot reach {peer} at {address}: {why}")
 
 
 def local_ip_towards(address: Address) -> str:
@@ -100,11 +104,13 @@ def local_ip_towards(address: Address) -> str:
 
 def watch_host(sock: socket.socket, timeout: float) -> None:
     """Have the kernel fail `sock` within `timeout` of its peer's host falling silent."""
-    tick = max(1, int(timeout / 10))
+    tick = max(1, int(timeout / _PROBES_PER_TIMEOUT))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, tick)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, tick)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 700))
+    sock.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * _GIVE_UP_SHARE * 1000)
+    )
 
 
 def reset_on_close(sock: socket.socket) -> None:

@@ -97,7 +97,7 @@ def test_a_frozen_supervisor_is_replaced(local):
 def test_stopping_a_fork_at_once_does_not_stop_the_agent(local, agent):
     def spec(key):
         module = "meshctl.actors.server"
-        return protocol.ProcSpec(key, [], "proc.log", "/", listener=key, forked=module)
+        return protocol.ProcSpec(key, [], "proc.log", "/", listener=key, fork_module=module)
 
     async def churn():
         key = local.run_dir() / "key.pem"

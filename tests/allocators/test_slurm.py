@@ -4,17 +4,17 @@ import subprocess
 
 import pytest
 
-from meshctl import provision
+from meshctl import AllocationError
+from meshctl.allocators.slurm import queries
 from meshctl.allocators.slurm.queries import parse_job, parse_partitions
+from meshctl.client.submission import prepare
 from meshctl.config.load import load
 from meshctl.config.sbatch_options import overriding_variables, parse_time
-from meshctl.store import history
 
 
 def scripts(tmp_path, **sections):
     plan = load({"allocator": "slurm", **sections})
-    allocator = provision.allocator_for(plan, tmp_path)
-    return [allocator.script(request) for request in provision.requests(plan, plan.job_sizes)]
+    return [job.script for job in prepare(plan, tmp_path).submissions]
 
 
 def directives(script):
@@ -124,11 +124,8 @@ def test_a_partitions_hosts_are_those_that_will_take_jobs():
     assert (found.hosts, found.gpus_per_node) == (("n0", "n1", "n2", "n3"), 8)
 
 
-def test_offences_expire_and_one_is_not_enough(tmp_path):
-    for host, times in {"old": (1, 2), "once": (4e9,), "twice": (4e9, 4e9)}.items():
-        (folder := tmp_path / "history" / host).mkdir(parents=True)
-        for i, time in enumerate(times):
-            (folder / f"{i}.json").write_text(f'{{"time": {time}, "run": "r", "reason": "x"}}')
-    known = history.offences(tmp_path)
-    assert history.to_avoid(known, ["old", "once", "twice"], 1) == ["twice"]
-    assert history.to_avoid(known, ["old", "once", "twice"], 3) == []
+def test_a_query_that_a_signal_ended_is_repeated(tmp_path):
+    dies_once = f"test -e {tmp_path}/once && echo answer || {{ touch {tmp_path}/once; kill $$; }}"
+    assert queries.run("sh", "-c", dies_once) == "answer\n"
+    with pytest.raises(AllocationError, match="sh was killed by SIGTERM"):
+        queries.run("sh", "-c", "kill $$")

@@ -1,12 +1,13 @@
 """`up` and its neighbours in the SLURM lab, as the unprivileged user."""
 
 import json
+import re
 import signal
 
 import psutil
 import pytest
 
-from tests.site import eventually
+from tests.site import eventually, supervisor_on
 
 SLEEP = {"command": "sleep 1000"}
 TWO_HOSTS = {"hosts_per_replica": 2}
@@ -144,6 +145,21 @@ def test_hosts_that_cannot_be_had(slurm, sections, cause):
     assert cause in progress
     assert slurm.jobs() == []
     slurm.assert_nothing_left()
+
+
+def test_a_host_behind_a_firewall_is_named_with_the_reason(slurm):
+    config = slurm.config(
+        mesh=TWO_HOSTS,
+        slurm={"nodelist": "node[1-2]"},
+        setup=supervisor_on("node1"),
+        recovery={"start_timeout": 15, "host_timeout": 3},
+    )
+    with slurm.lab.firewall("node2"):
+        progress = slurm.cli("up", config, status=3).stderr
+    why = r"10\.77\.0\.2:\d+.*: no answer within"
+    assert re.search(f"node2 has an agent, but node1 cannot connect to it: .*{why}", progress)
+    assert re.search(f"cause: node2: its agent runs, but was not reached in .*{why}", progress)
+    assert re.search(why, slurm.cli("logs", "--system", "--host", "node1").stdout)
 
 
 def test_a_run_folder_that_the_nodes_cannot_see(slurm):

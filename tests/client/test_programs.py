@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import meshctl
-from tests.site import PROGRAMS, ROOT, eventually
+from tests.site import PROGRAMS, ROOT, eventually, supervisor_on
 
 HOLD = """
 import sys, meshctl
@@ -103,14 +103,14 @@ def test_a_request_outlives_the_supervisor_that_it_was_meant_for(local):
     assert len(local.events("supervisor_started", name="job")) == 2
 
 
-@pytest.mark.parametrize("seat", ["node1", "node2"], ids=["a worker's", "the supervisor's"])
-def test_a_dead_host_fails_its_calls_and_a_spare_takes_its_place(slurm, seat):
+@pytest.mark.parametrize("node", ["node1", "node2"], ids=["a worker's", "the supervisor's"])
+def test_a_dead_host_fails_its_calls_and_a_spare_takes_its_place(slurm, node):
     code = """
 import sys, time, meshctl
 class A(meshctl.Actor):
     @meshctl.endpoint
     def nap(self, seconds): time.sleep(seconds)
-setup = [f"[ $MESHCTL_HOST = {sys.argv[1]} ] || sleep 1"]  # the first agent starts the supervisor
+setup = [sys.argv[1]]
 with meshctl.SlurmJob({"a": 2}, spares=1, setup=setup, recovery={"host_timeout": 4}) as job:
     hosts = job.state().a
     actors = hosts.spawn_procs().spawn("a", A)
@@ -123,7 +123,7 @@ with meshctl.SlurmJob({"a": 2}, spares=1, setup=setup, recovery={"host_timeout":
     actors.slice(hosts=0).nap.call_one(0).get()
     print(job.replace(hosts.names[1]), job.state().a.names)
 """
-    script = slurm.start(slurm.python, "-c", code, seat)
+    script = slurm.start(slurm.python, "-c", code, *supervisor_on(node))
     slurm.lab.power_off(script.stdout.readline().strip())
     gone, replaced = script.stdout.readline(), script.stdout.readline()
     slurm.lab.mend()

@@ -136,6 +136,20 @@ class SlurmLab(Lab):
                 ip(f"-n {switch} link del six{n}")
                 ip(f"netns exec {node} nft delete table ip six")
 
+    @contextlib.contextmanager
+    def firewall(self, node):
+        """The node answers SLURM, and drops every other connection."""
+        rules = (
+            "add table ip wall; add chain ip wall in { type filter hook input priority 0; }; "
+            "add rule ip wall in iif != lo tcp dport != 6818 tcp flags == syn drop"
+        )
+        nft = ["ip", "netns", "exec", f"{self.name}-{node}", "nft"]
+        subprocess.run([*nft, rules], env=self.env, check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*nft, "delete table ip wall"], env=self.env, check=True)
+
     def mend(self):
         for node, remedy in self._hurt.items():
             self(remedy, node)

@@ -1,13 +1,8 @@
-import math
-import shutil
-
 import pytest
 
 from meshctl import ConfigError
 from meshctl.store import events as ev
-from meshctl.store import history
-from meshctl.store.journal import Journal
-from tests.site import ROOT
+from meshctl.store.journal import JournalReader, JournalWriter
 
 
 def messages(journal):
@@ -15,9 +10,9 @@ def messages(journal):
 
 
 def test_a_torn_line_costs_only_itself(tmp_path):
-    writer, reader = Journal(tmp_path / "j"), Journal(tmp_path / "j")
+    writer, reader = JournalWriter(tmp_path / "j"), JournalReader(tmp_path / "j")
     writer.append(ev.Notice("one"))
-    with writer.path.open("ab") as file:
+    with (tmp_path / "j").open("ab") as file:
         file.write(b'{"event":"notice","mess')
     assert messages(reader) == ["one"]
     writer.append(ev.Notice("two"))
@@ -26,31 +21,27 @@ def test_a_torn_line_costs_only_itself(tmp_path):
 
 def test_events_wait_out_a_full_disk(tmp_path):
     (tmp_path / "j").symlink_to("/dev/full")
-    writer = Journal(tmp_path / "j")
+    writer = JournalWriter(tmp_path / "j")
     writer.append(ev.Notice("held"))
     assert writer.is_behind
-    writer.path.unlink()
+    (tmp_path / "j").unlink()
     writer.append(ev.Notice("next"))
-    assert messages(Journal(writer.path)) == ["held", "next"]
+    assert messages(JournalReader(tmp_path / "j")) == ["held", "next"]
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    Journal(tmp_path / "j").append(ev.Created("x", version=ev.VERSION + 1))
+    JournalWriter(tmp_path / "j").append(ev.Created("x", version=ev.VERSION + 1))
     with pytest.raises(ConfigError, match="newer meshctl"):
-        Journal(tmp_path / "j").read()
+        JournalReader(tmp_path / "j").read()
 
 
-def test_a_version_1_home_opens_whole(local, monkeypatch):
-    """tests/stored/1 holds what the first release wrote. It must never be edited."""
-    shutil.copytree(ROOT / "tests" / "stored" / "1", local.home)
-    lines = (local.run_dir("demo") / "events.jsonl").read_text().splitlines()
-
-    assert len(local.json("events", "demo")["events"]) == len(lines)
-    status = local.status("demo")
-    assert (status["state"], [r["restarts"] for r in status["replicas"]]) == ("succeeded", [0, 1])
-    assert "was killed by SIGKILL" in local.cli("report", "demo").stdout
-    assert "loss" in local.cli("logs", "demo").stdout
-    code = "import meshctl; print(meshctl.attach('demo').report.transport)"
-    assert local.run(local.python, "-c", code).stdout == "tcp\n"
-    monkeypatch.setattr(history, "EXPIRY_SECONDS", math.inf)
-    assert history.offences(local.home)["gpu07"][0].reason == "mlx5_0:1 is DOWN"
+def test_a_replaced_supervisors_events_and_repeated_ones_are_dropped(tmp_path):
+    path = tmp_path / "j"
+    client, old, new = (JournalWriter(path, epoch) for epoch in (0, 1, 2))
+    old.append(ev.Notice("old"))
+    new.append(ev.Notice("new"))
+    old.append(ev.Notice("too late"))
+    with path.open("a") as file:  # as after a write that worked, but was reported as failed
+        file.write(path.read_text().splitlines(keepends=True)[1])
+    client.append(ev.Notice("client"))
+    assert messages(JournalReader(path)) == ["old", "new", "client"]

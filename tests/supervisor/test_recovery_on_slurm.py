@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.site import Training, eventually
+from tests.site import Training, eventually, supervisor_on
 from tests.supervisor.soak import soak
 
 QUICK = {"host_timeout": "4s", "hang_timeout": "3s"}
@@ -69,14 +69,17 @@ def test_every_injected_fault(slurm):
     training.finish()
 
 
-def seated_on(index):
-    """A setup that delays every other host, so that the job's index-th starts the supervisor."""
-    return [f'[ "$MESHCTL_HOST" = "$(scontrol show hostnames | sed -n {index}p)" ] || sleep 1']
+def node_of_the_job(index):
+    return f"$(scontrol show hostnames | sed -n {index}p)"
 
 
 @pytest.mark.parametrize("victims", [("lighthouse", "batch host"), ("supervisor", "worker")])
 def test_hosts_are_powered_off(slurm, victims):
-    sections = {"mesh": {"spares": 2}, "recovery": QUICK, "setup": seated_on(4)}
+    sections = {
+        "mesh": {"spares": 2},
+        "recovery": QUICK,
+        "setup": supervisor_on(node_of_the_job(4)),
+    }
     training = Training(slurm, timeout=3, slurm={"nodelist": "node[1-4]"}, **sections).start()
 
     for victim in victims:
@@ -96,13 +99,17 @@ def test_hosts_are_powered_off(slurm, victims):
     training.finish()
 
 
-@pytest.mark.parametrize("seat", [False, True], ids=["a worker's", "the supervisor's"])
-def test_a_link_is_cut_and_healed(slurm, seat):
-    sections = {"mesh": {"spares": 1}, "recovery": QUICK, "setup": seated_on(1)}
+@pytest.mark.parametrize("on_supervisor", [False, True], ids=["a worker's", "the supervisor's"])
+def test_a_link_is_cut_and_healed(slurm, on_supervisor):
+    sections = {
+        "mesh": {"spares": 1},
+        "recovery": QUICK,
+        "setup": supervisor_on(node_of_the_job(1)),
+    }
     training = Training(slurm, timeout=3, **sections).start()
     status = slurm.status()
-    node = host_of(status, "replica_0" if seat else "replica_1")
-    assert (status["supervisor"]["host"] == node) == seat
+    node = host_of(status, "replica_0" if on_supervisor else "replica_1")
+    assert (status["supervisor"]["host"] == node) == on_supervisor
 
     slurm.lab.cut(node)
     slurm.wait_event("host_lost", host=node)
@@ -113,7 +120,7 @@ def test_a_link_is_cut_and_healed(slurm, seat):
     eventually(lambda: list(roles(slurm).values()).count("spare") == 1, "one spare again")
     training.wait_full_strength()
     assert len(slurm.events("replica_failed")) == 1
-    assert len(slurm.events("supervisor_started")) == 1 + seat
+    assert len(slurm.events("supervisor_started")) == 1 + on_supervisor
     training.finish()
 
 

@@ -3,6 +3,8 @@
 `decide` returns decisions as journal events. The supervisor records each, which changes the state,
 carries it out, and asks again until nothing is left to decide. So a new supervisor needs nothing
 but the journal to take over.
+
+A rule is a generator of decisions, in the module for its subject. `_rules` gives their order.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,7 +42,10 @@ def _rules(state: State) -> list[Rule]:
     return [
         endings.cancelled,
         replicas.stop_broken,
-        endings.give_up,
+        endings.script_is_broken,
+        endings.restarts_used_up,
+        endings.lighthouse_is_broken,
+        endings.too_few_hosts,
         endings.time_limit,
         replicas.suspect,
         hosts.check,

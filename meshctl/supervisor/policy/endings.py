@@ -8,22 +8,24 @@ from meshctl.store import events as ev
 from meshctl.store.state import State
 from meshctl.supervisor.policy.hosts import reasons
 from meshctl.supervisor.policy.jobs import supply
-from meshctl.supervisor.policy.replicas import FAILURE_GRACE, same_everywhere
+from meshctl.supervisor.policy.replicas import FAILURE_GRACE, same_everywhere, symptom
 
-FALSE_STARTS = 3  # identical failures at start-up before the script is blamed
+MAX_STARTUP_FAILURES = 3  # identical failures at start-up before the script is blamed
 STOP_GRACE = 10.0
+RETURN_TIMEOUTS = 3  # host_timeouts to wait for a lost host's return, when no other can come
+MAX_SAVING_SHARE = 0.5  # of a short job's time, however long checkpoint_time is
+GRACE_SHARE = 0.9  # of the time left; the rest is for asking for the next allocation
 
 
 def cancelled_job(state: State) -> str | None:
     """The job whose cancellation means that the user wants the run to end."""
     started = [job for job in state.jobs.values() if not job.released and job.started_at]
-    # squeue shows a cancelled job as COMPLETING until its processes have gone.
-    ended = [job.id for job in started if job.outcome in ("CANCELLED", "COMPLETING")]
-    single = state.plan.config.slurm.jobs == "single"
-    nothing_left = all(job.phase == "ended" for job in started) and started[-1:]
-    if ended and (single or (nothing_left and ended[-1] == started[-1].id)):
-        return ended[-1]
-    return None
+    cancelled = [job for job in started if job.end == "cancelled"]
+    if not cancelled:
+        return None
+    # Of one job for each group, any can be replaced. Only cancelling the last ends the run.
+    was_the_last = cancelled[-1] is started[-1] and all(job.phase == "ended" for job in started)
+    return cancelled[-1].id if was_the_last or not state.plan.job_per_group else None
 
 
 def cancelled(state: State, now: float) -> Iterator[ev.Event]:
@@ -31,43 +33,54 @@ def cancelled(state: State, now: float) -> Iterator[ev.Event]:
         yield ev.Ending("stopped", AllocationError.exit_code, f"job {job} was cancelled")
 
 
-def give_up(state: State, now: float) -> Iterator[ev.Event]:
+def script_is_broken(state: State, now: float) -> Iterator[ev.Event]:
+    if failure := same_everywhere(state, MAX_STARTUP_FAILURES):
+        cause = f"the trainer fails at every start: {ev.cause_of(failure)}"
+        yield ev.Ending("failed", MeshError.exit_code, cause, failure.detail)
+
+
+def restarts_used_up(state: State, now: float) -> Iterator[ev.Event]:
+    limit = state.plan.config.recovery.max_restarts
+    spent = next((replica for replica in state.replicas if replica.failures > limit), None)
+    if spent is None:
+        return
+    last, first = spent.last_failure, state.first_failure
+    assert last and first
+    cause, detail = f"{ev.cause_of(last)}, and max_restarts ({limit}) is used up", last.detail
+    if symptom(first) != symptom(last):
+        detail += f"\nThe first failure: {ev.cause_of(first)}"
+    error = AllocationError if last.kind == "host" else MeshError
+    yield ev.Ending("failed", error.exit_code, cause, detail.strip())
+
+
+def lighthouse_is_broken(state: State, now: float) -> Iterator[ev.Event]:
+    failures = state.lighthouse_startup_failures
+    if len(failures) >= MAX_STARTUP_FAILURES:
+        yield ev.Ending("failed", MeshError.exit_code, failures[-1].reason)
+
+
+def too_few_hosts(state: State, now: float) -> Iterator[ev.Event]:
     plan, recovery = state.plan, state.plan.config.recovery
-
-    def failed(cause: str, detail: str = "") -> ev.Ending:
-        return ev.Ending("failed", MeshError.exit_code, cause, detail)
-
-    if failure := same_everywhere(state, FALSE_STARTS):
-        yield failed(f"the trainer fails at every start: {ev.cause_of(failure)}", failure.detail)
-    elif spent := next((r for r in state.replicas if r.failures > recovery.max_restarts), None):
-        last, first = spent.last_failure, state.first_failure
-        assert last and first
-        cause = f"{ev.cause_of(last)}, and max_restarts ({recovery.max_restarts}) is used up"
-        earlier = f"\nThe first failure: {ev.cause_of(first)}" * (first.summary != last.summary)
-        code = (AllocationError if last.kind == "host" else MeshError).exit_code
-        yield ev.Ending("failed", code, cause, (last.detail + earlier).strip())
-    elif len(state.lighthouse_false_starts) >= FALSE_STARTS:
-        yield failed(state.lighthouse_false_starts[-1].reason)
-    elif state.replicas:
-        needed = plan.min_groups * plan.config.mesh.hosts_per_replica
-        usable = sum(host.usable for host in state.hosts.values())
-        hope = supply(state) >= needed or (plan.can_grow and not state.refusals)
-        # Without hope of new hosts, there is still that of a cut link healing.
-        patience = recovery.replace_timeout if hope else 3 * recovery.host_timeout
-        if usable < needed and now - state.last_loss > patience:
-            bad = [host for host in state.hosts.values() if not host.usable]
-            cause = f"{usable} of the {text.count(needed, 'host')} needed are left: {reasons(bad)}"
-            refusal = state.refusals[-1].reason if state.refusals else ""
-            yield ev.Ending("failed", AllocationError.exit_code, cause, refusal)
+    needed = plan.min_groups * plan.config.mesh.hosts_per_replica
+    usable = sum(host.usable for host in state.hosts.values())
+    if not state.replicas or usable >= needed:
+        return
+    more_may_come = supply(state) >= needed or (plan.can_grow and not state.refusals)
+    patience = (
+        recovery.replace_timeout if more_may_come else RETURN_TIMEOUTS * recovery.host_timeout
+    )
+    if now - state.last_loss > patience:
+        bad = [host for host in state.hosts.values() if not host.usable]
+        cause = f"{usable} of the {text.count(needed, 'host')} needed are left: {reasons(bad)}"
+        refusal = state.refusals[-1].reason if state.refusals else ""
+        yield ev.Ending("failed", AllocationError.exit_code, cause, refusal)
 
 
 def time_limit(state: State, now: float) -> Iterator[ev.Event]:
     for job in state.jobs.values():
         if state.replicas and job.live and job.ends_at and job.started_at:
-            warning = min(
-                state.plan.config.recovery.checkpoint_time, (job.ends_at - job.started_at) / 2
-            )
-            if now >= job.ends_at - warning:
+            longest = MAX_SAVING_SHARE * (job.ends_at - job.started_at)
+            if now >= job.ends_at - min(state.plan.config.recovery.checkpoint_time, longest):
                 yield ev.TimeUp(job.ends_at)
                 return
 
@@ -79,9 +92,11 @@ def _stop_all(state: State, grace: float) -> Iterator[ev.Event]:
 
 
 def hand_over(state: State, now: float) -> Iterator[ev.Event]:
+    """At the time limit: stop the workers, then renew the allocation or end the run."""
     assert state.time_up
     if any(replica.live for replica in state.replicas):
-        yield from _stop_all(state, round(0.9 * max(0, state.time_up.ends_at - now), 1))
+        time_left = max(0, state.time_up.ends_at - now)
+        yield from _stop_all(state, round(GRACE_SHARE * time_left, 1))
     elif state.submitting:
         return
     elif state.renewals < state.plan.config.recovery.resubmit:
@@ -125,4 +140,4 @@ def wind_down(state: State, now: float) -> Iterator[ev.Event]:
     if any(replica.live for replica in state.replicas):
         yield from _stop_all(state, STOP_GRACE if ending.state == "stopped" else FAILURE_GRACE)
     elif not state.submitting:
-        yield ev.Ended(ending.state, ending.exit_code, ending.cause, ending.detail)
+        yield ev.ended(ending)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from meshctl import hostlist, text
 from meshctl.errors import AllocationError, FabricError
 from meshctl.store import events as ev
-from meshctl.store.state import Host, State
+from meshctl.store.records import Host
+from meshctl.store.state import State
 from meshctl.supervisor.policy import placement
 from meshctl.supervisor.policy.jobs import supply
 
 STRAGGLER_SECONDS = 10  # for the other jobs, once enough have started
-REFERENCES = 3
+REFERENCES = 3  # the fewest good hosts to check new ones against
+_MAX_REASONS = 3
 
 
 def bring_up(state: State, now: float) -> Iterator[ev.Event]:
@@ -18,12 +20,10 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
     if state.checking:
         return
     if plan.check_only:
-        if state.check:
-            failed = state.check.verdict == "fail"
-            cause = "the fabric check failed" * failed
-            yield ev.Ending(
-                "failed" if failed else "succeeded", FabricError.exit_code * failed, cause
-            )
+        if state.check and state.check.verdict == "fail":
+            yield ev.Ending("failed", FabricError.exit_code, "the fabric check failed")
+        elif state.check:
+            yield ev.Ending("succeeded", 0)
         return
     needed = sum(plan.groups.values())
     if supply(state) < needed and not state.submitting:
@@ -31,10 +31,10 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
         bad = excluded or [host for host in hosts if not host.usable]
         cause = reasons(bad) or "the jobs ended before their hosts came up"
         left = f"{supply(state)} of the {text.count(needed, 'host')} needed are left"
-        error, title = (
-            (FabricError, "the fabric check failed: ") if excluded else (AllocationError, "")
-        )
-        yield ev.Ending("failed", error.exit_code, f"{title}{cause}", left + _log_of(bad))
+        if excluded:
+            cause = f"the fabric check failed: {cause}"
+        error = FabricError if excluded else AllocationError
+        yield ev.Ending("failed", error.exit_code, cause, left + _log_of(bad))
     elif sum(map(state.is_whole, state.groups)) >= plan.min_groups and not any(swap(state, now)):
         yield ev.Ready()
 
@@ -43,14 +43,14 @@ def reasons(hosts: list[Host]) -> str:
     """Why these hosts are out, with those that share a reason folded together."""
     by_reason: dict[str, list[str]] = {}
     for host in hosts:
-        by_reason.setdefault(host.reason.partition("\n")[0], []).append(host.name)
+        by_reason.setdefault(host.short_reason, []).append(host.name)
     causes = [f"{hostlist.fold(names)}: {reason}" for reason, names in by_reason.items()]
-    return "; ".join(causes[:3]) + ("; and more" if causes[3:] else "")
+    return "; ".join(causes[:_MAX_REASONS] + (["and more"] if len(causes) > _MAX_REASONS else []))
 
 
 def _log_of(hosts: list[Host]) -> str:
     """A reason's further lines, which hold the end of a host's log."""
-    return "".join(hosts[0].reason.partition("\n")[1:]) if hosts else ""
+    return hosts[0].reason.removeprefix(hosts[0].short_reason) if hosts else ""
 
 
 def _gathered(state: State, now: float) -> bool:
@@ -114,7 +114,7 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
             chosen += [host for host in donors if host.health == "good"][: len(gaps) - len(chosen)]
         if len(chosen) == len(gaps):
             for old, new in zip(gaps, chosen, strict=True):
-                why = old.reason.partition("\n")[0] if old else "the place was empty"
+                why = old.short_reason if old else "the place was empty"
                 yield ev.Swapped(group, old.name if old else None, new.name, why)
             return
     for group in idle:

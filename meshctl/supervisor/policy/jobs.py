@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 
 from meshctl.store import events as ev
-from meshctl.store.state import Host, State
+from meshctl.store.records import Host
+from meshctl.store.state import State
+
+FIRST_RETRY_SECONDS = 60  # after a refusal; each further one doubles it
+MAX_RETRY_SECONDS = 1800
 
 
 def supply(state: State) -> int:
@@ -18,7 +22,7 @@ def shortfall(state: State) -> list[int]:
     if promised == 0:
         return plan.job_sizes
     for_groups = max(0, sum(plan.groups.values()) - promised)
-    most = max(plan.groups.values()) if plan.config.slurm.jobs == "per-replica" else plan.hosts
+    most = max(plan.groups.values()) if plan.job_per_group else plan.hosts
     sizes = [most] * (for_groups // most) + [for_groups % most, plan.hosts - promised - for_groups]
     return [size for size in sizes if size > 0]
 
@@ -28,17 +32,26 @@ def resize(state: State, now: float) -> Iterator[ev.Event]:
     if not (state.replicas and plan.can_grow) or state.submitting or state.checking:
         return
     surplus = supply(state) - plan.hosts
-    seats = {role.host for role in (state.supervisor, state.lighthouse) if role}
+    special = {role.host for role in (state.supervisor, state.lighthouse) if role}
     members: dict[str, list[Host]] = {}
     for host in state.hosts.values():
         members.setdefault(host.job, []).append(host)
     for job in reversed([job for job in state.jobs.values() if job.live]):
         hosts = members.get(job.id, [])
         worth = job.size if job.phase == "pending" else sum(host.usable for host in hosts)
-        needed = any(host.name in seats or (host.usable and host.group) for host in hosts)
+        needed = any(host.name in special or (host.usable and host.group) for host in hosts)
         if not needed and worth <= max(0, surplus):
             yield ev.JobReleased(job.id)
             return
-    pause = min(30 * 2.0 ** min(len(state.refusals), 10), 1800)
-    if surplus < 0 and (not state.refusals or now >= state.refusals[-1].time + pause):
+    if surplus < 0 and now >= _ask_again_at(state.refusals):
         yield ev.HostsWanted()
+
+
+def _ask_again_at(refusals: list[ev.HostsRefused]) -> float:
+    if not refusals:
+        return 0
+    return refusals[-1].time + backoff(len(refusals) - 1, FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
+
+
+def backoff(doublings: int, first: float, longest: float) -> float:
+    return min(first * 2.0 ** min(doublings, 32), longest)  # the inner limit prevents an overflow

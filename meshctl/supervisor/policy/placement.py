@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from meshctl import text
-from meshctl.store.state import Host
+from meshctl.store.records import Host
 
 
 def place(hosts: Sequence[Host], sizes: Mapping[str, int]) -> dict[str, list[str]]:
@@ -38,6 +38,6 @@ def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> li
 
     def cost(host: Host) -> tuple[object, ...]:
         distant = host.switch not in switches, host.job not in jobs
-        return host.suspect, len(host.strikes), *distant, text.natural(host.name)
+        return host.suspect, len(host.failed_at), *distant, text.natural(host.name)
 
     return sorted(spares, key=cost)[:count]

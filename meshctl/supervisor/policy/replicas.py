@@ -1,13 +1,16 @@
 """Rules that start and stop replicas and their lighthouse."""
 
+import signal
 from collections.abc import Iterator
 
 from meshctl.store import events as ev
-from meshctl.store.state import TAKEN_BACK, Replica, State
+from meshctl.store.records import Replica
+from meshctl.store.state import State
+from meshctl.supervisor.policy.jobs import backoff
 
-STRIKES = 3  # failures on one host before its replica moves
+MAX_HOST_FAILURES = 3  # failures on one host before its replica moves
 FAILURE_GRACE = 2.0
-MAX_BACKOFF = 30.0
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30.0
 
 
 def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
@@ -20,12 +23,12 @@ def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
         ):
             yield ev.LighthouseLost(f"its host {host.name} was lost")
         return
-    seat = state.supervisor.host if state.supervisor else None
+    supervisor_host = state.supervisor.host if state.supervisor else None
     if good := [host for host in state.hosts.values() if host.health == "good"]:
         # Away from workers if possible: a replica that is cut off together with the lighthouse
         # makes a quorum of its own. Else beside the supervisor, so that few hosts are special.
-        good.sort(key=lambda host: (host.group is not None, host.name != seat))
-        yield ev.LighthouseStarting(good[len(state.lighthouse_false_starts) % len(good)].name)
+        good.sort(key=lambda host: (host.group is not None, host.name != supervisor_host))
+        yield ev.LighthouseStarting(good[len(state.lighthouse_startup_failures) % len(good)].name)
 
 
 def start(state: State, now: float) -> Iterator[ev.Event]:
@@ -47,10 +50,10 @@ def start(state: State, now: float) -> Iterator[ev.Event]:
 
 def _restart_at(replica: Replica) -> float:
     """At once, unless the replica keeps failing before its first step."""
-    if len(replica.false_starts) < 2:
+    failures = replica.startup_failures
+    if len(failures) <= 1:
         return 0
-    delay = 0.5 * 2.0 ** min(len(replica.false_starts) - 2, 10)
-    return replica.false_starts[-1].time + min(delay, MAX_BACKOFF)
+    return failures[-1].time + backoff(len(failures) - 2, FIRST_BACKOFF, MAX_BACKOFF)
 
 
 def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
@@ -62,11 +65,11 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
             fate = "was excluded" if host.health == "excluded" else "was lost"
             summary = f"{fate}: {host.reason}" if host.reason else fate
             yield ev.ReplicaFailed(
-                replica.index, "host", host.name, None, summary, since=host.since
+                replica.index, "host", host.name, None, summary, since=host.last_seen
             )
         elif replica.phase == "failed":
             # SLURM signals a preempted job's workers too. Let them save, while it allows.
-            evicted = any(TAKEN_BACK in host.reason or "PREEMPTED" in host.reason for host in gone)
+            evicted = any(host.reclaimed for host in gone)
             yield ev.ReplicaStopping(
                 replica.index, recovery.checkpoint_time if evicted else FAILURE_GRACE
             )
@@ -82,13 +85,23 @@ def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
     if state.best_step is not None:
         return None
     tried = [
-        replica.false_starts[-times:] for replica in state.replicas if replica.incarnation >= 0
+        replica.startup_failures[-times:] for replica in state.replicas if replica.incarnation >= 0
     ]
-    summaries = {failure.summary for failures in tried for failure in failures}
-    if tried and all(len(failures) == times for failures in tried) and len(summaries) == 1:
-        first = tried[0][0]  # a kill comes from outside, and says nothing about the script
-        return None if first.summary.endswith(("SIGKILL", "SIGTERM")) else first
-    return None
+    if not tried or any(len(failures) < times for failures in tried):
+        return None
+    symptoms = {symptom(failure) for failures in tried for failure in failures}
+    first = tried[0][0]
+    return first if len(symptoms) == 1 and not _came_from_outside(first) else None
+
+
+def symptom(failure: ev.ReplicaFailed) -> tuple[str, int | None, str]:
+    """What is equal for two failures of the same kind, wherever they happened."""
+    return failure.kind, failure.exit_code, failure.error
+
+
+def _came_from_outside(failure: ev.ReplicaFailed) -> bool:
+    """Such a failure says nothing about the script. Before any step, a hang is a SIGSTOP."""
+    return failure.kind == "hang" or failure.exit_code in (-signal.SIGKILL, -signal.SIGTERM)
 
 
 def suspect(state: State, now: float) -> Iterator[ev.Event]:
@@ -96,5 +109,9 @@ def suspect(state: State, now: float) -> Iterator[ev.Event]:
         return
     for replica in state.replicas:
         for host in (state.hosts[name] for name in state.groups[replica.group]):
-            if replica.phase == "idle" and host.health == "good" and len(host.strikes) >= STRIKES:
+            if (
+                replica.phase == "idle"
+                and host.health == "good"
+                and len(host.failed_at) >= MAX_HOST_FAILURES
+            ):
                 yield ev.HostSuspected(host.name)

@@ -10,11 +10,15 @@ from pathlib import Path
 
 from meshctl import files
 from meshctl.config.spec import Plan, TrainerConfig
+from meshctl.supervisor.workload import failures
 
 _PLACEHOLDER = re.compile(r"\{(replica|replicas|run_dir)\}")
 # Read once, when Python or torch loads, so they cannot differ between forks of one server.
 _READ_AT_IMPORT = re.compile(r"PYTHON|LD_|OMP_|MKL_|RUST_|MALLOC_|(PY)?TORCH")
 _QUORUM_RETRY_SECONDS = 0.25
+_USUAL_HANG_SECONDS = 600  # stands in for a hang_timeout that is off
+_RESTART_SECONDS = 60
+_MOVE_TIMEOUTS = 6  # host_timeouts to lose a host, elect a supervisor and start a lighthouse
 
 
 def fill(template: str, values: Mapping[str, object]) -> str:
@@ -81,12 +85,13 @@ def host_variables(plan: Plan, run_dir: Path, procs: int) -> dict[str, str]:
     config, trainer = plan.config, plan.config.trainer
     assert trainer
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "RUST_LOG": "warn"}
-    if procs > 1 or (config.allocator == "local" and plan.hosts > 1):
+    if procs > 1 or (plan.on_one_machine and plan.hosts > 1):
         defaults["OMP_NUM_THREADS"] = "1"
     if config.lighthouse:
         # Survivors must outwait a hung peer and a moving lighthouse, or their state dies with them.
         recovery = config.recovery
-        patience = max(2 * (recovery.hang_timeout or 600) + 60, 6 * recovery.host_timeout)
+        deadlock = failures.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)
+        patience = max(deadlock + _RESTART_SECONDS, _MOVE_TIMEOUTS * recovery.host_timeout)
         if config.lighthouse.min_replicas > 1:
             patience = max(patience, recovery.replace_timeout)
         defaults["TORCHFT_QUORUM_TIMEOUT_SEC"] = str(round(patience))

@@ -1,30 +1,48 @@
 """From workers' states to the one that is to blame. Pure."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from meshctl import system, text
 from meshctl.config.spec import RecoveryConfig
 from meshctl.remote.protocol import ProcState
+from meshctl.store import events as ev
 
 K = TypeVar("K")
 
 _TAIL_LINES = 15
+_MAX_ERROR = 300
+# A peer can see a killed worker's sockets close, and raise, before its own agent sees it end.
+_SILENT_DEATH_SECONDS = 1
+DEADLOCK_TIMEOUTS = 2  # hang_timeouts for which every worker must have waited
 
 
-def describe(worker: ProcState) -> tuple[Literal["exit", "signal"], str, str]:
-    """A failed worker's kind of failure, a summary and the detail."""
+def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.ReplicaFailed:
+    """The failure of a worker that has raised or exited."""
     if worker.error:
-        return "exit", f"raised {_exception_line(worker.error)}", worker.error.rstrip()
+        error = _exception_line(worker.error)
+        summary, traceback = f"raised {error}", worker.error.rstrip()
+        return ev.ReplicaFailed(replica, "exit", host, rank, summary, traceback, error=error)
     code = worker.exit_code or 0
     tail = "\n".join(worker.tail.strip().splitlines()[-_TAIL_LINES:])
-    return "signal" if code < 0 else "exit", system.describe_exit(code), tail
+    summary = system.describe_exit(code)
+    return ev.ReplicaFailed(
+        replica, "signal" if code < 0 else "exit", host, rank, summary, tail, exit_code=code
+    )
+
+
+def first_to_fail(failed: Mapping[K, ProcState]) -> K:
+    def age(key: K) -> float:
+        head_start = 0 if failed[key].error else _SILENT_DEATH_SECONDS
+        return (failed[key].failed_for or 0) + head_start
+
+    return max(failed, key=age)
 
 
 def _exception_line(traceback: str) -> str:
     last = traceback.rpartition("Traceback (most recent call last):")[2]
     lines = [line for line in last.splitlines() if line.strip()]
-    return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:300]
+    return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:_MAX_ERROR]
 
 
 def stuck(
@@ -36,7 +54,8 @@ def stuck(
     spent waiting for peers is not held against it. After a kill, those that the victim held up get
     time to show that they are alive.
     """
-    if (limit := recovery.hang_timeout) is None:
+    limit = recovery.hang_timeout
+    if limit is None:
         return None
     live = {key: worker for key, worker in workers.items() if worker.exit_code is None}
     for key, worker in live.items():
@@ -55,8 +74,9 @@ def stuck(
     if busy and since_last_kill > limit:
         key = min(busy, key=furthest_behind)
         return key, f"hung: no step for {text.duration(armed[key].idle_for)}"
-    waiting = [worker.idle_for > 2 * limit for worker in armed.values()]
-    if armed and len(armed) == len(live) and all(waiting) and since_last_kill > 2 * limit:
+    deadlock = DEADLOCK_TIMEOUTS * limit
+    waiting = [worker.idle_for > deadlock for worker in armed.values()]
+    if armed and len(armed) == len(live) and all(waiting) and since_last_kill > deadlock:
         key = min(armed, key=furthest_behind)
         return key, f"hung: every worker has waited for {text.duration(armed[key].idle_for)}"
     return None

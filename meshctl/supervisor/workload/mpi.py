@@ -14,11 +14,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from meshctl import entry, future, variables
-from meshctl.client.tracker import Tracker
 from meshctl.remote import protocol
 from meshctl.remote.host import Proc, RemoteHost
 from meshctl.remote.protocol import ProcSpec
-from meshctl.store import runfolder
+from meshctl.store import atomic, runfolder
+from meshctl.store.journal import JournalReader
+from meshctl.store.state import State
 
 # Open MPI must not see SLURM, or it would take this one-task step for the whole allocation.
 _WITHOUT_SLURM = 'unset "${!SLURM_@}"; '
@@ -30,11 +31,8 @@ def launcher(
     """The mpirun that stands in for rank 0. `on` has each rank's host, `ranks` its variables."""
     slots = Counter("localhost" if local or host is on[0] else host.name for host in on)
     shell = ranks.with_name("mpi-shell")
-    if not shell.exists():
-        shell.write_text(
-            '#!/bin/sh\nexec "$MESHCTL_PYTHON" -P -m meshctl.supervisor.workload.mpi "$@"\n'
-        )
-        shell.chmod(0o700)
+    script = f'#!/bin/sh\nexec "$MESHCTL_PYTHON" -P -m {__name__} "$@"\n'
+    atomic.replace(shell, script.encode(), mode=0o700)
     mpirun = [
         *("mpirun", "--tag-output", "--bind-to", "none", "--oversubscribe", "-n", str(len(on))),
         *("--host", ",".join(f"{host}:{count}" for host, count in slots.items())),
@@ -54,14 +52,15 @@ def launcher(
 
 
 async def _remote_shell(name: str, command: str) -> int:
-    tracker = Tracker(runfolder.current())
-    record, timeout = tracker.refresh().hosts[name], tracker.plan.config.recovery.host_timeout
-    host, key = RemoteHost.of(record, tracker.folder, timeout), f"mpi.{secrets.token_hex(4)}"
+    folder = runfolder.current()
+    state = State(folder.plan())
+    for event in JournalReader(folder.journal).read():
+        state.apply(event)
+    host = RemoteHost.of(state.hosts[name], folder, state.plan.config.recovery.host_timeout)
+    key, output = f"mpi.{secrets.token_hex(4)}", folder.log("mpi", name)
     argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]
     env = {"PATH": os.environ["PATH"]}  # the daemon looks for this shell too
-    await Proc(host, key).start(
-        ProcSpec(key, argv, f"mpi.{name}.log", str(Path.cwd()), env, tied=True)
-    )
+    await Proc(host, key).start(ProcSpec(key, argv, output.name, str(Path.cwd()), env, tied=True))
     ended = await host.call(protocol.Wait(key), None)
     print(ended.tail, end="", file=sys.stderr)
     return abs(ended.exit_code or 0)

@@ -1,66 +1,75 @@
 """Carrying out the policy's decisions about workers and the lighthouse."""
 
 import asyncio
+import logging
 
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.future import all_of
+from meshctl.future import together
 from meshctl.remote import lighthouse, protocol
 from meshctl.store import events as ev
-from meshctl.store.state import Replica
-from meshctl.supervisor.context import Ledger
-from meshctl.supervisor.heartbeats import Roster
+from meshctl.store.records import Replica
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.workload import launch
 from meshctl.supervisor.workload.observer import Observer
 from meshctl.worker.lighthouse import Settings
 
+log = logging.getLogger(__name__)
 _SPARE_QUORUM_IDS = 50  # for changes since the last report
+_QUORUM_IDS_PER_LIGHTHOUSE = 100
+_RETRY_SECONDS = 0.05
 
 
 class Training:
-    def __init__(self, ledger: Ledger, roster: Roster) -> None:
-        self._ledger, self._roster = ledger, roster
-        self.launcher = launch.Launcher(ledger, roster)
-        self.observer = Observer(ledger, roster, self.launcher)
+    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
+        self._context, self._heartbeats = context, heartbeats
+        self.launcher = launch.Launcher(context, heartbeats)
+        self.observer = Observer(context, heartbeats, self.launcher)
         self._starting: dict[int, asyncio.Task[None]] = {}
 
     def start(self, index: int) -> None:
-        self._starting[index] = self._ledger.run(self._start(self._ledger.state.replicas[index]))
+        self._starting[index] = self._context.spawn(
+            self._start(self._context.state.replicas[index])
+        )
 
     async def _start(self, replica: Replica) -> None:
         try:
-            self._ledger.record(
+            self._context.record(
                 ev.ReplicaStarted(replica.index, await self.launcher.start(replica))
             )
         except (MeshError, OSError) as error:
+            log.warning("could not start replica %d: %s", replica.index, error)
             if isinstance(error, SupervisionError):  # let the heartbeats name the host, if they can
-                await asyncio.sleep(self._ledger.config.recovery.host_timeout)
+                await asyncio.sleep(self._context.config.recovery.host_timeout)
             if replica.phase == "starting":
-                self._ledger.record(
-                    ev.ReplicaFailed(replica.index, "exit", replica.hosts[0], None, str(error))
+                why, host = str(error), replica.hosts[0]
+                self._context.record(
+                    ev.ReplicaFailed(replica.index, "exit", host, None, why, error=why)
                 )
 
     async def stop(self, index: int, grace: float) -> None:
-        replica, links = self._ledger.state.replicas[index], self._roster.links
+        replica, members = self._context.state.replicas[index], self._heartbeats.members
         if starting := self._starting.pop(index, None):
             starting.cancel()
             await asyncio.wait([starting])
-        hosts = [links[name].host for name in replica.hosts if name in links]
-        await all_of(self._stop_on(host.name, launch.prefix(replica), grace) for host in hosts)
-        self._ledger.record(ev.ReplicaStopped(index))
+        hosts = [members[name].host for name in replica.hosts if name in members]
+        await together(self._stop_on(host.name, launch.prefix(replica), grace) for host in hosts)
+        self._context.record(ev.ReplicaStopped(index))
 
     async def _stop_on(self, name: str, prefix: str, grace: float) -> None:
         """Returns only once the workers are gone or their host is, so none can have a twin."""
-        while link := self._roster.links.get(name):
+        while member := self._heartbeats.members.get(name):
             try:
-                return await link.host.call(
-                    protocol.Stop([prefix], grace, self._ledger.epoch), None
+                return await member.host.call(
+                    protocol.Stop([prefix], grace, self._context.epoch), None
                 )
-            except MeshError:
-                await asyncio.sleep(0.05)
+            except MeshError as error:
+                log.warning("could not stop %s on %s yet: %s", prefix, name, error)
+                await asyncio.sleep(_RETRY_SECONDS)
         return None
 
     async def start_lighthouse(self, name: str) -> None:
-        state, config = self._ledger.state, self._ledger.config.lighthouse
+        state, config = self._context.state, self._context.config.lighthouse
         assert config
         settings = Settings(
             config.min_replicas,
@@ -70,21 +79,22 @@ class Training:
             expected=sum(map(state.is_whole, state.groups)),
         )
         try:
-            host = self._roster.host(name)
+            host = self._heartbeats.host(name)
             await host.stop(["lighthouse."], 0)
             proc = await lighthouse.start(host, launch.lighthouse_key(state), settings)
             event: ev.Event = ev.LighthouseStarted(name, proc.pid, proc.port)
         except MeshError as error:
             event = ev.LighthouseLost(str(error))
         if isinstance(state.lighthouse, ev.LighthouseStarting):
-            self._ledger.record(event)
+            self._context.record(event)
             if settings.used_ids:
-                self._ledger.record(ev.Progress({}, settings.used_ids))
+                self._context.record(ev.Progress({}, settings.used_ids))
 
     def _used_quorum_ids(self) -> int:
-        state = self._ledger.state
-        if not (earlier := state.lighthouses - 1):
+        state = self._context.state
+        earlier = state.lighthouses - 1
+        if not earlier:
             return 0
         # Scripts without the shim report no ids, so then go by how many lighthouses there were.
-        margin = _SPARE_QUORUM_IDS * (1 if state.quorum else 2 * earlier)
+        margin = _SPARE_QUORUM_IDS if state.quorum else earlier * _QUORUM_IDS_PER_LIGHTHOUSE
         return max(state.quorum, self.observer.quorum()) + margin

@@ -34,4 +34,5 @@ def test_a_deadlock_costs_one_worker_at_a_time():
 
 def test_an_exception_is_summed_up_by_its_first_line():
     error = 'Traceback (most recent call last):\n  File "a", line 1\n    x\nValueError: bad\nmore\n'
-    assert describe(ProcState(1, error=error))[:2] == ("exit", "raised ValueError: bad")
+    failure = describe(ProcState(1, error=error), 0, 0, "gpu07")
+    assert (failure.summary, failure.error) == ("raised ValueError: bad", "ValueError: bad")

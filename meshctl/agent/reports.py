@@ -1,14 +1,17 @@
-"""What a process has told its agent, and how long ago."""
+"""What a process has reported to its agent, and how long ago."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meshctl.remote.protocol import ProcState
 
+_MAX_WARNINGS = 16
+
 
 @dataclass
-class Vitals:
+class Reported:
     error: str = ""
+    warnings: list[str] = field(default_factory=list)
     failed_at: float | None = None
     port: int | None = None
     uses_torch: bool = False
@@ -36,6 +39,8 @@ class Vitals:
                     return True
             case "error", [text]:
                 self.error, self.failed_at = text, now
+            case "warning", [text] if len(self.warnings) < _MAX_WARNINGS:
+                self.warnings.append(text)
             case "port", [port]:
                 self.port = port
             case "torch", []:
@@ -48,6 +53,7 @@ class Vitals:
             exit_code=exit_code,
             error=self.error,
             failed_for=None if self.failed_at is None else now - self.failed_at,
+            warnings=self.warnings,
             tail=tail,
             port=self.port,
             uses_torch=self.uses_torch,

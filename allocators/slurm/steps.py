@@ -1,0 +1,59 @@
+"""Hosts of an allocation that exists already, used through job steps."""
+
+import os
+import secrets
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from meshctl import text
+from meshctl.allocators import JobRequest, JobStatus, Submission
+from meshctl.allocators.local import LocalAllocator
+from meshctl.allocators.slurm import launcher, queries
+from meshctl.errors import AllocationError
+
+
+def hosts_of(job: str) -> tuple[str, ...]:
+    status = queries.job_status([job])[job]
+    if status.phase != "running":
+        raise AllocationError(f"SLURM job {job} is not running ({status.state})")
+    return status.hosts
+
+
+class StepAllocator(LocalAllocator):
+    """Our job is a local bash that runs srun. Cancelling it leaves the user's allocation alone."""
+
+    def __init__(self, folder: Path, job: str) -> None:
+        super().__init__(folder)
+        self._job = job
+
+    def prepare(self, request: JobRequest) -> Submission:
+        available = hosts_of(self._job)
+        if len(available) < request.hosts:
+            raise AllocationError(
+                f"SLURM job {self._job} has {text.count(len(available), 'host')} but the mesh "
+                f"needs {request.hosts}; shrink the mesh, or use `slurm.allocation: new`"
+            )
+        excluded_last = sorted(available, key=lambda host: host in request.exclude)
+        hosts = tuple(excluded_last[: request.hosts])
+        steps = launcher.with_srun(request.host_script, shlex.join(hosts), [f"--jobid={self._job}"])
+        return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
+
+    def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
+        outer = queries.job_status([self._job])[self._job]
+        if outer.phase != "running":
+            return dict.fromkeys(jobs, JobStatus("ended", outer.state, end=outer.end))
+        own = super().status(jobs)
+        return {job: replace(own[job], seconds_left=outer.seconds_left) for job in jobs}
+
+    def switches(self) -> dict[str, str]:
+        return queries.switches()
+
+    def _new_id(self) -> str:
+        return f"{self._job}-steps-{secrets.token_hex(2)}"
+
+    def _environment(self) -> dict[str, str]:
+        hidden = launcher.inherited_variables()
+        return {name: value for name, value in os.environ.items() if name not in hidden}

@@ -1,0 +1,100 @@
+"""What is known of each job, host and replica. docs/states.md tells what moves each."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from meshctl.allocators import JobEnd
+from meshctl.store import events as ev
+
+JobPhase = Literal[
+    "pending",  # submitted, and waiting for hosts
+    "running",  # it has its hosts
+    "ended",  # the scheduler says so
+]
+Health = Literal[
+    "starting",  # its job runs, but its agent has not been reached
+    "unchecked",  # its agent answers, and it awaits a check
+    "good",  # it passed, and may train
+    "excluded",  # it failed a check, or the user gave it up
+    "lost",  # its agent or its job is gone; it may come back
+]
+ReplicaPhase = Literal[
+    "idle",  # it has no processes
+    "starting",  # its workers are being started
+    "running",  # all its workers were started
+    "failed",  # a worker or a host failed, and the other workers are yet to be stopped
+    "stopping",  # its workers have been signalled
+    "finished",  # all its workers exited with status 0
+]
+
+
+@dataclass
+class Job:
+    id: str
+    size: int
+    phase: JobPhase = "pending"
+    started_at: float | None = None
+    ends_at: float | None = None  # its time limit
+    end: JobEnd | None = None
+    released: bool = False  # we have no more use for it, whatever its phase
+
+    @property
+    def live(self) -> bool:
+        return self.phase != "ended" and not self.released
+
+
+@dataclass
+class Host:
+    name: str
+    job: str
+    switch: str | None = None
+    health: Health = "starting"
+    agent: ev.HostJoined | None = None
+    settings: ev.HostSettings = field(default_factory=ev.HostSettings)
+    group: str | None = None
+    reason: str = ""  # why it is excluded or lost; further lines hold the end of its log
+    reclaimed: bool = False  # the scheduler is taking it back, after a grace time
+    last_seen: float = 0  # of a lost host
+    failed_at: list[float] = field(default_factory=list)  # its workers' recent failures
+    suspect: bool = False  # workers kept failing here, so a spare is preferred
+
+    @property
+    def usable(self) -> bool:
+        return self.health not in ("excluded", "lost")
+
+    @property
+    def is_spare(self) -> bool:
+        return self.usable and not self.group
+
+    @property
+    def role(self) -> str:
+        return (self.group or "spare") if self.usable else self.health
+
+    @property
+    def short_reason(self) -> str:
+        return self.reason.partition("\n")[0]
+
+
+@dataclass
+class Replica:
+    index: int
+    group: str
+    phase: ReplicaPhase = "idle"
+    incarnation: int = -1  # 0 for its first start
+    hosts: list[str] = field(default_factory=list)  # of the latest incarnation
+    workers: list[ev.Worker] = field(default_factory=list)
+    started_at: float = 0
+    step: int | None = None  # of the latest incarnation
+    failures: int = 0
+    last_failure: ev.ReplicaFailed | None = None
+    startup_failures: list[ev.ReplicaFailed] = field(default_factory=list)  # in a row
+
+    @property
+    def live(self) -> bool:
+        """Whether it may have processes."""
+        return self.phase not in ("idle", "finished")
+
+    @property
+    def active(self) -> bool:
+        """Whether it is meant to be training."""
+        return self.phase in ("starting", "running")

@@ -1,0 +1,3 @@
+from meshctl.supervisor.main import main
+
+main()
