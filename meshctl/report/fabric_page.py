@@ -2,82 +2,143 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from meshctl import hostlist, text
 from meshctl.rdma.analysis.results import Link, Report
 from meshctl.report import fabric, page
-from meshctl.report.page import Markup, tag
 
 _MAX_CELLS = 64  # along one side; beyond that, a cell shows the worst link of several hosts
-_SIDE, _MARGIN = 256, 74
-_HEADINGS = ("Severity", "Code", "Hosts", "Finding", "Fix")
+_MAX_LABELS = 16  # along one side
+_LABEL_CHARACTERS = 11  # a longer name keeps its end, which is where names differ
+
+# Lengths, in the units of the SVG's viewBox.
+_SIDE = 256  # of the square grid
+_MARGIN = 74  # above the grid and to its left, for the labels
+_LABEL_GAP = 4  # between a label and the grid
+_BASELINE_SHIFT = 4  # from the middle of a label to its baseline
+_CELL_FILL = 0.94  # the share of a cell's side that is painted; the rest shows as grid lines
+
+_AMBER, _RED = "#e0a93b", "#d1322d"
+_SLOWEST_LIGHTNESS, _FASTEST_LIGHTNESS = 88, 36  # of the blue, in percent
+
+
+@dataclass(frozen=True)
+class _Cell:
+    x: float
+    y: float
+    colour: str
+    tooltip: str
+
+
+@dataclass(frozen=True)
+class _Label:
+    name: str
+    position: int  # y for the host's row, and x for its column
+
+
+@dataclass(frozen=True)
+class _HeatMap:
+    title: str
+    links: int
+    links_ok: int
+    hosts_per_cell: int
+    cell_side: float
+    cells: list[_Cell]
+    labels: list[_Label]
+
+
+@dataclass(frozen=True)
+class _HostGroup:
+    verdict: str
+    count: int
+    hosts: str
+    settings: str
 
 
 def render(report: Report) -> str:
     names = sorted((host.name for host in report.hosts), key=text.natural)
-    top = max((link.gbps or 0 for link in report.links), default=0)
-    label = "Rail {}" if report.transport == "verbs" else "TCP"
-    findings = [
-        (page.verdict(f.severity), f.code, hostlist.fold(f.hosts) or None, f.message, f.fix)
-        for f in report.findings
-    ]
-    alike: dict[tuple[str, str], list[str]] = {}
-    for host in report.hosts:
-        env = " ".join(f"{name}={value}" for name, value in host.env.items())
-        alike.setdefault((host.verdict, env), []).append(host.name)
-    return page.document(
-        "Fabric check",
-        tag("h1", "Fabric check: ", page.verdict(report.verdict)),
-        tag("p", fabric.headline(report)),
-        tag("h2", "Findings"),
-        tag("div", page.table(_HEADINGS, findings), class_="findings") if findings else "None.",
-        tag("h2", "Links"),
-        tag(
-            "p",
-            f"Rows send and columns receive. Deeper blue is faster, up to {top:.3g} Gb/s. "
-            "Red failed, amber passed with errors, and grey was not probed. "
-            "Point at a cell for its figures.",
-        ),
-        *(
-            _heat_map(label.format(rail), names, links, top)
-            for rail, links in fabric.rails(report).items()
-        ),
-        tag("h2", "Hosts"),
-        page.table(
-            ("Verdict", "Count", "Hosts", "Settings for workers"),
-            (
-                (page.verdict(v), len(hosts), hostlist.fold(hosts), env)
-                for (v, env), hosts in alike.items()
-            ),
-        ),
+    top_gbps = max((link.gbps or 0 for link in report.links), default=0)
+    heat_maps = []
+    for rail, links in fabric.rails(report).items():
+        title = f"Rail {rail}" if report.transport == "verbs" else "TCP"
+        heat_maps.append(_heat_map(title, names, links, top_gbps))
+    return page.render(
+        "fabric.html",
+        report=report,
+        headline=fabric.headline(report),
+        findings=[(finding, hostlist.fold(finding.hosts)) for finding in report.findings],
+        top_gbps=top_gbps,
+        heat_maps=heat_maps,
+        side=_SIDE,
+        margin=_MARGIN,
+        label_edge=_MARGIN - _LABEL_GAP,
+        host_groups=_host_groups(report),
     )
 
 
-def _heat_map(title: str, names: Sequence[str], links: Sequence[Link], top: float) -> Markup:
-    per_cell = math.ceil(len(names) / _MAX_CELLS)
-    cells = math.ceil(len(names) / per_cell)
-    size = _SIDE / cells
-    place = {name: i // per_cell for i, name in enumerate(names)}
-    worst_last = sorted(links, key=lambda link: (not link.ok, bool(link.code), -(link.gbps or 0)))
-    shapes = [tag("rect", x=_MARGIN, y=_MARGIN, width=_SIDE, height=_SIDE, class_="well")]
-    for (row, column), link in {(place[k.src], place[k.dst]): k for k in worst_last}.items():
-        figures = f"{link.gbps:.3g} Gb/s " if link.gbps else ""
-        tip = tag("title", f"{link.src} to {link.dst}: {figures}{link.detail or 'ok'}")
-        x, y, side = (
-            f"{n:.1f}" for n in (_MARGIN + column * size, _MARGIN + row * size, size * 0.94)
+def _host_groups(report: Report) -> list[_HostGroup]:
+    """Hosts with the same verdict and the same settings share a row."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for host in report.hosts:
+        settings = " ".join(f"{name}={value}" for name, value in host.env.items())
+        alike.setdefault((host.verdict, settings), []).append(host.name)
+    return [
+        _HostGroup(verdict, len(names), hostlist.fold(names), settings)
+        for (verdict, settings), names in alike.items()
+    ]
+
+
+def _heat_map(title: str, names: Sequence[str], links: Sequence[Link], top_gbps: float) -> _HeatMap:
+    hosts_per_cell = math.ceil(len(names) / _MAX_CELLS)
+    cells_per_side = math.ceil(len(names) / hosts_per_cell)
+    pitch = _SIDE / cells_per_side
+    index_of = {name: i // hosts_per_cell for i, name in enumerate(names)}
+
+    worst: dict[tuple[int, int], Link] = {}
+    for link in sorted(links, key=_badness):  # a worse link overwrites a better one
+        worst[index_of[link.src], index_of[link.dst]] = link
+    cells = [
+        _Cell(
+            x=round(_MARGIN + column * pitch, 1),
+            y=round(_MARGIN + row * pitch, 1),
+            colour=_colour(link, top_gbps),
+            tooltip=_tooltip(link),
         )
-        shapes.append(tag("rect", tip, x=x, y=y, width=side, height=side, fill=_colour(link, top)))
-    for cell in range(0, cells, math.ceil(cells / 16)):
-        name, at = names[cell * per_cell][-11:], round(_MARGIN + (cell + 0.5) * size + 4)
-        shapes.append(tag("text", name, x=_MARGIN - 4, y=at, text_anchor="end"))
-        shapes.append(tag("text", name, transform=f"translate({at} {_MARGIN - 4}) rotate(-90)"))
-    box = f"0 0 {_SIDE + _MARGIN} {_SIDE + _MARGIN}"
-    note = f", each cell the worst of {per_cell} hosts" if per_cell > 1 else ""
-    caption = tag("figcaption", f"{title}: {sum(k.ok for k in links)} of {len(links)} ok{note}")
-    return tag("figure", caption, tag("svg", *shapes, viewBox=box, role="img", aria_label=title))
+        for (row, column), link in worst.items()
+    ]
+
+    labels = []
+    cells_per_label = math.ceil(cells_per_side / _MAX_LABELS)
+    for index in range(0, cells_per_side, cells_per_label):
+        first_host = names[index * hosts_per_cell]
+        middle = _MARGIN + (index + 0.5) * pitch
+        labels.append(_Label(first_host[-_LABEL_CHARACTERS:], round(middle + _BASELINE_SHIFT)))
+
+    return _HeatMap(
+        title=title,
+        links=len(links),
+        links_ok=sum(link.ok for link in links),
+        hosts_per_cell=hosts_per_cell,
+        cell_side=round(pitch * _CELL_FILL, 1),
+        cells=cells,
+        labels=labels,
+    )
 
 
-def _colour(link: Link, top: float) -> str:
+def _badness(link: Link) -> tuple[bool, bool, float]:
+    """A sort key: clean links, then those with errors, then failed ones, each from fast to slow."""
+    return not link.ok, bool(link.code), -(link.gbps or 0)
+
+
+def _tooltip(link: Link) -> str:
+    speed = f"{link.gbps:.3g} Gb/s " if link.gbps else ""
+    return f"{link.src} to {link.dst}: {speed}{link.detail or 'ok'}"
+
+
+def _colour(link: Link, top_gbps: float) -> str:
     if link.code:
-        return "#e0a93b" if link.ok else "#d1322d"
-    return f"hsl(212 65% {88 - 52 * (link.gbps / top if link.gbps else 1):.0f}%)"
+        return _AMBER if link.ok else _RED
+    share_of_top = link.gbps / top_gbps if link.gbps else 1  # an unmeasured link is not slow
+    lightness = _SLOWEST_LIGHTNESS - (_SLOWEST_LIGHTNESS - _FASTEST_LIGHTNESS) * share_of_top
+    return f"hsl(212 65% {lightness:.0f}%)"

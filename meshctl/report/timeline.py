@@ -39,6 +39,10 @@ class Timeline:
     steps: int | None = None
 
     @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
     def goodput(self) -> float | None:
         """The share of replica time spent training, from the first step to each replica's end."""
         training = [s for spans in self.spans.values() for s in spans if s.activity == "training"]
