@@ -4,8 +4,8 @@ Scalars stay as typed, and the spec decides what they mean. That is why `12:00:0
 never become 43200, 7 and False.
 """
 
-import codecs
 import io
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,22 +42,13 @@ def from_file(path: Path) -> Node:
         raise ConfigError(f"cannot read the config {path}: {error.strerror}{hint}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may be {text.size(MAX_BYTES)} at most")
-    return from_text(_decode(data, path), str(path))
-
-
-def _decode(data: bytes, path: Path) -> str:
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        # YAML tells its encodings apart as JSON does: by a BOM, or by where the zero bytes are.
+        source = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: not UTF-8 or UTF-16; save the file as UTF-8") from None
+    return from_text(source, str(path))
 
 
 def from_text(source: str, origin: str, *, lines: bool = True) -> Node:
