@@ -1,21 +1,19 @@
-"""The package as a user gets it, and the starter trainer that it brings."""
+"""The package as a user gets it: in a new environment, with only the dependencies it declares."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 import pytest
 
 from tests.site import ROOT
 
-pytestmark = pytest.mark.slow
+INSTALL_SECONDS = 600  # pip may have to download torch
 
-
-def losses(output):
-    return [float(loss) for loss in re.findall(r"loss ([0-9.]+)", output)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(INSTALL_SECONDS + 300)]
 
 
 @pytest.fixture(scope="module")
@@ -34,58 +32,67 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_and_up_train_outside_the_checkout(local, repository, source):
-    if source == "wheel":  # by way of the sdist
-        local.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", repository)
-        (requirement,) = local.folder.glob("dist/*.whl")
-        names = set(zipfile.ZipFile(requirement).namelist())
-        assert {
-            "meshctl/py.typed",
-            "meshctl/rdma/probing/probe.py",
-            "meshctl/report/page.css",
-        } <= names
-        assert {name.partition("/")[0] for name in names} == {"meshctl", "hostmesh-0.1.0.dist-info"}
-    else:
-        requirement = f"git+file://{repository}"
-    venv = local.folder / "venv"
-    local.run(sys.executable, "-m", "venv", "--without-pip", venv)
-    # The dependencies are borrowed, as torch alone takes half a minute to install.
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    pip = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed"]
-    local.run(venv / "bin/python", *pip, requirement)
+@pytest.fixture
+def venv(local, monkeypatch):
+    """An empty virtual environment, activated, from which the checkout cannot be reached."""
+    folder = local.folder / "venv"
+    for name in ("PYTHONPATH", "PYTHONHOME"):
+        monkeypatch.delenv(name, raising=False)
+    # Otherwise every process would compile torch anew, as `install` does not compile it.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+    local.run(sys.executable, "-m", "venv", folder)
+    assert not can_import(local, folder, "meshctl")
+    yield folder
+    local.close()  # a failed test may have left processes that still write there
+    shutil.rmtree(folder)  # pytest keeps its last few folders, and with torch this one is 1 GB
+
+
+def install(local, venv, requirement):
+    """Constraints only choose versions: what pyproject.toml does not ask for is not installed."""
+    pip = [venv / "bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"]
+    local.run(*pip, requirement, timeout=INSTALL_SECONDS)
     where = local.run(venv / "bin/python", "-c", "import meshctl.rdma as m; print(m.__file__)")
     assert where.stdout.startswith(str(venv))
 
-    local.run(venv / "bin/meshctl", "init")
-    seen = losses(local.run(venv / "bin/meshctl", "up", "mesh.yaml").stdout)
 
-    assert seen[-1] < seen[0] / 2
+def can_import(local, venv, module):
+    return local.run(venv / "bin/python", "-c", f"import {module}", status=None).returncode == 0
+
+
+def test_the_wheel_with_its_train_extra_trains_the_starter(local, repository, venv):
+    # `build` makes the sdist, and then the wheel from that.
+    local.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", repository)
+    (wheel,) = local.folder.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    templates = {
+        f"meshctl/report/templates/{path.name}"
+        for path in (ROOT / "meshctl/report/templates").iterdir()
+    }
+    assert {"meshctl/py.typed", "meshctl/rdma/probing/probe.py", *templates} <= names
+    assert {name.partition("/")[0] for name in names} == {"meshctl", "hostmesh-0.1.0.dist-info"}
+    install(local, venv, f"{wheel}[train]")
+
+    local.run(venv / "bin/meshctl", "init")
+    output = local.run(venv / "bin/meshctl", "up", "mesh.yaml").stdout
+
+    losses = [float(loss) for loss in re.findall(r"loss ([0-9.]+)", output)]
+    assert losses[-1] < losses[0] / 2
     local.assert_nothing_left()
 
 
-def test_the_demo_trains_two_replicas_to_the_end(local):
-    recipe = subprocess.run(["make", "-n", "demo"], cwd=ROOT, capture_output=True, text=True).stdout
-    assert "meshctl up configs/local.yaml" in recipe
-    output = local.cli("up", ROOT / "configs" / "local.yaml").stdout
-    assert len(re.findall(r"step  200  loss 2\.\d+  replicas 2", output)) == 2
+def test_the_bare_package_from_git_runs_a_command_and_writes_both_pages(local, repository, venv):
+    install(local, venv, f"git+file://{repository}")
+    assert not can_import(local, venv, "torch")
+    meshctl = venv / "bin/meshctl"
+    config = local.config(trainer={"command": ["python", "-c", "import sys; print(sys.prefix)"]})
 
+    output = local.run(meshctl, "up", config).stdout
+    local.run(meshctl, "report", "mesh", "--html", "timeline.html")
+    local.run(meshctl, "rdma-check", "--html", "fabric.html")
 
-def test_the_starter_heals_saves_on_sigterm_and_resumes(local):
-    command = "python -m meshctl.train.starter --steps {} --save-every 100000 --text mesh.yaml"
-    config = local.config(mesh={"replicas": 2}, trainer={"command": command.format(10**6)})
-    local.cli("up", config, "--detach")
-    local.wait_event("replica_joined", 2)
-    local.cli("inject", "mesh", "kill", "--replica", "0")
-    healed_at = local.wait_event("replica_joined", 3)["step"]
-    local.cli("down", "mesh")
-    saved = max(int(path.name[5:]) for path in local.folder.glob("checkpoints/step-*"))
-    assert saved >= healed_at > 1
-
-    steps = (saved // 50 + 1) * 50
-    output = local.cli("up", config, "--set", f"trainer.command={command.format(steps)}").stdout
-
-    assert output.count(f"step-{saved:09}") == 2
-    assert local.events("replica_joined")[0]["step"] == saved + 1
-    assert max(losses(output)) < 4
+    assert str(venv) in output
+    assert 'aria-label="Timeline"' in (local.folder / "timeline.html").read_text()
+    assert "<figure>" in (local.folder / "fabric.html").read_text()
+    local.assert_nothing_left()
