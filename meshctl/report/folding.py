@@ -4,48 +4,80 @@ import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from meshctl import hostlist
 
-_WORKER = re.compile(r"replica (\d+) rank (\d+)")
-_Key = tuple[str, int]  # a line, and which occurrence of it in a log
+_WORKER = re.compile(r"replica (?P<replica>\d+) rank (?P<rank>\d+)")
+
+
+class _Entry(NamedTuple):
+    """The third "done" in one log is the same entry as the third "done" in another."""
+
+    line: str
+    occurrence: int
 
 
 def fold(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Merge a batch of (label, line): repeats in one log get a count, twins a joint label.
+    """Merge a batch of (label, line), where the label names the log that the line is from.
 
-    Between the lines that logs share, each log's own stay together, so tracebacks stay whole.
+    A line that one log repeats is given once, with a count. A line that several logs share is given
+    once, with a label for them all. Between shared lines, each log's own lines stay together, so
+    tracebacks stay whole.
     """
-    logs: dict[str, list[_Key]] = {}
-    labels: dict[_Key, list[str]] = {}
-    seen: Counter[tuple[str, str]] = Counter()
-    for (label, line), run in itertools.groupby(lines):
-        if (times := sum(1 for _ in run)) > 1:
-            line = f"{line} (x{times})"
-        seen[label, line] += 1
-        logs.setdefault(label, []).append(key := (line, seen[label, line]))
-        labels.setdefault(key, []).append(label)
-    waiting = {label: deque(keys) for label, keys in logs.items()}
-    shown: set[_Key] = set()
+    waiting: dict[str, deque[_Entry]] = {}
+    labels_of: dict[_Entry, list[str]] = {}
+    for label, entry in _entries(lines):
+        waiting.setdefault(label, deque()).append(entry)
+        labels_of.setdefault(entry, []).append(label)
+
+    shown: set[_Entry] = set()
     while waiting:
-        for label, keys in list(waiting.items()):
-            while keys and (keys[0] in shown or len(labels[keys[0]]) == 1):
-                if (key := keys.popleft()) not in shown:
-                    yield label, key[0]
-            if not keys:
+        # Advance each log to the next line that it shares with another.
+        for label, entries in list(waiting.items()):
+            while entries:
+                entry = entries[0]
+                if entry not in shown:
+                    if len(labels_of[entry]) > 1:
+                        break
+                    yield label, entry.line
+                entries.popleft()
+            if not entries:
                 del waiting[label]
-        heads = Counter(keys[0] for keys in waiting.values())
-        reached = [key for key, count in heads.items() if count == len(labels[key])]
-        for key in reached or list(heads)[:1]:  # the logs may disagree on the order
-            shown.add(key)
-            yield _joined(labels[key]), key[0]
+
+        # A shared line is due once every log that has it has come to it.
+        logs_at = Counter(entries[0] for entries in waiting.values())
+        due = [entry for entry, logs in logs_at.items() if logs == len(labels_of[entry])]
+        if not due:  # the logs disagree on the order, so the first log's order wins
+            due = list(logs_at)[:1]
+        for entry in due:
+            shown.add(entry)
+            yield _joint_label(labels_of[entry]), entry.line
 
 
-def _joined(labels: list[str]) -> str:
-    workers = [match.groups() for label in labels if (match := _WORKER.fullmatch(label))]
-    replicas, ranks = {replica for replica, _ in workers}, {rank for _, rank in workers}
+def _entries(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, _Entry]]:
+    occurrences: Counter[tuple[str, str]] = Counter()
+    for (label, line), repeats in itertools.groupby(lines):
+        times = sum(1 for _ in repeats)
+        if times > 1:
+            line = f"{line} (x{times})"
+        occurrences[label, line] += 1
+        yield label, _Entry(line, occurrences[label, line])
+
+
+def _joint_label(labels: list[str]) -> str:
+    """`replica 0-1 rank 0-3` if the labels are each of those ranks in each of those replicas."""
     if len(labels) == 1:
         return labels[0]
+    replicas, ranks = set(), set()
+    for label in labels:
+        if worker := _WORKER.fullmatch(label):
+            replicas.add(worker["replica"])
+            ranks.add(worker["rank"])
     if len(replicas) * len(ranks) != len(labels):
         return f"{labels[0]} and {len(labels) - 1} more"
-    return f"replica {hostlist.fold(replicas).strip('[]')} rank {hostlist.fold(ranks).strip('[]')}"
+    return f"replica {_ranges(replicas)} rank {_ranges(ranks)}"
+
+
+def _ranges(numbers: Iterable[str]) -> str:
+    return hostlist.fold(numbers).strip("[]")

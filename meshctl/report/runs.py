@@ -10,26 +10,32 @@ from meshctl import text
 from meshctl.client.status import Status
 from meshctl.report import terminal
 
+_MAX_JOBS = 8  # the newest are shown
+_HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
+
 
 def _age(status: Status) -> str:
     return text.duration((status.ended_at or time.time()) - status.created_at)
 
 
 def _step(status: Status) -> int | None:
-    return max((r.step for r in status.replicas if r.step is not None), default=None)
+    steps = [replica.step for replica in status.replicas if replica.step is not None]
+    return max(steps, default=None)
 
 
 def listing(statuses: Sequence[Status]) -> RenderableType:
+    """A row for each run, given oldest first. A name means its newest run; the rest show an id."""
+    newest = {status.name: status for status in statuses}
     rows = [
         (
-            terminal.mark(s.state),
-            time.strftime("%m-%d %H:%M", time.localtime(s.created_at)),
-            _age(s),
-            len(s.hosts),
-            _step(s),
-            s.id if any(other.name == s.name for other in statuses[i + 1 :]) else s.name,
+            terminal.mark(status.state),
+            time.strftime("%m-%d %H:%M", time.localtime(status.created_at)),
+            _age(status),
+            len(status.hosts),
+            _step(status),
+            status.name if status is newest[status.name] else status.id,
         )
-        for i, s in enumerate(statuses)
+        for status in statuses
     ]
     return terminal.table(("STATE", "STARTED", "TIME", "HOSTS", "STEP", "NAME"), rows)
 
@@ -38,28 +44,38 @@ def one(status: Status) -> RenderableType:
     title = Text.assemble((status.name, "bold"), " ", terminal.mark(status.state))
     title.append(f" {'after' if status.ended_at else 'for'} {_age(status)}")
     if status.time_limit_at:
-        title.append(f", {text.duration(max(0, status.time_limit_at - time.time()))} left")
+        seconds_left = max(0, status.time_limit_at - time.time())
+        title.append(f", {text.duration(seconds_left)} left")
+    cause_label = "cause" if status.ended_at else "waiting"
     facts = {
-        "cause" if status.ended_at else "waiting": status.cause,
-        "jobs": " ".join(status.jobs[-8:]),
-        "supervisor": status.supervisor and status.supervisor.host,
-        "lighthouse": status.lighthouse and status.lighthouse.host,
+        cause_label: status.cause,
+        "jobs": " ".join(status.jobs[-_MAX_JOBS:]),
+        "supervisor": status.supervisor.host if status.supervisor else None,
+        "lighthouse": status.lighthouse.host if status.lighthouse else None,
         "folder": status.run_dir,
     }
+    fact_rows = [(label, value) for label, value in facts.items() if value]
+    parts: list[RenderableType] = [title, terminal.table(("", ""), fact_rows)]
+    if status.hosts:
+        headings = ("ROLE", "STATE", "STEP", "RESTARTS", "HOSTS")
+        parts += [Text(), terminal.table(headings, _role_rows(status))]
+    return Group(*parts)
+
+
+def _role_rows(status: Status) -> list[tuple[object, ...]]:
+    """A row for each replica, then one for each group of other hosts with one role and reason."""
     groups: dict[tuple[str, str], list[str]] = {}
     for host in status.hosts:
-        groups.setdefault((host.role, host.reason.partition("\n")[0]), []).append(host.name)
+        first_line = host.reason.partition("\n")[0]
+        groups.setdefault((host.role, first_line), []).append(host.name)
     rows: list[tuple[object, ...]] = []
     for replica in status.replicas:
         role = f"replica_{replica.replica}"
-        hosts = terminal.hosts(groups.pop((role, ""), []), 36)
+        hosts = terminal.hosts(groups.pop((role, ""), []), _HOSTS_WIDTH)
         rows.append(
             (role, terminal.mark(replica.state), replica.step, replica.restarts, hosts or None)
         )
     for (role, reason), names in groups.items():
-        hosts = ": ".join(filter(None, (terminal.hosts(names, 36), reason)))
-        rows.append((terminal.mark(role), "", "", "", hosts))
-    parts = [title, terminal.table(("", ""), (fact for fact in facts.items() if fact[1]))]
-    if status.hosts:
-        parts += [Text(), terminal.table(("ROLE", "STATE", "STEP", "RESTARTS", "HOSTS"), rows)]
-    return Group(*parts)  # type: ignore[arg-type]
+        hosts = terminal.hosts(names, _HOSTS_WIDTH)
+        rows.append((terminal.mark(role), "", "", "", f"{hosts}: {reason}" if reason else hosts))
+    return rows

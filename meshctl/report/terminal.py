@@ -9,23 +9,21 @@ from rich.text import Text
 
 from meshctl import hostlist
 
-_STYLES = {
-    word: style
-    for style, words in {
-        "green": "pass ok succeeded ready running finished",
-        "yellow": "warn untested pending checking stopped starting stopping",
-        "bold red": "fail failed lost excluded",
-        "dim": "info spare",
-    }.items()
-    for word in words.split()
+_WORDS_BY_STYLE = {
+    "green": "pass ok succeeded ready running finished",
+    "yellow": "warn untested pending checking stopped starting stopping",
+    "bold red": "fail failed lost excluded",
+    "dim": "info spare",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STYLES = {word: style for style, words in _WORDS_BY_STYLE.items() for word in words.split()}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_PIPE_WIDTH = 10_000  # rich always wraps, so a pipe gets a width that no line reaches
 
 
 def console(*, stderr: bool = False) -> Console:
     out = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not out.is_terminal:
-        out.width = 10_000
+        out.width = _PIPE_WIDTH
     return out
 
 
@@ -48,19 +46,26 @@ def hosts(names: Iterable[str], width: int = 60) -> str:
     if len(folded) <= width:
         return folded
     ending = f"... ({len(names)} hosts)"
-    return folded[: max(1, width - len(ending))].rstrip("0123456789-") + ending
+    room = max(1, width - len(ending))
+    # The cut may fall inside a number, and what is left of that would name another host.
+    return folded[:room].rstrip("0123456789-") + ending
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Only the last column wraps. Without any heading, there is no header."""
-    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
-    for i, heading in enumerate(headings, 1):
-        made.add_column(heading, no_wrap=i < len(headings), overflow="fold")
+    result = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for number, heading in enumerate(headings, 1):
+        is_last = number == len(headings)
+        result.add_column(heading, no_wrap=not is_last, overflow="fold")
     for row in rows:
-        made.add_row(
-            *(c if isinstance(c, Text) else Text("-" if c is None else clean(str(c))) for c in row)
-        )
-    return made
+        result.add_row(*map(_cell, row))
+    return result
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    return Text("-" if value is None else clean(str(value)))
 
 
 def show(out: Console, *parts: object) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from meshctl.store import events as ev
 
-_RELATED_SECONDS = 30
+_RELATED_SECONDS = 30  # an event this close to a failure may explain it
 
 Activity = Literal["starting", "training", "down"]
 
@@ -23,7 +23,7 @@ class Failure:
     subject: str
     cause: str
     began: float
-    noticed: float | None  # unknown for a supervisor, which leaves no word of its own end
+    noticed: float | None  # None where the journal has only one time, as for a lost supervisor
     recovered: float | None = None
     host: str = ""
     detail: str = ""
@@ -45,33 +45,38 @@ class Timeline:
     @property
     def goodput(self) -> float | None:
         """The share of replica time spent training, from the first step to each replica's end."""
-        training = [s for spans in self.spans.values() for s in spans if s.activity == "training"]
+        every_span = [span for spans in self.spans.values() for span in spans]
+        training = [span for span in every_span if span.activity == "training"]
         if not training:
             return None
-        first = min(span.start for span in training)
-        total = sum(max(0, spans[-1].end - first) for spans in self.spans.values())
-        return sum(span.end - span.start for span in training) / total if total else None
+        first_step = min(span.start for span in training)
+        available = sum(max(0, spans[-1].end - first_step) for spans in self.spans.values())
+        trained = sum(span.end - span.start for span in training)
+        return trained / available if available else None
 
 
 def build(events: Sequence[ev.Event], now: float) -> Timeline:
     ended = next((event.time for event in events if isinstance(event, ev.Ending)), now)
-    line = Timeline(events[0].time if events else now, ended)
+    timeline = Timeline(events[0].time if events else now, ended)
     # A script that reports no steps counts as training from the moment that it starts.
-    reports = any(isinstance(event, ev.ReplicaJoined) for event in events)
+    reports_steps = any(isinstance(event, ev.ReplicaJoined) for event in events)
     open_failures: dict[str, list[Failure]] = {}
 
     def enter(replica: int, activity: Activity | None, when: float) -> None:
-        spans = line.spans.setdefault(replica, [])
-        when = min(max(when, spans[-1].start if spans else when), ended)
+        """End the replica's current span and, unless it has finished, begin the next."""
+        spans = timeline.spans.setdefault(replica, [])
+        when = min(when, ended)
         if spans:
-            spans[-1].end = min(spans[-1].end, when)
+            current = spans[-1]
+            when = max(when, current.start)  # a failure can be dated before the span that it ends
+            current.end = min(current.end, when)
         if activity:
             spans.append(Span(activity, when, ended))
         if activity == "training":
             recover(f"replica {replica}", when)
 
     def fail(failure: Failure) -> None:
-        line.failures.append(failure)
+        timeline.failures.append(failure)
         open_failures.setdefault(failure.subject, []).append(failure)
 
     def recover(subject: str, when: float) -> None:
@@ -82,31 +87,42 @@ def build(events: Sequence[ev.Event], now: float) -> Timeline:
         match event:
             case ev.ReplicaStarting():
                 enter(event.replica, "starting", event.time)
-            case ev.ReplicaStarted() if not reports:
+            case ev.ReplicaStarted() if not reports_steps:
                 enter(event.replica, "training", event.time)
             case ev.ReplicaJoined():
                 enter(event.replica, "training", event.time)
-                line.steps = max(line.steps or 0, event.step)
+                timeline.steps = max(timeline.steps or 0, event.step)
             case ev.Progress(steps=steps) if steps:
-                line.steps = max(line.steps or 0, *steps.values())
+                timeline.steps = max(timeline.steps or 0, *steps.values())
             case ev.ReplicaFailed():
-                began = min(event.since or event.time, event.time)
-                enter(event.replica, "down", began)
-                where = event.host if event.rank is None else f"rank {event.rank} on {event.host}"
-                cause, subject = f"{where} {event.summary}", f"replica {event.replica}"
-                fail(Failure(subject, cause, began, event.time, None, event.host, event.detail))
-            case ev.ReplicaStopped() if line.spans[event.replica][-1].activity != "down":
+                failure = _replica_failure(event)
+                enter(event.replica, "down", failure.began)
+                fail(failure)
+            case ev.ReplicaStopped() if timeline.spans[event.replica][-1].activity != "down":
                 enter(event.replica, "down", event.time)
             case ev.ReplicaFinished():
                 enter(event.replica, None, event.time)
             case ev.LighthouseLost():
-                fail(Failure("lighthouse", event.reason, event.time, None))
+                fail(Failure("lighthouse", event.reason, began=event.time, noticed=None))
             case ev.LighthouseStarted():
                 recover("lighthouse", event.time)
             case ev.SupervisorStarted() if event.epoch > 1:
-                fail(Failure("supervisor", f"replaced, now on {event.host}", event.time, None))
-    _add_context(line.failures, events)
-    return line
+                cause = f"replaced, now on {event.host}"
+                fail(Failure("supervisor", cause, began=event.time, noticed=None))
+    _add_context(timeline.failures, events)
+    return timeline
+
+
+def _replica_failure(event: ev.ReplicaFailed) -> Failure:
+    where = event.host if event.rank is None else f"rank {event.rank} on {event.host}"
+    return Failure(
+        subject=f"replica {event.replica}",
+        cause=f"{where} {event.summary}",
+        began=min(event.since or event.time, event.time),
+        noticed=event.time,
+        host=event.host,
+        detail=event.detail,
+    )
 
 
 def _add_context(failures: Sequence[Failure], events: Sequence[ev.Event]) -> None:
@@ -117,6 +133,13 @@ def _add_context(failures: Sequence[Failure], events: Sequence[ev.Event]) -> Non
                 if failure.began - _RELATED_SECONDS <= event.time <= noticed + _RELATED_SECONDS:
                     failure.context.append(f"{event.host} {event.message}")
         elif isinstance(event, ev.Injected):
-            after = (f for f in failures if (f.noticed or f.began) >= event.time)
-            if (hit := next(after, None)) and hit.began <= event.time + _RELATED_SECONDS:
-                hit.context.append(f"injected {event.fault}")
+            failure_after = _first_noticed_after(event.time, failures)
+            if failure_after and failure_after.began <= event.time + _RELATED_SECONDS:
+                failure_after.context.append(f"injected {event.fault}")
+
+
+def _first_noticed_after(when: float, failures: Sequence[Failure]) -> Failure | None:
+    for failure in failures:
+        if (failure.noticed or failure.began) >= when:
+            return failure
+    return None
