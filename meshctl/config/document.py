@@ -17,9 +17,11 @@ import yaml
 from meshctl import text
 from meshctl.errors import ConfigError
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1024 * 1024
 MAX_NODES = 20_000
 MAX_DEPTH = 16
+
+_NO_BREAK_SPACE = "\xa0"
 
 
 @dataclass
@@ -52,7 +54,8 @@ def from_file(path: Path) -> Node:
 
 
 def from_text(source: str, origin: str, *, lines: bool = True) -> Node:
-    source = io.StringIO(source, newline=None).read()
+    """Messages name `origin`, and the line too unless `lines` is false."""
+    source = io.StringIO(source, newline=None).read()  # turns every kind of line ending into \n
 
     def where(line: int) -> str:
         return f"{origin}:{line + 1}" if lines else origin
@@ -69,13 +72,13 @@ def from_text(source: str, origin: str, *, lines: bool = True) -> Node:
     except RecursionError:
         raise ConfigError(f"{origin}: nested more than {MAX_DEPTH} deep") from None
 
-    budget = MAX_NODES
+    nodes_left = MAX_NODES
 
     def convert(node: yaml.Node, depth: int) -> Node:
-        nonlocal budget
+        nonlocal nodes_left
         at = where(node.start_mark.line)
-        budget -= 1
-        if budget < 0 or depth > MAX_DEPTH:
+        nodes_left -= 1
+        if nodes_left < 0 or depth > MAX_DEPTH:
             raise ConfigError(
                 f"{at}: with its aliases expanded, the config has more than {MAX_NODES} values "
                 f"or {MAX_DEPTH} levels"
@@ -83,8 +86,9 @@ def from_text(source: str, origin: str, *, lines: bool = True) -> Node:
         if not node.tag.startswith("tag:yaml.org,2002:") or ":python/" in node.tag:
             raise ConfigError(f"{at}: YAML tags are not supported; put the value in quotes")
         if isinstance(node, yaml.ScalarNode):
-            null = node.tag.endswith(":null")
-            return Node(None, at, typed=node.value) if null else Node(node.value, at)
+            if node.tag.endswith(":null"):
+                return Node(None, at, typed=node.value)
+            return Node(node.value, at)
         if isinstance(node, yaml.SequenceNode):
             return Node([convert(item, depth + 1) for item in node.value], at)
         merged: dict[str, Node] = {}
@@ -107,8 +111,10 @@ def from_text(source: str, origin: str, *, lines: bool = True) -> Node:
 
 
 def _merge(node: Node) -> dict[str, Node]:
+    """The keys that `<<` brings in. Among several mappings, the first to have a key wins."""
     merged: dict[str, Node] = {}
-    for source in node.value if isinstance(node.value, list) else [node]:
+    sources = node.value if isinstance(node.value, list) else [node]
+    for source in sources:
         if not isinstance(source.value, dict):
             raise node.error("<< takes a mapping, or a list of them")
         merged = source.value | merged
@@ -116,12 +122,14 @@ def _merge(node: Node) -> dict[str, Node]:
 
 
 def _explain(error: yaml.MarkedYAMLError, source: str, line: int) -> str:
-    typed = "".join(source.split("\n")[line : line + 1])
+    rows = source.split("\n")
+    typed = rows[line] if line < len(rows) else ""
     if "\t" in typed:
         return "a tab; YAML needs spaces"
-    # After a key, YAML takes the rest for text and trips only on the next line that has any.
-    above = next((row for row in reversed(source.split("\n")[:line]) if row.strip()), "")
-    if "\xa0" in typed or ":\xa0" in above:
+    # YAML reads `key:`, a no-break space and a value as one piece of text, and reports the error
+    # only on the next line that is not blank.
+    above = next((row for row in reversed(rows[:line]) if row.strip()), "")
+    if _NO_BREAK_SPACE in typed or f":{_NO_BREAK_SPACE}" in above:
         return "a no-break space, here or on the line above; type an ordinary one"
     if "single document" in (error.context or ""):
         return "a second document; keep one config in a file"
@@ -152,26 +160,27 @@ def canonical(key: str) -> str:
 
 def override(root: Node, assignment: str) -> None:
     """Apply one `a.b=value`. A value in [], {} or quotes is YAML; any other is text."""
-    where = f"--set {assignment.partition('=')[0]}"
-    path, equals, value = assignment.partition("=")
-    if not equals or not all(path.split(".")):
+    dotted, equals, value = assignment.partition("=")
+    where = f"--set {dotted}"
+    path = dotted.split(".")
+    if not equals or not all(path):
         raise ConfigError(f"{where}: expected KEY=VALUE, such as mesh.replicas=4")
-    is_yaml = value in ("", "null") or value[0] in "[{\"'"
-    graft(
-        root,
-        path.split("."),
-        from_text(value, where, lines=False) if is_yaml else Node(value, where),
-    )
+    is_yaml = value in ("", "null") or value.startswith(("[", "{", '"', "'"))
+    leaf = from_text(value, where, lines=False) if is_yaml else Node(value, where)
+    graft(root, path, leaf)
 
 
 def graft(root: Node, path: list[str], leaf: Node) -> None:
+    """Put `leaf` at `path`, in place of what is there, and make any section that is missing."""
     node = root
     for depth, key in enumerate(path):
         if node.value is None:
             node.value = {}
         if not isinstance(node.value, dict):
-            raise leaf.error(f"{'.'.join(path[:depth]) or 'the config'} has no keys to set")
-        if depth == 0 or canonical(path[depth - 1]) != "env":  # variables keep their case
+            parent = ".".join(path[:depth]) or "the config"
+            raise leaf.error(f"{parent} has no keys to set")
+        names_a_variable = depth > 0 and canonical(path[depth - 1]) == "env"
+        if not names_a_variable:  # those keep their case; any other key is spelled as in the file
             key = next((known for known in node.value if canonical(known) == canonical(key)), key)
         if depth == len(path) - 1:
             node.value[key] = leaf

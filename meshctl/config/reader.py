@@ -17,8 +17,20 @@ from meshctl.errors import ConfigError
 
 S = TypeVar("S", bound=spec.Section)
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^{}]*))?\}|\$\{")
+_VARIABLE = re.compile(
+    r"""
+      \$\$\{                                                      # the escape for a literal ${
+    | \$\{ (?P<name>[A-Za-z_]\w*) (?: :- (?P<default>[^{}]*) )? \}
+    | \$\{                                                        # anything else is a mistake
+    """,
+    re.VERBOSE,
+)
+# A word that a shell would take for an operator or a redirection, such as && or 2>&1.
 _SHELL_SYNTAX = re.compile(r"&&?|\|\|?|;|[0-9&]?>>?(&[0-9])?|<")
+_LONG_OPTION = re.compile(r"--(?P<name>[a-z][a-z0-9-]*)(?:[= ](?P<value>.*))?", re.DOTALL)
+# Python gives the bytes of an argument that are not UTF-8 as surrogates.
+_NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
+_MAX_QUOTED = 80  # characters of a bad value that its message repeats
 
 
 def unwrap(hint: Any) -> tuple[Any, Callable[[str], Any] | None, str]:
@@ -29,11 +41,14 @@ def unwrap(hint: Any) -> tuple[Any, Callable[[str], Any] | None, str]:
     if isinstance(hint, UnionType):
         (hint,) = (kind for kind in typing.get_args(hint) if kind is not NoneType)
     parse = next((extra for extra in extras if callable(extra)), None)
-    return hint, parse, next((extra for extra in extras if isinstance(extra, str)), "")
+    description = next((extra for extra in extras if isinstance(extra, str)), "")
+    return hint, parse, description
 
 
 def keys_of(section: type[spec.Section]) -> dict[str, msgspec.structs.FieldInfo]:
-    return {f.name: f for f in msgspec.structs.fields(section) if f.name != "options"}
+    """The keys that a user may write. `options` is not one: the reader gathers it from others."""
+    fields = msgspec.structs.fields(section)
+    return {field.name: field for field in fields if field.name != "options"}
 
 
 class Reader:
@@ -56,10 +71,10 @@ class Reader:
                 raise child.error(f"{typed!r} is repeated (first at {first}); keep one")
             self.nodes[full] = child
             if key in known:
-                if (value := self._field(known[key].type, child, full)) is not None:
+                value = self._field(known[key].type, child, full)
+                # An empty key keeps its default, whereas `off` and `auto` are read as None.
+                if value is not None or child.value is not None:
                     found[key] = value
-                elif child.value is not None:
-                    found[key] = None
             elif kind is spec.SlurmConfig:
                 options[key.replace("_", "-")] = child
             else:
@@ -82,17 +97,21 @@ class Reader:
         if path == "trainer.command":
             return _command(node)
         if path == "trainer.env":
-            return {name: _variable(name, v) for name, v in self._mapping(node, path).items()}
+            variables = self._mapping(node, path)
+            return {name: _variable(name, child) for name, child in variables.items()}
         if typing.get_origin(kind) is tuple:
             items = node.value if isinstance(node.value, list) else [node]
             # The shell that runs `setup` expands its variables, on the host.
             return tuple(_text(item, path, expand=path != "setup") for item in items)
         if path == "rdma.devices" and isinstance(node.value, list):
-            node = Node("=" + ",".join(_text(item, path) for item in node.value), node.where)
+            names = ",".join(_text(item, path) for item in node.value)
+            node = Node(f"={names}", node.where)  # to NCCL, = means whole names and not prefixes
         if typing.get_origin(kind) is Literal:
             return _parsed(lambda value: _choice(value, typing.get_args(kind)), node, path)
-        if parse := parse or (values.boolean if kind is bool else None):
+        if parse:
             return _parsed(parse, node, path)
+        if kind is bool:
+            return _parsed(values.boolean, node, path)
         return _text(node, path)
 
     def _mapping(self, node: Node, path: str) -> dict[str, Node]:
@@ -107,18 +126,20 @@ class Reader:
     ) -> dict[str, str | bool]:
         for name, node in keys.items():
             if name not in sbatch_options.KNOWN and name not in sbatch_options.RESERVED:
-                guess = _guess(name.replace("-", "_"), spec.SlurmConfig)
-                raise node.error(f"unknown key {name.replace('-', '_')!r}; {guess}")
-        flags = set()
+                key = name.replace("-", "_")
+                raise node.error(f"unknown key {key!r}; {_guess(key, spec.SlurmConfig)}")
+        flags = set()  # the options in `extra` that have no value
         for option in extra:
             node = self.nodes["slurm.extra"]
-            if not (match := re.fullmatch(r"--([a-z][a-z0-9-]*)(?:[= ](.*))?", option, re.DOTALL)):
+            match = _LONG_OPTION.fullmatch(option)
+            if not match:
                 raise node.error(f"slurm.extra: write {option!r} as --name or --name=value")
-            if match[1] in keys:
-                raise node.error(f"slurm.extra: --{match[1]} is set twice; keep one")
-            keys[match[1]] = Node(match[2] or "true", node.where, literal=True)
-            if match[2] is None:
-                flags.add(match[1])
+            name = match["name"]
+            if name in keys:
+                raise node.error(f"slurm.extra: --{name} is set twice; keep one")
+            keys[name] = Node(match["value"] or "true", node.where, literal=True)
+            if match["value"] is None:
+                flags.add(name)
         options: dict[str, str | bool] = {}
         for name, node in keys.items():
             path = f"slurm.{name.replace('-', '_')}"
@@ -126,47 +147,60 @@ class Reader:
                 raise node.error(f"{path} cannot be set: {why}")
             if isinstance(node.value, list):
                 node = Node(",".join(_text(item, path) for item in node.value), node.where)
-            if (
-                node.value is not None
-                and (value := name in flags or _option(name, node, path)) != ""
-            ):
-                options[name] = value
+            if name in flags:
+                options[name] = True
+            elif node.value is not None:
+                value = _option(name, node, path)
+                if value != "":  # an empty value, as from ${ACCOUNT:-}, leaves the option out
+                    options[name] = value
         for group in sbatch_options.EXCLUSIVE:
-            if len(both := [name for name in group if name in options]) > 1:
-                raise keys[both[1]].error(f"SLURM takes only one of {' and '.join(both)}")
+            given = [name for name in group if name in options]
+            if len(given) > 1:
+                raise keys[given[1]].error(f"SLURM takes only one of {' and '.join(given)}")
         return options
 
 
 def _guess(key: str, kind: type[spec.Section]) -> str:
-    sections = {name: unwrap(info.type)[0] for name, info in keys_of(spec.Config).items()}
-    sbatch = {name.replace("-", "_") for name in sbatch_options.KNOWN}
-    for name, section in sections.items():
+    """Advice on a key that `kind` lacks: where it does belong, or what may have been meant."""
+    for name, info in keys_of(spec.Config).items():
         if name == key:
             return "it belongs at the top level, without indentation"
+        section, _, _ = unwrap(info.type)
         is_section = isinstance(section, type) and issubclass(section, spec.Section)
-        if is_section and key in {*keys_of(section), *(sbatch if name == "slurm" else ())}:
+        if is_section and key in _accepted_keys(section):
             return f"it belongs under {name!r}"
-    if kind is not spec.SlurmConfig:
-        return text.suggest(key, keys_of(kind))
-    guess = text.suggest(key, {*keys_of(kind), *sbatch})
-    return guess if guess.endswith("?") else "pass an option that meshctl lacks in slurm.extra"
+    suggestion = text.suggest(key, _accepted_keys(kind))
+    found_a_near_key = suggestion.endswith("?")
+    if kind is spec.SlurmConfig and not found_a_near_key:
+        return "pass an option that meshctl lacks in slurm.extra"
+    return suggestion
+
+
+def _accepted_keys(kind: type[spec.Section]) -> set[str]:
+    keys = set(keys_of(kind))
+    if kind is spec.SlurmConfig:
+        keys.update(name.replace("-", "_") for name in sbatch_options.KNOWN)
+    return keys
 
 
 def _text(node: Node, path: str, *, expand: bool = True) -> str:
-    if isinstance(node.value, dict) and [item.value for item in node.value.values()] == [None]:
-        return "{" + next(iter(node.value)) + "}"  # YAML reads a bare {replica} as a mapping
+    if isinstance(node.value, dict) and len(node.value) == 1:
+        # YAML reads a bare {replica} as a mapping, with one key that has no value.
+        [(key, child)] = node.value.items()
+        if child.value is None:
+            return "{" + key + "}"
     if isinstance(node.value, list | dict):
         what = "a list" if isinstance(node.value, list) else "a mapping"
         raise node.error(f"{path} must be text, not {what}; put it in quotes")
     value = node.typed if node.value is None else node.value
-    if "\0" in value or re.search("[\ud800-\udfff]", value):
+    if _NUL_OR_SURROGATE.search(value):
         raise node.error(f"{path} holds a NUL or bytes that are not UTF-8; remove them")
     return _expand(value, node) if expand else value
 
 
 def _expand(value: str, node: Node) -> str:
     def substitute(match: re.Match[str]) -> str:
-        name, default = match.groups()
+        name, default = match["name"], match["default"]
         if match[0] == "$${":
             return "${"
         if name is None:
@@ -188,7 +222,7 @@ def _parsed(parse: Callable[[str], Any], node: Node, path: str) -> Any:
     try:
         return parse(value)
     except (ValueError, ConfigError) as error:
-        raise node.error(f"{path} is {value[:80]!r}: {error}") from None
+        raise node.error(f"{path} is {value[:_MAX_QUOTED]!r}: {error}") from None
 
 
 def _choice(value: str, choices: tuple[str, ...]) -> str:
@@ -211,16 +245,17 @@ def _command(node: Node) -> tuple[str, ...]:
     if isinstance(node.value, list):
         words = [_text(item, path) for item in node.value]
     else:
+        command = _text(node, path, expand=False).replace("\\\n", "")  # joins continued lines
         try:
-            # Split first, so that a variable's value stays one word whatever is in it.
-            typed = shlex.split(_text(node, path, expand=False).replace("\\\n", ""))
+            # Split before expanding, so that a variable's value stays one word whatever is in it.
+            typed = shlex.split(command)
         except ValueError as error:
             raise node.error(f"{path}: {str(error).lower()}; or give a list of words") from None
         if typed and re.match(r"\w+=", typed[0]):
             raise node.error(f"{path} runs without a shell; put variables in trainer.env")
-        if shell := next(filter(_SHELL_SYNTAX.fullmatch, typed), None):
+        if operator := next(filter(_SHELL_SYNTAX.fullmatch, typed), None):
             raise node.error(
-                f"{path} runs without a shell, so {shell!r} would be an argument; "
+                f"{path} runs without a shell, so {operator!r} would be an argument; "
                 "use [bash, -c, '...'], or a list if that is what you mean"
             )
         words = [_expand(word, node) for word in typed]

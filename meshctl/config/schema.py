@@ -24,12 +24,14 @@ def _section(kind: type[spec.Section]) -> dict[str, Any]:
     properties = {}
     for name, info in keys_of(kind).items():
         properties[name] = _field(info.type)
+        # The default for `name` is a placeholder: a run is named after its config file.
         if isinstance(info.default, str | int | float) and name != "name":
             properties[name]["default"] = info.default
     if kind is spec.SlurmConfig:
         for option in sorted(sbatch_options.KNOWN):
             properties[option.replace("-", "_")] = {"description": f"sbatch --{option}"}
-    properties |= {name.replace("_", "-"): value for name, value in properties.items()}
+    with_hyphens = {name.replace("_", "-"): value for name, value in properties.items()}
+    properties |= with_hyphens
     return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
 
 
@@ -38,9 +40,10 @@ def _field(hint: Any) -> dict[str, Any]:
     origin = typing.get_origin(kind)
     shape: dict[str, Any]
     if origin is Literal:
-        choices = typing.get_args(kind)
-        # To a YAML 1.1 parser, `off` is false.
-        shape = {"anyOf": [{"enum": [*choices, *([False] if "off" in choices else [])]}, _VARIABLE]}
+        choices = list(typing.get_args(kind))
+        if "off" in choices:
+            choices.append(False)  # which is what `off` is to a YAML 1.1 parser
+        shape = {"anyOf": [{"enum": choices}, _VARIABLE]}
     elif origin is tuple or parse is values.device_filter:
         shape = {"type": ["string", "array"], "items": _SCALAR}
     elif origin is dict:
@@ -49,8 +52,10 @@ def _field(hint: Any) -> dict[str, Any]:
         return _section(kind)
     elif kind is int:
         auto = [{"const": "auto"}] if parse is values.positive_or_auto else []
-        minimum = int(parse is not values.count)
+        minimum = 0 if parse is values.count else 1
         shape = {"anyOf": [{"type": "integer", "minimum": minimum}, *auto, _VARIABLE]}
+    elif kind is bool:
+        shape = {"anyOf": [{"type": "boolean"}, _VARIABLE]}
     else:
-        shape = {"anyOf": [{"type": "boolean"}, _VARIABLE]} if kind is bool else dict(_SCALAR)
+        shape = _SCALAR
     return {"description": description, **shape}

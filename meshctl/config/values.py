@@ -5,19 +5,29 @@ import re
 
 MAX_HOSTS = 16384
 
-_UNITS = {
-    word: seconds
-    for seconds, words in {
-        0.001: "ms msec millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-    }.items()
-    for word in words.split()
+_MAX_PER_HOST = 1024
+_MAX_NAME_BYTES = 100
+_MAX_SIZE_CHARACTERS = 20  # keeps a size from overflowing a float
+
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+_MAX_SECONDS = 366 * _DAY
+_UNIT_SPELLINGS = {
+    0.001: "ms msec millisecond milliseconds",
+    1: "s sec secs second seconds",
+    _MINUTE: "m min mins minute minutes",
+    _HOUR: "h hr hrs hour hours",
+    _DAY: "d day days",
 }
+_SECONDS_IN = {
+    unit: seconds for seconds, units in _UNIT_SPELLINGS.items() for unit in units.split()
+}
+_MEBIBYTES_IN = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024 * 1024}
+_MEGABITS_IN_A_GIGABIT = 1000
+
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
-_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_NUMBER_AND_UNIT = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -28,6 +38,7 @@ def boolean(value: str) -> bool:
 
 
 def count(value: str) -> int:
+    """A whole number, which may be written `+8`, `1_000` or `8.0`."""
     if not re.fullmatch(r"\+?[0-9][0-9_]{0,11}(\.0*)?", value):
         raise ValueError("expected a whole number, 0 or more")
     return int(value.partition(".")[0].replace("_", ""))
@@ -46,26 +57,28 @@ def positive_or_auto(value: str) -> int | None:
     if value.lower() == "auto":
         return None
     try:
-        if (number := positive(value)) <= 1024:
+        number = positive(value)
+        if number <= _MAX_PER_HOST:
             return number
     except ValueError:
         pass
-    raise ValueError("expected auto, or a whole number from 1 to 1024")
+    raise ValueError(f"expected auto, or a whole number from 1 to {_MAX_PER_HOST}")
 
 
 def duration(value: str) -> float:
     """Seconds for `90`, `1.5m`, `1h30m` or `01:30:00`."""
     value = value.lower()
-    parts = _PART.findall(value)
+    parts = _NUMBER_AND_UNIT.findall(value)
+    leftover = _NUMBER_AND_UNIT.sub("", value)
     if re.fullmatch(_NUMBER, value):
         seconds = float(value)
     elif clock := re.fullmatch(r"([0-9]+):([0-5][0-9]):([0-5][0-9])", value):
-        seconds = int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
-    elif parts and not _PART.sub("", value) and all(unit in _UNITS for _, unit in parts):
-        seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
+        seconds = int(clock[1]) * _HOUR + int(clock[2]) * _MINUTE + int(clock[3])
+    elif parts and not leftover and all(unit in _SECONDS_IN for _, unit in parts):
+        seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
     else:
         raise ValueError("expected a duration such as 500ms, 10s, 5m or 1h30m")
-    if not 0 < seconds <= 366 * 86400:
+    if not 0 < seconds <= _MAX_SECONDS:
         raise ValueError("expected a duration above zero and within a year")
     return seconds
 
@@ -78,24 +91,30 @@ def gbps(value: str) -> float:
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([GgMm])(?:bps|b/s|bit/s|bit|b)?)?", value)
     if not match or not 0 < float(match[1]) < math.inf:
         raise ValueError("expected gigabits a second, such as 350 or 350 Gb/s")
-    return float(match[1]) / (1000 if match[2] in ("M", "m") else 1)
+    number, prefix = float(match[1]), match[2]
+    return number / _MEGABITS_IN_A_GIGABIT if prefix in ("M", "m") else number
 
 
 def memory(value: str) -> str:
     """A size as sbatch takes it. SLURM's K, M, G and T are binary, and a bare number is in M."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([KMGT])(?:I?B|I)?)?", value.upper())
-    if not match or len(value) > 20:
+    if not match or len(value) > _MAX_SIZE_CHARACTERS:
         raise ValueError("expected a size such as 512M or 64G")
     number, unit = float(match[1]), match[2] or ""
     if number.is_integer():
         return f"{int(number)}{unit}"
-    return f"{math.ceil(number * 1024 ** ('KMGT'.index(unit or 'M') - 1))}M"
+    mebibytes = number * _MEBIBYTES_IN[unit or "M"]
+    return f"{math.ceil(mebibytes)}M"  # sbatch takes no fractions
 
 
 def name(value: str) -> str:
-    if not value.isprintable() or re.search(r"[/\\%]|^[.-]|^$", value) or len(value.encode()) > 100:
+    """A run's name, which also names its folder and its SLURM job."""
+    fits = 1 <= len(value.encode(errors="replace")) <= _MAX_NAME_BYTES
+    has_bad_character = not value.isprintable() or re.search(r"[/\\%]", value)
+    if not fits or has_bad_character or value.startswith((".", "-")):
         raise ValueError(
-            "a name has 1 to 100 bytes of printable text, no /, \\ or %, and no . or - in front"
+            f"a name has 1 to {_MAX_NAME_BYTES} bytes of printable text, "
+            "no /, \\ or %, and no . or - in front"
         )
     return value
 
