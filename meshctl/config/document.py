@@ -124,6 +124,8 @@ def _merge(node: Node) -> dict[str, Node]:
 def _explain(error: yaml.MarkedYAMLError, source: str, line: int) -> str:
     rows = source.split("\n")
     typed = rows[line] if line < len(rows) else ""
+    if typed.lstrip().startswith("```"):
+        return "a Markdown code fence; remove the lines that start with ```"
     if "\t" in typed:
         return "a tab; YAML needs spaces"
     # YAML reads `key:`, a no-break space and a value as one piece of text, and reports the error

@@ -109,9 +109,11 @@ def memory(value: str) -> str:
 
 def name(value: str) -> str:
     """A run's name, which also names its folder and its SLURM job."""
-    fits = 1 <= len(value.encode(errors="replace")) <= _MAX_NAME_BYTES
-    has_bad_character = not value.isprintable() or re.search(r"[/\\%]", value)
-    if not fits or has_bad_character or value.startswith((".", "-")):
+    for character in value:
+        if not character.isprintable():
+            raise ValueError(f"a name cannot hold the unprintable {character!r}; remove it")
+    fits = 1 <= len(value.encode()) <= _MAX_NAME_BYTES
+    if not fits or re.search(r"[/\\%]", value) or value.startswith((".", "-")):
         raise ValueError(
             f"a name has 1 to {_MAX_NAME_BYTES} bytes of printable text, "
             "no /, \\ or %, and no . or - in front"

@@ -24,13 +24,22 @@ def read(tmp_path):
 
 
 def in_keys(change):
-    return lambda text: re.sub(r"(?m)^( {0,2}[a-z_]+):", lambda m: change(m[0]), text).encode()
+    """A form of a config in which `change` has respelled the keys of the first two levels."""
+    key = re.compile(r"^ {0,2}[a-z_]+:", re.MULTILINE)
+
+    def form(text):
+        return key.sub(lambda match: change(match[0]), text).encode()
+
+    return form
 
 
 FORMS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "big-endian utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "little-endian utf-16 without a bom": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "hyphens": in_keys(lambda key: key.replace("_", "-")),
     "upper-case keys": in_keys(str.upper),
@@ -116,9 +125,15 @@ def test_overrides(read, monkeypatch):
         read("mesh:", ["mesh.replica=2"])
 
 
-BOMB = "x-0: &a0 [a, a, a, a, a, a, a, a, a]\n" + "".join(
-    f"x-{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 12)
-)
+def alias_bomb(levels=12, width=9):
+    """A few lines of lists, each of which repeats the one before it `width` times."""
+    lines = []
+    item = "a"
+    for level in range(levels):
+        items = ", ".join([item] * width)
+        lines.append(f"x-{level}: &a{level} [{items}]")
+        item = f"*a{level}"
+    return "\n".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +166,14 @@ BOMB = "x-0: &a0 [a, a, a, a, a, a, a, a, a]\n" + "".join(
         ("name: !!python/object:os.system x", "tags are not supported"),
         ("name: a\n---\nname: b", "a second document"),
         ("x-a: &a [*a]", "levels"),
-        pytest.param(BOMB, "more than 20000 values", id="alias bomb"),
+        pytest.param(alias_bomb(), "more than 20000 values", id="alias bomb"),
         pytest.param("#" * 2**21, "1 MiB at most", id="huge"),
         pytest.param("[" * 5000, "deep", id="deep"),
-        (b"name: caf\xe9", "save the file as UTF-8"),
+        (b"mesh:\nname: caf\xe9", ":2: not UTF-8 or UTF-16; save the file as UTF-8"),
+        (b"\xef\xbb\xbfmesh:\n#\xe9", ":2: not UTF-8 or UTF-16; save the file as UTF-8"),
+        pytest.param("name: a".encode("utf-16")[:-1], "save the file as UTF-8", id="cut short"),
+        ("```yaml\nname: a\n```", ":1: a Markdown code fence; remove the lines"),
+        ("name: a\u200db", "cannot hold the unprintable '\\u200d'; remove it"),
         ("", "the config is empty"),
     ],
 )
@@ -170,12 +189,10 @@ def test_no_damage_to_a_config_gives_a_traceback(tmp_path_factory, data):
     text = SAMPLES[-1].read_text()
     for _ in range(3):
         at = data.draw(st.integers(0, len(text)))
-        text = (
-            text[:at]
-            + data.draw(st.text(":-[]{}&*!|>'\"#\n\t $0é\x01", max_size=3))
-            + text[at + 1 :]
-        )
-    (path := tmp_path_factory.getbasetemp() / "damaged.yaml").write_text(text)
+        damage = data.draw(st.text(":-[]{}&*!|>'\"#\n\t $0é\x01", max_size=3))
+        text = text[:at] + damage + text[at + 1 :]
+    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
+    path.write_text(text)
     try:
         assert load(path).hosts >= 1
     except ConfigError as error:
