@@ -13,11 +13,10 @@ from meshctl.future import together
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis.fleet import Rail
 from meshctl.rdma.analysis.results import Link
-from meshctl.rdma.host import counters
+from meshctl.rdma.host import counters, nccl
 from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing import prober
 from meshctl.rdma.probing.prober import Step
-from meshctl.rdma.verbs.channel import Local
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 
@@ -92,7 +91,7 @@ class LinkProbes:
     async def _open(self, rail: int, host: str, key: str) -> Step:
         assert self._rails
         port = self._rails[rail][host]
-        local = Local.of(port, self._surveys[host].settings)
+        local = nccl.local_port(port, self._surveys[host].settings)
         return await self._step(host, prober.OpenEnd(key, local, datagrams=port.fabric == "efa"))
 
     async def _close(self, host: str, key: str) -> dict[str, int]:

@@ -1,37 +1,10 @@
-"""GPU memory: registering it by dma-buf, or staging it through pinned host memory."""
+"""Staging GPU memory through pinned host memory."""
 
-import ctypes
-import errno
-import mmap
-import os
 from typing import Any
 
 from meshctl.rdma.buffers.memory import Memory, view_at
-from meshctl.rdma.verbs import Access, Device, Region, VerbsError
 
 SLOT_BYTES = 16 << 20
-_DMA_BUF_FD = 1  # CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
-
-
-def register_dmabuf(device: Device, memory: Memory, access: Access) -> Region:
-    import torch
-
-    start = memory.address - memory.address % mmap.PAGESIZE
-    length = -(-(memory.address + memory.nbytes - start) // mmap.PAGESIZE) * mmap.PAGESIZE
-    fd = ctypes.c_int(-1)
-    try:
-        export = ctypes.CDLL("libcuda.so.1").cuMemGetHandleForAddressRange
-    except (OSError, AttributeError):
-        raise VerbsError("export GPU memory", errno.EOPNOTSUPP) from None
-    with torch.cuda.device(memory.tensor.device):
-        torch.cuda.current_stream().query()  # gives this thread the device's context
-        span = ctypes.c_uint64(start), ctypes.c_size_t(length)
-        if export(ctypes.byref(fd), *span, _DMA_BUF_FD, ctypes.c_uint64(0)):
-            raise VerbsError("export GPU memory", errno.EOPNOTSUPP)
-    try:
-        return device.register_dmabuf(fd.value, start, length, access)
-    finally:
-        os.close(fd.value)
 
 
 def as_bytes(memory: Memory, offset: int, length: int) -> Any:

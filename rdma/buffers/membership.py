@@ -61,7 +61,9 @@ def rails() -> list[Local]:
     else:
         chosen = [port for port in ports.values() if port.selected]
     usable = [port for port in chosen if port.fabric in ("infiniband", "roce")]
-    return [Local.of(port, settings) for port in usable] if usable and verbs.binding() else []
+    if not usable or not verbs.binding():
+        return []
+    return [nccl.local_port(port, settings) for port in usable]
 
 
 def rdma_available() -> bool:

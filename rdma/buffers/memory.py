@@ -10,6 +10,7 @@ from typing import Any
 
 from meshctl import text
 from meshctl.errors import ConfigError, MeshError
+from meshctl.rdma.buffers import dmabuf
 from meshctl.rdma.host.findings import FIXES
 from meshctl.rdma.verbs import Access, Device, Region, VerbsError, causes
 
@@ -110,9 +111,7 @@ class Memory:
             return device.register(self.address, self.nbytes, access)
         except VerbsError as error:
             if self.on_device:  # no peer memory module, so try the other route
-                from meshctl.rdma.buffers import gpu
-
-                return gpu.register_dmabuf(device, self, access)
+                return dmabuf.register(device, self.tensor, access)
             if causes.classify(error)[0] == "memlock":
                 problem = f"locked memory is exhausted at {text.size(self.nbytes)} more"
                 raise MeshError(f"{problem} (memlock); {FIXES['memlock']}") from None

@@ -50,15 +50,6 @@ def read_table(port: Path) -> tuple[Gid, ...] | None:
     return tuple(table) if slots else None
 
 
-def leaf_id(gid: str | None) -> int:
-    """An InfiniBand GID's FLID: the address by which other subnets reach its switch, or 0."""
-    return int(ipaddress.IPv6Address(gid or 0)) >> 80 & 0xFFFF
-
-
-def subnet_id(gid: str | None) -> int:
-    return int(ipaddress.IPv6Address(gid or 0)) >> 64 & 0xFFFF
-
-
 def best(
     table: Sequence[Gid], family: int = 4, within: str | None = None, version: int = 2
 ) -> Gid | None:

@@ -12,6 +12,7 @@ from meshctl import files
 from meshctl.rdma.host import inventory
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
+from meshctl.rdma.verbs.channel import Local
 
 SETTINGS = frozenset(
     """NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE NCCL_IB_DISABLE NCCL_NET
@@ -52,6 +53,20 @@ def with_pkeys(
         return index if value is None else inventory.pkey_index(folder, value)
 
     return [replace(port, pkey_index=slot(port)) for port in ports]
+
+
+def local_port(port: Port, chosen: Mapping[str, str]) -> Local:
+    """How NCCL would send from `port` under the `chosen` settings."""
+    return Local(
+        device=port.device,
+        port=port.port,
+        gid_index=port.gid_index or 0,
+        gid=port.gid.value if port.gid else None,
+        ethernet=port.fabric != "infiniband",
+        pkey_index=port.pkey_index or 0,
+        service_level=number(chosen, "NCCL_IB_SL") or 0,
+        traffic_class=number(chosen, "NCCL_IB_TC") or 0,
+    )
 
 
 def matches(spec: str, name: str, port: int | None = None) -> bool:

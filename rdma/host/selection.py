@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from meshctl.rdma.host import gids, nccl
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
+from meshctl.rdma.verbs import subnets
 
 _DOWN = {
     "Polling": ("it finds no link partner", None),
@@ -50,7 +51,7 @@ def with_gid(port: Port, settings: Mapping[str, str], family: int | None = None)
     if port.fabric == "infiniband":
         routed = nccl.number(settings, "NCCL_IB_ROUTABLE_FLID_GID_INDEX")
         port = replace(port, gid_index=1 if routed is None else routed)
-        if port.gid and gids.leaf_id(port.gid.value):
+        if port.gid and subnets.flid(port.gid.value):
             return port
     if port.fabric != "roce":
         return replace(port, gid_index=0)

@@ -2,13 +2,10 @@
 
 import secrets
 import time
-from collections.abc import Mapping
 
 from msgspec import Struct
 
-from meshctl.rdma.host import gids, nccl
-from meshctl.rdma.host.inventory import Port
-from meshctl.rdma.verbs import interface
+from meshctl.rdma.verbs import interface, subnets
 from meshctl.rdma.verbs.interface import Access, Completion, Device, Route
 
 _INIT, _RTR, _RTS = 1, 2, 3
@@ -46,23 +43,12 @@ class Local(Struct, frozen=True):
     service_level: int = 0
     traffic_class: int = 0
 
-    @classmethod
-    def of(cls, port: Port, settings: Mapping[str, str]) -> "Local":
-        return cls(
-            port.device,
-            port.port,
-            port.gid_index or 0,
-            port.gid.value if port.gid else None,
-            port.fabric != "infiniband",
-            port.pkey_index or 0,
-            nccl.number(settings, "NCCL_IB_SL") or 0,
-            nccl.number(settings, "NCCL_IB_TC") or 0,
-        )
-
     def route_to(self, peer: "Endpoint", *, needs_grh: bool) -> Route:
         """Within an InfiniBand subnet a LID is enough. Across routers, the peer's FLID leads."""
-        routed = not self.ethernet and gids.subnet_id(self.gid) != gids.subnet_id(peer.gid)
-        lid = (routed and gids.leaf_id(peer.gid)) or peer.lid
+        routed = not self.ethernet and subnets.subnet_id(self.gid) != subnets.subnet_id(peer.gid)
+        lid = peer.lid
+        if routed:
+            lid = subnets.flid(peer.gid) or peer.lid
         gid = peer.gid if self.ethernet or needs_grh or routed else None
         return Route(self.port, lid, self.service_level, gid, self.gid_index, self.traffic_class)
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshctl.rdma.host import counters, gpus, inventory
+from meshctl.rdma.host import counters, gpus, inventory, nccl
 from meshctl.rdma.host.gpus import Health, share_of
 from meshctl.rdma.host.watch import PortWatch
 from meshctl.rdma.verbs import structs
-from meshctl.rdma.verbs.channel import Endpoint, Local
+from meshctl.rdma.verbs.channel import Endpoint
 from tests.rdma.sysfs import adapter, codes, look, pci_device, put, roce
 
 GPU = {"vendor": "0x10de", "class": "0x030200"}
@@ -97,7 +97,7 @@ def test_local_hosts_divide_the_gpus():
 def test_infiniband_crosses_routers_by_flid(tmp_path):
     adapter(tmp_path, "a", gids={0: ("fe80:0:0:1::5", None), 1: ("fec0:0:aa:1::5", None)})
     adapter(tmp_path, "b", gids={0: ("fe80::6", None)})
-    routed, plain = (Local.of(port, {}) for port in look(tmp_path).ports)
+    routed, plain = (nccl.local_port(port, {}) for port in look(tmp_path).ports)
     assert (routed.gid_index, plain.gid_index) == (1, 0)
 
     def route(local, gid):
@@ -117,10 +117,10 @@ def test_a_partition_is_found_by_its_key_on_each_port(tmp_path, monkeypatch):
             **dict(zip("01", keys, strict=False)),
         )
     monkeypatch.setenv("NCCL_IB_PKEY", "3")
-    assert [Local.of(port, {}).pkey_index for port in look(tmp_path).ports] == [3, 3, 3]
+    assert [nccl.local_port(port, {}).pkey_index for port in look(tmp_path).ports] == [3, 3, 3]
     monkeypatch.setenv("NCCL_IB_PKEY_VALUE", "0x8600")
     found = look(tmp_path)
-    assert [Local.of(port, {}).pkey_index for port in found.selected] == [1, 0]
+    assert [nccl.local_port(port, {}).pkey_index for port in found.selected] == [1, 0]
     assert codes(found, "fail") == ["unreachable"]
 
 
