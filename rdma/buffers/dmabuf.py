@@ -7,7 +7,7 @@ import mmap
 import os
 from typing import Any
 
-from meshctl.rdma.verbs import Access, Device, Region, VerbsError
+from meshctl.rdma.verbs import Access, Device, Operation, Region, VerbsError
 
 _DMA_BUF_FD = 1  # CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 
@@ -24,13 +24,13 @@ def register(device: Device, tensor: Any, access: Access) -> Region:
     try:
         export = ctypes.CDLL("libcuda.so.1").cuMemGetHandleForAddressRange
     except (OSError, AttributeError):
-        raise VerbsError("export GPU memory", errno.EOPNOTSUPP) from None
+        raise VerbsError(Operation.EXPORT_GPU_MEMORY, errno.EOPNOTSUPP) from None
     with torch.cuda.device(tensor.device):
         torch.cuda.current_stream().query()  # gives this thread the device's context
         span = ctypes.c_uint64(start), ctypes.c_size_t(length)
         no_flags = ctypes.c_uint64(0)
         if export(ctypes.byref(fd), *span, _DMA_BUF_FD, no_flags):
-            raise VerbsError("export GPU memory", errno.EOPNOTSUPP)
+            raise VerbsError(Operation.EXPORT_GPU_MEMORY, errno.EOPNOTSUPP)
     try:
         return device.register_dmabuf(fd.value, start, length, access)
     finally:

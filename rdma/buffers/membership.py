@@ -46,7 +46,7 @@ def channels() -> list[str]:
     """Those that this process may use. MESHCTL_CHANNELS narrows them."""
     listed = os.environ.get(variables.CHANNELS, ",".join(CHANNELS)).replace(" ", "").split(",")
     if unknown := set(listed) - set(CHANNELS):
-        raise ConfigError(f"MESHCTL_CHANNELS has {unknown.pop()!r}; use {', '.join(CHANNELS)}")
+        raise ConfigError(f"{variables.CHANNELS} has {unknown.pop()!r}; use {', '.join(CHANNELS)}")
     return [name for name in listed if name != "verbs" or mode() != "off"]
 
 

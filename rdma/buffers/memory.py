@@ -112,7 +112,7 @@ class Memory:
         except VerbsError as error:
             if self.on_device:  # no peer memory module, so try the other route
                 return dmabuf.register(device, self.tensor, access)
-            if causes.classify(error)[0] == "memlock":
+            if causes.classify(error).code == "memlock":
                 problem = f"locked memory is exhausted at {text.size(self.nbytes)} more"
                 raise MeshError(f"{problem} (memlock); {FIXES['memlock']}") from None
             raise

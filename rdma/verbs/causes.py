@@ -2,13 +2,16 @@
 
 import errno
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from meshctl.errors import FabricError
-from meshctl.rdma.verbs.interface import Completion, VerbsError
+from meshctl.rdma.verbs.interface import Completion, Operation, VerbsError
 
+# Values of `enum ibv_wc_status`.
 FLUSHED = 5
 RETRIES_EXCEEDED = 12
 
+# For each status: the finding code, the status in words, and its likely cause.
 _STATUSES = {
     1: ("mtu-mismatch", "local length error", "the ends may disagree on the MTU"),
     2: ("verbs-error", "local operation error", "the adapter rejected a request"),
@@ -41,16 +44,20 @@ def check(completions: Iterable[Completion]) -> None:
         raise CompletionError(min(failed, key=lambda completion: completion.status == FLUSHED))
 
 
-def classify(error: VerbsError) -> tuple[str, bool]:
-    """The finding code for a failed call, and whether its own host alone is to blame."""
-    if error.action.startswith("open"):
-        return ("no-device" if error.errno == errno.ENODEV else "no-device-node"), True
-    if error.action.startswith("connect"):
+class Cause(NamedTuple):
+    code: str  # of a finding
+    own_fault: bool = True  # the host that made the call is to blame, whatever its peer does
+
+
+def classify(error: VerbsError) -> Cause:
+    if error.operation is Operation.OPEN_DEVICE:
+        return Cause("no-device" if error.errno == errno.ENODEV else "no-device-node")
+    if error.operation is Operation.CONNECT_QP:
         if error.errno in (errno.ENODEV, errno.ENODATA):
-            return "bad-gid", True
-        return ("bad-gid" if error.errno == errno.EINVAL else "unreachable"), False
+            return Cause("bad-gid")
+        return Cause("bad-gid" if error.errno == errno.EINVAL else "unreachable", own_fault=False)
     if error.errno in (errno.ENOMEM, errno.EPERM):
-        return "memlock", True
-    if error.action == "create a queue pair" and error.errno in (errno.EOPNOTSUPP, errno.EINVAL):
-        return "untested", True
-    return "verbs-error", True
+        return Cause("memlock")
+    if error.operation is Operation.CREATE_QP and error.errno in (errno.EOPNOTSUPP, errno.EINVAL):
+        return Cause("untested")  # the adapter has no queue pairs of this kind
+    return Cause("verbs-error")

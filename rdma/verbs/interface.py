@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Mapping
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import NamedTuple, Protocol
 
 from meshctl import variables
@@ -30,10 +30,28 @@ class Access(IntEnum):
     ALL = 7
 
 
+class Operation(Enum):
+    """A call that can fail. Its value only words the error, as in "cannot open mlx5_0"."""
+
+    OPEN_DEVICE = "open"
+    LIST_DEVICES = "list the devices"
+    QUERY_PORT = "query the port"
+    REGISTER_MEMORY = "register memory"
+    REGISTER_DMABUF = "register a dma-buf"
+    EXPORT_GPU_MEMORY = "export GPU memory"
+    CREATE_CQ = "create a completion queue"
+    CREATE_QP = "create a queue pair"
+    CONNECT_QP = "connect a queue pair"
+    POST_SEND = "post a request"
+    POST_RECEIVE = "post a receive"
+    POLL = "poll for completions"
+
+
 class VerbsError(FabricError):
-    def __init__(self, action: str, number: int) -> None:
+    def __init__(self, operation: Operation, number: int, device: str | None = None) -> None:
+        action = f"{operation.value} {device}" if device else operation.value
         super().__init__(f"cannot {action}: {os.strerror(number).lower()} (errno {number})")
-        self.action, self.errno = action, number
+        self.operation, self.errno = operation, number
 
 
 class PortInfo(NamedTuple):
@@ -123,7 +141,7 @@ def binding() -> Binding | None:
     """pyverbs if it sees a device, else libibverbs through ctypes. MESHCTL_VERBS names one."""
     names = ("pyverbs", "ctypes")
     if (wanted := os.environ.get(variables.VERBS)) and wanted not in names:
-        raise ConfigError(f"MESHCTL_VERBS is {wanted!r}; use pyverbs or ctypes")
+        raise ConfigError(f"{variables.VERBS} is {wanted!r}; use pyverbs or ctypes")
     for name in [wanted] if wanted else names:
         try:
             module: Binding = importlib.import_module(f"{__package__}.with_{name}")

@@ -14,6 +14,7 @@ from meshctl.rdma.verbs.interface import (
     Access,
     Completion,
     Opcode,
+    Operation,
     PortInfo,
     Region,
     Route,
@@ -50,15 +51,15 @@ for _name, (_result, *_arguments) in _SIGNATURES.items():
         _function.restype, _function.argtypes = _result, _arguments
 
 
-def _made(action: str, pointer: Any) -> Any:
+def _made(operation: Operation, pointer: Any, device: str | None = None) -> Any:
     if not pointer:
-        raise VerbsError(action, ctypes.get_errno() or errno.EIO)
+        raise VerbsError(operation, ctypes.get_errno() or errno.EIO, device)
     return pointer
 
 
-def _done(action: str, status: int) -> None:
+def _done(operation: Operation, status: int) -> None:
     if status:
-        raise VerbsError(action, status if status > 0 else ctypes.get_errno())
+        raise VerbsError(operation, status if status > 0 else ctypes.get_errno())
 
 
 def _address(route: Route) -> c.ibv_ah_attr:
@@ -77,13 +78,11 @@ def _address(route: Route) -> c.ibv_ah_attr:
 class _QueuePair:
     def __init__(self, context: Any, domain: int, kind: int, depth: int) -> None:
         self._domain, self._ops, self._handle = domain, context.contents.ops, None
-        self._cq = _made(
-            "create a completion queue", _lib.ibv_create_cq(context, 2 * depth, None, None, 0)
-        )
+        self._cq = _made(Operation.CREATE_CQ, _lib.ibv_create_cq(context, 2 * depth, None, None, 0))
         limits = c.ibv_qp_cap(depth, depth, 1, 1, 0)
         wanted = c.ibv_qp_init_attr(send_cq=self._cq, recv_cq=self._cq, cap=limits, qp_type=kind)
         try:
-            self._qp = _made("create a queue pair", _lib.ibv_create_qp(domain, byref(wanted)))
+            self._qp = _made(Operation.CREATE_QP, _lib.ibv_create_qp(domain, byref(wanted)))
         except VerbsError:
             _lib.ibv_destroy_cq(self._cq)
             raise
@@ -100,11 +99,11 @@ class _QueuePair:
         attributes = c.ibv_qp_attr(**fields)
         if route:
             attributes.ah_attr = _address(route)
-        _done("connect a queue pair", _lib.ibv_modify_qp(self._qp, byref(attributes), mask))
+        _done(Operation.CONNECT_QP, _lib.ibv_modify_qp(self._qp, byref(attributes), mask))
 
     def aim(self, route: Route, number: int, qkey: int) -> None:
         handle = _lib.ibv_create_ah(self._domain, byref(_address(route)))
-        self._handle = _made("connect a queue pair", handle)
+        self._handle = _made(Operation.CONNECT_QP, handle)
         target = self._request.wr.ud
         target.ah, target.remote_qpn, target.remote_qkey = self._handle, number, qkey
 
@@ -125,19 +124,21 @@ class _QueuePair:
             target = request.wr.rdma
             target.remote_addr, target.rkey = remote, rkey
         _done(
-            "post a request", self._ops.post_send(self._qp, byref(request), byref(self._rejected))
+            Operation.POST_SEND,
+            self._ops.post_send(self._qp, byref(request), byref(self._rejected)),
         )
 
     def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None:
         request = c.ibv_recv_wr(wr_id, None, ctypes.pointer(c.ibv_sge(address, length, lkey)), 1)
         _done(
-            "post a receive", self._ops.post_recv(self._qp, byref(request), byref(self._rejected))
+            Operation.POST_RECEIVE,
+            self._ops.post_recv(self._qp, byref(request), byref(self._rejected)),
         )
 
     def poll(self) -> list[Completion]:
         count = self._ops.poll_cq(self._cq, len(self._completions), self._completions)
         if count < 0:
-            raise VerbsError("poll for completions", errno.EIO)
+            raise VerbsError(Operation.POLL, errno.EIO)
         return [Completion(wc.wr_id, wc.status, wc.vendor_err) for wc in self._completions[:count]]
 
     def close(self) -> None:
@@ -153,21 +154,21 @@ class _Device:
 
     def port(self, number: int) -> PortInfo:
         port, adapter = c.ibv_port_attr(), c.ibv_device_attr()
-        _done("query the port", _lib.ibv_query_port(self._context, number, byref(port)))
-        _done("query the port", _lib.ibv_query_device(self._context, byref(adapter)))
+        _done(Operation.QUERY_PORT, _lib.ibv_query_port(self._context, number, byref(port)))
+        _done(Operation.QUERY_PORT, _lib.ibv_query_device(self._context, byref(adapter)))
         reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
         needs_grh = bool(port.flags & interface.GRH_REQUIRED)
         return PortInfo(port.lid, 128 << port.active_mtu, port.max_msg_sz, reads, needs_grh)
 
     def register(self, address: int, length: int, access: Access) -> Region:
         region = _lib.ibv_reg_mr(self._domain, address, length, access)
-        return _region(_made("register memory", region))
+        return _region(_made(Operation.REGISTER_MEMORY, region))
 
     def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:
         if not hasattr(_lib, "ibv_reg_dmabuf_mr"):
-            raise VerbsError("register a dma-buf", errno.EOPNOTSUPP)
+            raise VerbsError(Operation.REGISTER_DMABUF, errno.EOPNOTSUPP)
         region = _lib.ibv_reg_dmabuf_mr(self._domain, 0, length, address, fd, access)
-        return _region(_made("register a dma-buf", region))
+        return _region(_made(Operation.REGISTER_DMABUF, region))
 
     def queue_pair(self, kind: int, depth: int) -> _QueuePair:
         return _QueuePair(self._context, self._domain, kind, depth)
@@ -184,7 +185,7 @@ def _region(pointer: Any) -> Region:
 @contextmanager
 def _listed() -> Iterator[dict[str, int]]:
     count = c_int()
-    found = _made("list the devices", _lib.ibv_get_device_list(byref(count)))
+    found = _made(Operation.LIST_DEVICES, _lib.ibv_get_device_list(byref(count)))
     try:
         yield {_lib.ibv_get_device_name(entry).decode(): entry for entry in found[: count.value]}
     finally:
@@ -199,6 +200,7 @@ def devices() -> list[str]:
 def open(name: str) -> _Device:
     with _listed() as found:
         if name not in found:
-            raise VerbsError(f"open {name}", errno.ENODEV)
-        context = _made(f"open {name}", _lib.ibv_open_device(found[name]))
-    return _Device(context, _made(f"open {name}", _lib.ibv_alloc_pd(context)))
+            raise VerbsError(Operation.OPEN_DEVICE, errno.ENODEV, name)
+        context = _made(Operation.OPEN_DEVICE, _lib.ibv_open_device(found[name]), name)
+    domain = _made(Operation.OPEN_DEVICE, _lib.ibv_alloc_pd(context), name)
+    return _Device(context, domain)

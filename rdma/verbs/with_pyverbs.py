@@ -14,6 +14,7 @@ from meshctl.rdma.verbs.interface import (
     Access,
     Completion,
     Opcode,
+    Operation,
     PortInfo,
     Region,
     Route,
@@ -21,6 +22,7 @@ from meshctl.rdma.verbs.interface import (
 )
 
 NAME = "pyverbs"
+_NO_ERRNO = -1  # the code of pyverbs' own errors, such as for a device that it cannot find
 
 
 def _adopt_system_package() -> None:
@@ -44,17 +46,17 @@ from pyverbs import addr, cq, device, mr, pd, qp, wr  # noqa: E402
 from pyverbs.pyverbs_error import PyverbsError  # noqa: E402
 
 
-def _error(action: str, error: Any) -> VerbsError:
-    number = abs(getattr(error, "error_code", -1))
-    return VerbsError(action, errno.ENODEV if error.error_code == -1 else number)
+def _error(operation: Operation, error: Any, device_name: str | None = None) -> VerbsError:
+    number = errno.ENODEV if error.error_code == _NO_ERRNO else abs(error.error_code)
+    return VerbsError(operation, number, device_name)
 
 
 @contextmanager
-def _trying(action: str) -> Iterator[None]:
+def _trying(operation: Operation, device_name: str | None = None) -> Iterator[None]:
     try:
         yield
     except PyverbsError as error:
-        raise _error(action, error) from None
+        raise _error(operation, error, device_name) from None
 
 
 def _address(route: Route) -> Any:
@@ -74,7 +76,7 @@ class _QueuePair:
     def __init__(self, context: Any, domain: Any, kind: int, depth: int) -> None:
         self._domain = domain
         self._target: tuple[Any, int, int] | None = None
-        with _trying("create a completion queue"):
+        with _trying(Operation.CREATE_CQ):
             self._cq = cq.CQ(context, 2 * depth)
         try:
             limits = qp.QPCap(max_send_wr=depth, max_recv_wr=depth)
@@ -82,7 +84,7 @@ class _QueuePair:
             self._qp = qp.QP(domain, wanted)
         except PyverbsError as error:
             self._cq.close()
-            raise _error("create a queue pair", error) from None
+            raise _error(Operation.CREATE_QP, error) from None
         self.number: int = self._qp.qp_num
 
     def modify(self, mask: int, fields: Mapping[str, int], route: Route | None = None) -> None:
@@ -91,11 +93,11 @@ class _QueuePair:
             setattr(attributes, name, value)
         if route:
             attributes.ah_attr = _address(route)
-        with _trying("connect a queue pair"):
+        with _trying(Operation.CONNECT_QP):
             self._qp.modify(attributes, mask)
 
     def aim(self, route: Route, number: int, qkey: int) -> None:
-        with _trying("connect a queue pair"):
+        with _trying(Operation.CONNECT_QP):
             self._target = (addr.AH(self._domain, attr=_address(route)), number, qkey)
 
     def post(
@@ -116,10 +118,10 @@ class _QueuePair:
         try:
             self._qp.post_send(request)
         except PyverbsError as error:
-            raise _error("post a request", error) from None
+            raise _error(Operation.POST_SEND, error) from None
 
     def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None:
-        with _trying("post a receive"):
+        with _trying(Operation.POST_RECEIVE):
             self._qp.post_recv(wr.RecvWR(wr_id, num_sge=1, sg=[wr.SGE(address, length, lkey)]))
 
     def poll(self) -> list[Completion]:
@@ -138,22 +140,22 @@ class _Device:
         self._context, self._domain = context, domain
 
     def port(self, number: int) -> PortInfo:
-        with _trying("query the port"):
+        with _trying(Operation.QUERY_PORT):
             port, adapter = self._context.query_port(number), self._context.query_device()
         reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
         needs_grh = bool(port.flags & interface.GRH_REQUIRED)
         return PortInfo(port.lid, 128 << int(port.active_mtu), port.max_msg_sz, reads, needs_grh)
 
     def register(self, address: int, length: int, access: Access) -> Region:
-        with _trying("register memory"):
+        with _trying(Operation.REGISTER_MEMORY):
             region = mr.MR(self._domain, length, int(access), address=address)
         return Region(region.lkey, region.rkey, region.close)
 
     def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:
         # pyverbs ties a dma-buf's address to its offset, so it serves only the capability test.
         if address:
-            raise VerbsError("register a dma-buf", errno.EOPNOTSUPP)
-        with _trying("register a dma-buf"):
+            raise VerbsError(Operation.REGISTER_DMABUF, errno.EOPNOTSUPP)
+        with _trying(Operation.REGISTER_DMABUF):
             region = mr.DmaBufMR(self._domain, length, int(access), dmabuf=fd, offset=0)
         return Region(region.lkey, region.rkey, region.close)
 
@@ -165,11 +167,11 @@ class _Device:
 
 
 def devices() -> list[str]:
-    with _trying("list the devices"):
+    with _trying(Operation.LIST_DEVICES):
         return [found.name.decode() for found in device.get_device_list()]
 
 
 def open(name: str) -> _Device:
-    with _trying(f"open {name}"):
+    with _trying(Operation.OPEN_DEVICE, name):
         context = device.Context(name=name)
         return _Device(context, pd.PD(context))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from meshctl.rdma.analysis import fleet
 from meshctl.rdma.host import addresses, nccl, survey
 from meshctl.rdma.host.addresses import Interface
-from meshctl.rdma.verbs import Completion, VerbsError, causes
+from meshctl.rdma.verbs import Completion, Operation, VerbsError, causes
 from meshctl.wire import Address
 from tests.rdma.sysfs import adapter, codes, look, pci_device, put, roce
 
@@ -185,7 +185,7 @@ def test_efa_and_iwarp_are_known_by_what_they_are_and_never_called_bad(tmp_path)
     assert [found.selected[0].fabric for found in (efa, iwarp)] == ["efa", "iwarp"]
     assert (efa.findings, nccl.fabric_env(efa.selected)) == ([], {})
     for number in (95, 22):
-        assert causes.classify(VerbsError("create a queue pair", number))[0] == "untested"
+        assert causes.classify(VerbsError(Operation.CREATE_QP, number)).code == "untested"
 
 
 def test_the_first_real_completion_error_is_the_one_reported():
