@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import sys
 import threading
 from collections import deque
@@ -13,6 +14,8 @@ from meshctl.errors import ConfigError, MeshError
 from meshctl.rdma.buffers import dmabuf
 from meshctl.rdma.host.findings import FIXES
 from meshctl.rdma.verbs import Access, Device, Region, VerbsError, causes
+
+log = logging.getLogger(__name__)
 
 
 class _PyBuffer(ctypes.Structure):
@@ -111,6 +114,7 @@ class Memory:
             return device.register(self.address, self.nbytes, access)
         except VerbsError as error:
             if self.on_device:  # no peer memory module, so try the other route
+                log.debug("registering GPU memory as a dma-buf instead: %s", error)
                 return dmabuf.register(device, self.tensor, access)
             if causes.classify(error).code == "memlock":
                 problem = f"locked memory is exhausted at {text.size(self.nbytes)} more"

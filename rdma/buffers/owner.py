@@ -1,6 +1,7 @@
 """The process that holds buffers: its table of them, and the threads that answer for them."""
 
 import contextlib
+import logging
 import math
 import os
 import secrets
@@ -19,6 +20,8 @@ from meshctl.rdma.buffers.memory import Memory
 from meshctl.rdma.buffers.talk import Deadline, Line, Span
 from meshctl.rdma.verbs import Access
 from meshctl.rdma.verbs.channel import Channel
+
+log = logging.getLogger(__name__)
 
 _MAX_STRANGERS = 64  # connections that have yet to show the key
 _HANDSHAKE_SECONDS = 20
@@ -107,25 +110,39 @@ class Owner:
             return self._contacts[run.key]
 
     def _accept(self, listener: socket.socket, key: Path) -> None:
+        failing = False  # a lasting failure, such as having no descriptor left, is logged once
         while True:
             self._strangers.acquire()
             try:
-                _in_thread(self._serve, listener.accept()[0], key)
-            except OSError:
+                sock, address = listener.accept()
+                _in_thread(self._serve, sock, address[0], key)
+                failing = False
+            except OSError as error:
                 self._strangers.release()
+                if not failing:
+                    log.warning("could not accept a connection for buffers: %s", error)
+                failing = True
 
-    def _serve(self, sock: socket.socket, key: Path) -> None:
-        with contextlib.suppress(MeshError, OSError, msgspec.DecodeError), sock:
+    def _serve(self, sock: socket.socket, peer_ip: str, key: Path) -> None:
+        with sock:
             try:
                 wire.watch_host(sock, _HOST_SECONDS)
                 line = Line(sock, "the peer")
                 line.deadline = Deadline(_HANDSHAKE_SECONDS)
                 line.authenticate(key, as_owner=True)
+            except (MeshError, OSError) as error:
+                log.warning("refused a connection for buffers from %s: %s", peer_ip, error)
+                return
             finally:
                 self._strangers.release()
             line.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
-            with contextlib.closing(_Session(self, line)) as session:
-                session.serve()
+            try:
+                with contextlib.closing(_Session(self, line)) as session:
+                    session.serve()
+            except (MeshError, OSError) as error:  # every session ends so, when its peer hangs up
+                log.debug("stopped serving buffers to %s: %s", peer_ip, error)
+            except msgspec.DecodeError as error:
+                log.warning("hung up on %s, which sent a malformed request: %s", peer_ip, error)
 
 
 def _in_thread(work: Callable[..., None], *args: object) -> None:

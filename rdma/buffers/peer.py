@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import logging
 import os
 import queue
 import socket
@@ -20,6 +21,8 @@ from meshctl.rdma.buffers.owner import Contact
 from meshctl.rdma.buffers.talk import Deadline, Line
 from meshctl.rdma.verbs.channel import Channel
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _MAX_QUEUED = 4096
@@ -27,7 +30,9 @@ _IDLE_SECONDS = 300  # after which the thread, the connection and its queue pair
 _REST_SECONDS = 30  # before a rail that failed is tried again
 _HOST_SECONDS = 30
 
-_warned: set[str] = set()
+# The reasons that have been reported, so that a loop of transfers reports each only once.
+_reported_tcp: set[str] = set()
+_reported_staging: set[str] = set()
 
 
 class _NoVerbsError(Exception):
@@ -152,9 +157,11 @@ class Peer:
             self._locate(moves)  # a dropped buffer or a dead owner is the better explanation
             if membership.mode() == "require" or "tcp" not in allowed:
                 raise FabricError(f"RDMA is required, but {problem}") from None
-            if "verbs" in membership.channels() and str(problem) not in _warned:
-                _warned.add(str(problem))
+            if "verbs" in membership.channels() and str(problem) not in _reported_tcp:
+                _reported_tcp.add(str(problem))
                 message = f"RDMABuffer is using TCP: {problem}"
+                # Below WARNING, as the program is about to be warned in its own way.
+                log.info("%s", message)
                 warnings.warn_explicit(message, RuntimeWarning, "<meshctl>", 0)
         self._by_tcp(moves)
         return "tcp"
@@ -238,6 +245,7 @@ class Peer:
             except SupervisionError:
                 raise
             except MeshError as error:
+                log.warning("could not connect rail %d to %s: %s", rail, self._contact.ip, error)
                 if broken := self._channels.pop(rail, None):
                     broken.qp.close()
                 self._rest([rail], str(error))
@@ -250,7 +258,10 @@ class Peer:
         try:
             self._by_verbs(moves, only=os.environ.get(variables.NIC))
             return {"verbs"}
-        except _NoVerbsError:
+        except _NoVerbsError as problem:
+            if str(problem) not in _reported_staging:
+                _reported_staging.add(str(problem))
+                log.info("staging GPU memory through the host: %s", problem)
             return {channel for move in moves for channel in self._staged(move)}
 
     def _staged(self, move: Move) -> set[str]:

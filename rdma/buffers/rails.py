@@ -1,6 +1,7 @@
 """One-sided transfers over verbs: pipelined, and striped over every rail that works."""
 
 import functools
+import logging
 import os
 import time
 from collections import deque
@@ -13,6 +14,8 @@ from meshctl.rdma.buffers import membership
 from meshctl.rdma.buffers.talk import Deadline
 from meshctl.rdma.verbs import Opcode, causes
 from meshctl.rdma.verbs.channel import Channel, Endpoint
+
+log = logging.getLogger(__name__)
 
 _DEPTH = 4
 _ACK_TIMEOUT, _RETRIES = 18, 2  # a dead rail shows after about 3 s
@@ -77,11 +80,12 @@ def move(
                         qp.post(opcode, 0, chunk.local, chunk.length, lkey, chunk.remote, rkey)
                         progress_at = time.perf_counter()
                     causes.check(done := qp.poll())
-                except FabricError:
+                except FabricError as error:
                     channels.pop(rail).qp.close()
                     waiting.extend(flying.pop(rail))
                     if not flying:
                         raise
+                    log.warning("rail %d failed, so the others take its share: %s", rail, error)
                     continue
                 for _ in done:
                     posted.popleft()

@@ -6,6 +6,7 @@ memory's owner ever changes it, and the owner can always stop.
 
 import ctypes
 import functools
+import logging
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from msgspec import Struct
 
 from meshctl import files
 from meshctl.errors import SupervisionError
+
+log = logging.getLogger(__name__)
 
 PIECE = 32 << 20  # between two looks at a deadline
 _THREADS = min(4, len(os.sched_getaffinity(0)))
@@ -53,6 +56,7 @@ def can_read(other: Card) -> bool:
         if other.machine == card().machine:
             read(other.pid, other.address, ctypes.addressof(seen), len(seen))
     except SupervisionError:
+        log.debug("process %d is on this host, but its memory cannot be read", other.pid)
         return False
     return seen.raw == other.content
 

@@ -1,5 +1,6 @@
 """Handing new versions of a state_dict from one process to many."""
 
+import logging
 import os
 import pickle
 import secrets
@@ -13,6 +14,8 @@ from meshctl import files
 from meshctl.errors import MeshError
 from meshctl.rdma.buffers import membership, owner, snapshot
 from meshctl.rdma.buffers.owner import Contact
+
+log = logging.getLogger(__name__)
 
 _KEPT_FILES = 2
 
@@ -79,7 +82,14 @@ class WeightSync:
         """In the publisher: free the memory or the files."""
         owner.this_process().publish(self._name, None)
         if self._folder and self._is_local:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            _remove(self._folder)
+
+
+def _remove(folder: Path) -> None:
+    """Remove as much as can be removed. On NFS, a file that a reader has open holds its folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder):
+        log.warning("could not remove all of %s", folder)
 
 
 def _versions(folder: Path) -> list[int]:
@@ -105,11 +115,12 @@ def _save(folder: Path, version: int, state: Any) -> None:
     (draft / "skeleton").write_bytes(pickle.dumps((skeleton, entries)))
     draft.rename(folder / str(version))
     for old in _versions(folder)[:-_KEPT_FILES]:
-        shutil.rmtree(folder / str(old), ignore_errors=True)
+        _remove(folder / str(old))
 
 
 def _load(folder: Path, after: int, timeout: float) -> Pulled:
     deadline, problem = time.monotonic() + timeout, ""
+    unreadable = None  # the version that was last logged as such
     while True:
         if (version := max(_versions(folder), default=0)) > after:
             try:
@@ -118,7 +129,9 @@ def _load(folder: Path, after: int, timeout: float) -> Pulled:
                 _checkpoint("load", tensors, folder / str(version))
                 return Pulled(version, snapshot.put_together(skeleton, tensors), "files")
             except OSError as error:  # newer versions have pushed it out
-                problem = f" ({error})"
+                if version != unreadable:
+                    log.debug("could not read version %d in %s: %s", version, folder, error)
+                unreadable, problem = version, f" ({error})"
         if time.monotonic() > deadline:
             raise TimeoutError(
                 f"no version newer than {after} could be read in {timeout:g} s{problem}"

@@ -1,11 +1,14 @@
 """This host's IP addresses, ranked by how likely other hosts are to reach them."""
 
 import ipaddress
+import logging
 import re
 import socket
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
+
+log = logging.getLogger(__name__)
 
 _VIRTUAL = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali|kube|lxc|lxd|podman|tun|tap|usb")
 
@@ -38,7 +41,8 @@ def interfaces() -> list[Interface]:
 def own_name_resolves_to() -> set[str]:
     try:
         return {str(info[4][0]) for info in socket.getaddrinfo(socket.gethostname(), None)}
-    except OSError:
+    except OSError as error:
+        log.debug("this host's own name does not resolve: %s", error)
         return set()
 
 

@@ -1,5 +1,6 @@
 """Which NIC is nearest each GPU, from sysfs or from an NCCL topology file."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from msgspec import Struct
 
 from meshctl import files
 from meshctl.rdma.host.inventory import PCI_ADDRESS, number_in
+
+log = logging.getLogger(__name__)
 
 Distance = Literal["PIX", "PXB", "PHB", "SYS", "unknown"]
 _NEAREST_FIRST = ("PIX", "PXB", "PHB", "SYS", "unknown")
@@ -64,9 +67,12 @@ def from_topology(path: Path) -> dict[str, Slot]:
                 yield from walk(child, numa, [*above, model])
 
     try:
-        cpus = ElementTree.fromstring(content).findall("cpu")
-        return dict(item for cpu in cpus for item in walk(cpu, int(cpu.get("numaid", "0")), []))
-    except (ElementTree.ParseError, ValueError):
+        slots: dict[str, Slot] = {}
+        for cpu in ElementTree.fromstring(content).findall("cpu"):
+            slots.update(walk(cpu, int(cpu.get("numaid", "0")), []))
+        return slots
+    except (ElementTree.ParseError, ValueError) as error:
+        log.warning("ignoring the NCCL topology file %s: %s", path, error)
         return {}
 
 

@@ -1,12 +1,15 @@
 """A port's GID table, and which entry to use."""
 
 import ipaddress
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
-from meshctl import files
+from meshctl import files, process_log
+
+log = logging.getLogger(__name__)
 
 _EMPTY = (0, 0xFE80 << 112)
 _LONG_HOLE = 64
@@ -34,19 +37,23 @@ def read_table(port: Path) -> tuple[Gid, ...] | None:
     """The filled slots, or None if the port shows no table."""
     slots = sorted(int(name) for name in files.names(port / "gids") if name.isdecimal())
     table: list[Gid] = []
+    unreadable = 0
     for slot in slots:
         # Tables have holes, but also up to 1,024 slots that each cost a call into the driver.
         if table and slot - table[-1].index > _LONG_HOLE and any(g.routable for g in table):
             break
         try:
             address = ipaddress.IPv6Address(files.read_text(port / "gids" / str(slot)))
-        except ValueError:
+        except ValueError:  # some kernels refuse to read an empty slot
+            unreadable += 1
             continue
         if int(address) not in _EMPTY:
             kind = files.read_text(port / "gid_attrs" / "types" / str(slot)) or ""
             version = 2 if "v2" in kind else 1 if "v1" in kind else None
             netdev = files.read_text(port / "gid_attrs" / "ndevs" / str(slot))
             table.append(Gid(slot, address.exploded, version, netdev))
+    if unreadable:
+        log.debug("%d GID slots of %s could not be read", unreadable, port)
     return tuple(table) if slots else None
 
 
@@ -58,11 +65,9 @@ def best(
     `within` is a CIDR range that it must lie in. As in NCCL, one without a length is ignored.
     """
     if within and "/" in within:
-        try:
+        with process_log.tolerate(log, "use NCCL_IB_ADDR_RANGE", ValueError):
             network = ipaddress.ip_network(within, strict=False)
             table = [gid for gid in table if gid.ip in network]
-        except ValueError:
-            pass
 
     def rank(gid: Gid) -> tuple[bool, ...]:
         other_version = gid.version not in (version, None)

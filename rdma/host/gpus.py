@@ -1,6 +1,7 @@
 """A host's GPUs: their health by NVML, their nearest NICs, and whether GPUDirect RDMA is viable."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from meshctl import files
+from meshctl import files, process_log
 from meshctl.rdma.host import affinity
 from meshctl.rdma.host.affinity import Distance
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
+
+log = logging.getLogger(__name__)
 
 DRIVER = Path("/proc/driver/nvidia")
 _VIRTUAL_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
@@ -70,12 +73,14 @@ def ask_nvml() -> dict[str, Health] | None:
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        log.warning("NVIDIA's driver is loaded, but NVML does not start: %s", error)
         return None
     found = {}
     try:
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):  # it has fallen off the bus
+            # A GPU that has fallen off the bus is still counted, but answers nothing.
+            with process_log.tolerate(log, f"query GPU {index}", pynvml.NVMLError):
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 pci = pynvml.nvmlDeviceGetPciInfo(handle)
                 address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
@@ -86,19 +91,24 @@ def ask_nvml() -> dict[str, Health] | None:
 
 
 def _health(nvml: Any, handle: Any, index: int) -> Health:
-    errors, covers, c2c = 0, True, False
-    with contextlib.suppress(nvml.NVMLError):  # no ECC memory
+    def optional(what: str, *also: type[Exception]) -> contextlib.AbstractContextManager[None]:
+        doing = f"read the {what} of GPU {index}"
+        return process_log.tolerate(log, doing, nvml.NVMLError, *also, level=logging.DEBUG)
+
+    errors, bar1_covers_memory, chip_to_chip = 0, True, False
+    with optional("ECC errors"):  # not every GPU has ECC memory
         errors = nvml.nvmlDeviceGetTotalEccErrors(
             handle, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
         )
-    with contextlib.suppress(nvml.NVMLError):
-        window = nvml.nvmlDeviceGetBAR1MemoryInfo(handle).bar1Total
-        covers = window >= nvml.nvmlDeviceGetMemoryInfo(handle).total
-    with contextlib.suppress(nvml.NVMLError, AttributeError):  # an older driver or binding
-        c2c = bool(nvml.nvmlDeviceGetC2cModeInfoV(handle).isC2cEnabled)
-    is_open = "Open Kernel Module" in (files.read_text(DRIVER / "version") or "")
-    dmabuf = is_open and nvml.nvmlSystemGetCudaDriverVersion() >= _FIRST_DMABUF_CUDA
-    return Health(index, nvml.nvmlDeviceGetUUID(handle), errors, covers, dmabuf, c2c)
+    with optional("BAR1 size"):
+        bar1_bytes = nvml.nvmlDeviceGetBAR1MemoryInfo(handle).bar1Total
+        bar1_covers_memory = bar1_bytes >= nvml.nvmlDeviceGetMemoryInfo(handle).total
+    with optional("chip-to-chip mode", AttributeError):  # older drivers and bindings lack the call
+        chip_to_chip = bool(nvml.nvmlDeviceGetC2cModeInfoV(handle).isC2cEnabled)
+    open_driver = "Open Kernel Module" in (files.read_text(DRIVER / "version") or "")
+    dmabuf = open_driver and nvml.nvmlSystemGetCudaDriverVersion() >= _FIRST_DMABUF_CUDA
+    uuid = nvml.nvmlDeviceGetUUID(handle)
+    return Health(index, uuid, errors, bar1_covers_memory, dmabuf, chip_to_chip)
 
 
 def has_peer_memory(sysfs: Path) -> bool:

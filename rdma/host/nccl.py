@@ -1,6 +1,7 @@
 """NCCL's settings: its filter syntax, the values that match a check, and where a user's differ."""
 
 import ipaddress
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from meshctl.rdma.host import inventory
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
 from meshctl.rdma.verbs.channel import Local
+
+log = logging.getLogger(__name__)
 
 SETTINGS = frozenset(
     """NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE NCCL_IB_DISABLE NCCL_NET
@@ -35,9 +38,13 @@ def settings(overrides: Mapping[str, str], *, conf_files: bool = True) -> dict[s
 
 
 def number(chosen: Mapping[str, str], name: str) -> int | None:
+    """A setting as a number, or None if it is unset, negative or no number."""
+    if name not in chosen:
+        return None
     try:
-        value = int(chosen.get(name, ""), 0)
+        value = int(chosen[name], 0)
     except ValueError:
+        log.warning("ignoring %s=%s, which is not a number", name, chosen[name])
         return None
     return value if value >= 0 else None
 

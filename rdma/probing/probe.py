@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import mmap
 import os
 import threading
@@ -10,12 +11,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from meshctl import text
+from meshctl import process_log, text
 from meshctl.errors import FabricError
 from meshctl.rdma.host import counters, inventory
 from meshctl.rdma.verbs import Access, Device, Opcode, causes
 from meshctl.rdma.verbs.causes import CompletionError
 from meshctl.rdma.verbs.channel import Channel, Endpoint, Local
+
+log = logging.getLogger(__name__)
 
 LARGE = 1 << 20
 _SMALL = 64
@@ -166,7 +169,8 @@ class End:
         raise ProbeError("unreachable", "three datagrams went unanswered")
 
     def _echo(self, stop: threading.Event) -> None:
-        with contextlib.suppress(FabricError):  # the sender reports the silence
+        # The sender reports the silence, but only this end knows the reason.
+        with process_log.tolerate(log, "echo a datagram", FabricError):
             while not stop.is_set():
                 if data := self._received(0.02):
                     self._memory[: len(data)] = data

@@ -1,13 +1,15 @@
 """The child process that makes a host's verbs and NVML calls, where they can block no agent."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec import Struct
 
-from meshctl import variables, wire
+from meshctl import process_log, variables, wire
 from meshctl.rdma import verbs
 from meshctl.rdma.host import survey
 from meshctl.rdma.host.survey import Survey
@@ -15,6 +17,8 @@ from meshctl.rdma.probing.probe import End, Measurement, ProbeError, Target
 from meshctl.rdma.verbs import causes
 from meshctl.rdma.verbs.channel import Local
 from meshctl.wire import Request
+
+log = logging.getLogger(__name__)
 
 
 class Step(Struct, frozen=True):
@@ -54,20 +58,41 @@ class CloseEnd(Request[dict[str, int]], frozen=True):
 
 
 REQUESTS = (TakeSurvey, OpenEnd, ConnectEnd, RunProbe, CloseEnd)
+_StepRequest = TypeVar("_StepRequest", bound=OpenEnd | ConnectEnd | RunProbe)
 
 
 def take_survey(request: TakeSurvey) -> Survey:
-    return survey.this_host(request.devices, request.env, rdma=request.rdma)
+    found = survey.this_host(request.devices, request.env, rdma=request.rdma)
+    log.info(
+        "surveyed this host: ports %d, selected %s, GPUs %d, verbs binding %s, findings %s",
+        len(found.ports),
+        [port.name for port in found.selected],
+        len(found.gpus),
+        found.binding,
+        [finding.code for finding in found.findings],
+    )
+    return found
 
 
-def _step(action: Callable[[], Step | None]) -> Step:
-    try:
-        return action() or Step()
-    except verbs.VerbsError as error:
-        code, own_fault = causes.classify(error)
-        return Step(code, str(error), own_fault)
-    except (ProbeError, causes.CompletionError) as error:
-        return Step(error.code, str(error))
+def _as_step(action: Callable[[_StepRequest], Step]) -> Callable[[_StepRequest], Step]:
+    """A handler that logs how `action` went, and answers a fabric failure with a failed Step."""
+
+    def handle(request: _StepRequest) -> Step:
+        log.debug("starting %s", request)
+        try:
+            step = action(request)
+        except verbs.VerbsError as error:
+            cause = causes.classify(error)
+            step = Step(cause.code, str(error), cause.own_fault)
+        except (ProbeError, causes.CompletionError) as error:
+            step = Step(error.code, str(error))
+        if step.code:
+            log.warning("%s failed: %s (%s)", request, step.detail, step.code)
+        else:
+            log.debug("%s of %s gave %s", type(request).__name__, request.key, step)
+        return step
+
+    return handle
 
 
 class Prober:
@@ -76,31 +101,49 @@ class Prober:
         self._ends: dict[str, End] = {}
 
     def handlers(self) -> wire.Handlers:
-        ends = self._ends
         return {
             TakeSurvey: take_survey,
-            OpenEnd: lambda r: _step(lambda: self._open(r)),
-            ConnectEnd: lambda r: _step(lambda: ends[r.key].connect(r.peer, passive=r.passive)),
-            RunProbe: lambda r: _step(lambda: Step(measurement=ends[r.key].run())),
-            CloseEnd: lambda r: ends.pop(r.key).close() if r.key in ends else {},
+            OpenEnd: _as_step(self._open),
+            ConnectEnd: _as_step(self._connect),
+            RunProbe: _as_step(self._run),
+            CloseEnd: self._close,
         }
 
     def _open(self, request: OpenEnd) -> Step:
-        if (binding := verbs.binding()) is None:
+        binding = verbs.binding()
+        if binding is None:
             return Step("no-verbs", "libibverbs is missing or lists no device", own_fault=True)
         name = request.local.device
         if name not in self._devices:
             self._devices[name] = binding.open(name)
         datagrams = request.datagrams or os.environ.get(variables.PROBE) == "ud"
-        self._ends[request.key] = end = End(self._devices[name], request.local, datagrams=datagrams)
+        end = End(self._devices[name], request.local, datagrams=datagrams)
+        self._ends[request.key] = end
         return Step(target=end.target)
+
+    def _connect(self, request: ConnectEnd) -> Step:
+        self._ends[request.key].connect(request.peer, passive=request.passive)
+        return Step()
+
+    def _run(self, request: RunProbe) -> Step:
+        return Step(measurement=self._ends[request.key].run())
+
+    def _close(self, request: CloseEnd) -> dict[str, int]:
+        end = self._ends.pop(request.key, None)
+        grown = end.close() if end else {}
+        log.debug("closed %s; error counters that grew: %s", request.key, grown)
+        return grown
 
 
 def serve(fd: int) -> None:
     """Answer the agent over one end of a socket pair, until it hangs up."""
+    process_log.start()
 
     async def answer() -> None:
         connection = await wire.over(socket.socket(fileno=fd), "the agent", Prober().handlers())
         await connection.closed
 
-    asyncio.run(answer())
+    try:
+        asyncio.run(answer())
+    finally:
+        process_log.flush()  # a fork ends with os._exit

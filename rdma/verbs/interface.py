@@ -3,13 +3,16 @@
 import errno
 import functools
 import importlib
+import logging
 import os
 from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum
 from typing import NamedTuple, Protocol
 
-from meshctl import variables
+from meshctl import process_log, variables
 from meshctl.errors import ConfigError, FabricError
+
+log = logging.getLogger(__name__)
 
 QP_RC, QP_UD = 2, 4
 SIGNALED = 2
@@ -140,15 +143,17 @@ class Binding(Protocol):
 def binding() -> Binding | None:
     """pyverbs if it sees a device, else libibverbs through ctypes. MESHCTL_VERBS names one."""
     names = ("pyverbs", "ctypes")
-    if (wanted := os.environ.get(variables.VERBS)) and wanted not in names:
+    wanted = os.environ.get(variables.VERBS)
+    if wanted and wanted not in names:
         raise ConfigError(f"{variables.VERBS} is {wanted!r}; use pyverbs or ctypes")
     for name in [wanted] if wanted else names:
-        try:
+        # One binding is often missing, but an administrator should hear why a named one is.
+        level = logging.WARNING if wanted else logging.DEBUG
+        unusable = (ImportError, OSError, VerbsError)
+        with process_log.tolerate(log, f"use verbs through {name}", *unusable, level=level):
             module: Binding = importlib.import_module(f"{__package__}.with_{name}")
             if module.devices():
                 return module
-        except (ImportError, OSError, VerbsError):
-            continue
     return None
 
 
