@@ -9,6 +9,12 @@ from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.analysis.schedule import Pair
 from meshctl.rdma.host.findings import Finding, Severity, finding
 
+# Lost acknowledgements move no counter, so many of a lossy port's probes look merely slow. It is
+# called lossy if it has this many probes with errors for each slow one.
+_ERRORS_PER_SLOW_PROBE = 1 / 4
+_FAILED_FRACTION = 1 / 2  # of the probes with one symptom; fewer than that make only a warning
+_FLAKY_PAIRS = 2  # a host in this many broken pairs is blamed instead of the pairs
+
 _SYMPTOMS = {
     "unreachable": "cannot exchange traffic with",
     "mtu-black-hole": "passes small packets but loses full ones to and from",
@@ -27,12 +33,13 @@ def _typical(links: Sequence[Link]) -> tuple[Link, Severity]:
     """The latest link with the commonest symptom. Only one that stopped traffic is a failure."""
     counts = Counter(link.code for link in links)
     code = counts.most_common(1)[0][0]
-    # Lost acknowledgements move no counter, so half of a lossy port's probes look merely slow.
-    if code == "slow-link" and 4 * counts["link-errors"] >= counts[code]:
+    if code == "slow-link" and counts["link-errors"] >= _ERRORS_PER_SLOW_PROBE * counts[code]:
         code = "link-errors"
     alike = [link for link in links if link.code == code]
     failed = [link for link in alike if not link.ok]
-    return (failed[-1], "fail") if 2 * len(failed) >= len(alike) else (alike[-1], "warn")
+    if len(failed) >= _FAILED_FRACTION * len(alike):
+        return failed[-1], "fail"
+    return alike[-1], "warn"
 
 
 class _Diagnosis:
@@ -68,10 +75,12 @@ class _Diagnosis:
 
     def _describe(self, subject: str, link: Link, others: str) -> str:
         symptom = _SYMPTOMS.get(link.code or "", "fails with")
-        return f"{subject} {symptom} {others}" + f": {link.detail}" * bool(link.detail)
+        message = f"{subject} {symptom} {others}"
+        return f"{message}: {link.detail}" if link.detail else message
 
     def _host(self, host: str) -> Finding:
-        if not (links := self._evidence([host])):
+        links = self._evidence([host])
+        if not links:
             message = "was not probed against any working host"
             return finding("untested", "warn", message, hosts=[host], fix="run the check again")
         link, severity = _typical(links)
@@ -88,7 +97,9 @@ class _Diagnosis:
         for host in self._outside:
             under[switches.get(host)].append(host)
         for switch, hosts in under.items():
-            if switch and len(hosts) == sizes[switch] > 1 and (links := self._evidence(hosts)):
+            whole_switch = switch and len(hosts) > 1 and len(hosts) == sizes[switch]
+            links = self._evidence(hosts) if whole_switch else []
+            if links:
                 link, severity = _typical(links)
                 subject = f"every host under switch {switch}"
                 yield finding(
@@ -109,7 +120,7 @@ class _Diagnosis:
         # A host that most of these have in common is flaky, and its partners are not.
         while edges:
             host, times = Counter(host for edge in edges for host in edge).most_common(1)[0]
-            if times < 2:
+            if times < _FLAKY_PAIRS:
                 break
             yield self._host(host)
             edges = [edge for edge in edges if host not in edge]
@@ -125,7 +136,7 @@ class _Diagnosis:
     def _glitches(self) -> Iterator[Finding]:
         for edge in self._rail.clean & self._rail.failures.keys():
             link = self._rail.failures[edge][0]
-            if link.code == "corrupt-data":  # once is too often
+            if link.code == "corrupt-data":  # a fault even if a retest passed
                 yield self._between(edge)
             elif link.code != "slow-link":
                 message = f"{link.src} to {link.dst} passed only when retested: {link.detail}"
@@ -136,6 +147,8 @@ class _Diagnosis:
             return self._between(self._broken[hosts[0]][0])
         link, severity = _typical(self._evidence(hosts))
         device = self._devices.get(hosts[0])
-        subject = f"every host on rail {self._rail.rail}" if len(hosts) > 1 else device or "TCP"
-        message = self._describe(subject, link, "its partners" if len(hosts) > 1 else "itself")
+        if len(hosts) > 1:
+            message = self._describe(f"every host on rail {self._rail.rail}", link, "its partners")
+        else:
+            message = self._describe(device or "TCP", link, "itself")
         return finding(link.code or "", severity, message, hosts=hosts, device=device)

@@ -1,4 +1,8 @@
-"""The fleet as its own manifest: lining ports up into rails, and finding the hosts that differ."""
+"""Grouping the hosts' ports into rails, and finding the hosts that differ from the rest.
+
+A rail is one port of each host, on one network. No file says what a host should have: what most
+hosts have is taken to be right.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +21,8 @@ Mode = Literal["auto", "require", "off"]
 Rail = dict[str, Port]  # by host
 T = TypeVar("T", bound=Hashable)
 
+_QUORUM = 1 / 2  # of the hosts must have RDMA for `auto` to use it, or share a rail for it to count
+
 
 class Fleet(Struct, frozen=True):
     rails: list[Rail]  # none if the fleet is to use TCP
@@ -29,7 +35,7 @@ class Fleet(Struct, frozen=True):
 def line_up(surveys: Mapping[str, Survey], mode: Mode, *, named: bool = False) -> Fleet:
     """`named` says that the user listed the devices, so every one of them is counted on."""
     equipped = {host: survey.selected for host, survey in surveys.items() if survey.selected}
-    use_rdma = equipped and (mode == "require" or 2 * len(equipped) >= len(surveys))
+    use_rdma = equipped and (mode == "require" or len(equipped) >= _QUORUM * len(surveys))
     rails = _rails(equipped) if use_rdma else []
     found = list(_fewer_gpus(surveys))
     for host, survey in surveys.items():
@@ -69,14 +75,15 @@ def _rails(equipped: Mapping[str, Sequence[Port]]) -> list[Rail]:
             for port in ports:
                 rails.setdefault(key(port), {}).setdefault(host, port)
         # Routed fabrics give each leaf subnets of its own. Those do not name rails.
-        shared = [k for k, rail in rails.items() if k and 2 * len(rail) >= len(equipped)]
+        shared = [k for k, rail in rails.items() if k and len(rail) >= _QUORUM * len(equipped)]
         whole = [h for h in equipped if all(h in rails[k] for k in shared)]
         if len(shared) == width and whole:
             # A host with all its ports but other keys is wired its own way, not broken.
             lined = [rails[k] for k in sorted(shared, key=text.natural)]
             for host, ports in equipped.items():
                 spare = [p for p in ports if not any(rail.get(host) is p for rail in lined)]
-                for rail, port in zip([r for r in lined if host not in r], spare, strict=False):
+                missing = [rail for rail in lined if host not in rail]
+                for rail, port in zip(missing, spare, strict=False):
                     rail[host] = port
             return lined
     return _rails_by_order(equipped, width)
@@ -88,19 +95,21 @@ def _rails_by_order(equipped: Mapping[str, Sequence[Port]], width: int) -> list[
     places = {port.name: place for place, port in enumerate(model)}
     for host, ports in equipped.items():
         # With a port too few or too many, order says nothing, and names are the only hint.
-        by_name = len(ports) != width and sum(p.name in places for p in ports) >= min(
-            len(ports), width
-        )
+        familiar = sum(port.name in places for port in ports)
+        by_name = len(ports) != width and familiar >= min(len(ports), width)
         for place, port in enumerate(ports):
-            if (at := places.get(port.name) if by_name else place) is not None and at < width:
+            at = places.get(port.name) if by_name else place
+            if at is not None and at < width:
                 rails[at][host] = port
     return rails
 
 
 def _unless_unused(found: Finding, survey: Survey) -> Finding:
     """A broken port that no rail counts on only earns a warning, if the host has others."""
-    unused = survey.selected and found.device not in {None, *(p.device for p in survey.selected)}
-    return replace(found, severity="warn") if unused else found
+    in_use = {port.device for port in survey.selected}
+    if in_use and found.device is not None and found.device not in in_use:
+        return replace(found, severity="warn")
+    return found
 
 
 def _gap(survey: Survey, host: str, rail: Rail, rails: Sequence[Rail]) -> Finding:
@@ -109,8 +118,9 @@ def _gap(survey: Survey, host: str, rail: Rail, rails: Sequence[Rail]) -> Findin
     idle = [port for port in survey.ports if not port.selected and port.fabric == peer.fabric]
     same = [p for p in idle if (p.pci, p.port) == (peer.pci, peer.port) and p.pci]
     same = same or [port for port in idle if port.name == peer.name]
-    if not same and len(idle) == sum(host not in other for other in rails):
-        same = [idle[[other for other in rails if host not in other].index(rail)]]
+    missing = [other for other in rails if host not in other]
+    if not same and len(idle) == len(missing):  # one idle port for each gap, so match them in order
+        same = [idle[missing.index(rail)]]
     if not same:
         counts = f"{len(survey.selected)} of {len(rails)}"
         message = f"has no port where its peers have {peer.name} ({counts} ports are usable)"
@@ -139,18 +149,19 @@ def _fallback(equipped: int, surveys: Mapping[str, Survey]) -> Finding:
 
 def _align_gids(rail: Rail, surveys: Mapping[str, Survey]) -> Iterator[Finding]:
     """Move each RoCE port to the rail's address family, and drop those that have no such GID."""
-    kinds = [
-        (g.routable, -g.ip.version) for p in rail.values() if p.fabric == "roce" and (g := p.gid)
-    ]
+    in_use = [port.gid for port in rail.values() if port.fabric == "roce" and port.gid]
+    # A tie goes to the greatest, so the version is negated for IPv4 to win it.
+    kinds = [(gid.routable, -gid.ip.version) for gid in in_use]
     if not kinds:
         return
-    routable, family = _usual(kinds)
+    routable, negated_version = _usual(kinds)
+    family = -negated_version
     for host, port in list(rail.items()):
-        if not port.gid or port.gid.ip.version == -family:
+        if not port.gid or port.gid.ip.version == family:
             continue
-        rail[host] = port = selection.with_gid(port, surveys[host].settings, -family)
-        if port.gid and port.gid.ip.version != -family:
-            wanted = f"{'routable' if routable else 'link-local'} IPv{-family}"
+        rail[host] = port = selection.with_gid(port, surveys[host].settings, family)
+        if port.gid and port.gid.ip.version != family:
+            wanted = f"{'routable' if routable else 'link-local'} IPv{family}"
             message = f"{port.name} uses GID {port.gid.index}, not a {wanted} one as its peers do"
             yield finding("bad-gid", "fail", message, hosts=[host], device=port.device)
             del rail[host]

@@ -16,9 +16,14 @@ from meshctl.rdma.analysis import schedule
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.analysis.schedule import Pair
 
-MAX_RETEST_ROUNDS = 10
-MAX_QUIET_RETESTS = 16
-SLOW_FRACTION = 0.5  # of the upper quartile, which stays honest when half the links are slow
+MAX_RETEST_ROUNDS = 10  # on one rail, so that a check of a badly broken fabric still ends soon
+MAX_QUIET_RETESTS = 16  # of slow pairs, in all; each takes a round to itself
+_QUIET_PASSES = 2  # clearing one suspect can bring up another
+_ATTEMPTS_PER_PAIR = 2  # one failure may be chance
+# A group outside the fabric is retested until it has failed against this many of its members,
+_CONCLUSIVE_FAILURES = 2
+_MAX_RETESTS_PER_GROUP = 3  # or until it has been retested this often.
+SLOW_FRACTION = 0.5  # of the upper quartile, which holds even when half the links are slow
 
 
 class Round(Struct, frozen=True):
@@ -53,7 +58,8 @@ class RailEvidence:
             if link.culprit:
                 self.withdrawn.setdefault(link.culprit, link)
                 continue
-            touched.add(edge := _edge(link.src, link.dst))
+            edge = _edge(link.src, link.dst)
+            touched.add(edge)
             if link.code:
                 self.failures[edge].append(link)
         self.attempts.update(touched)
@@ -83,24 +89,30 @@ class RailEvidence:
                 large += small
                 group.update(dict.fromkeys(small, large))
         distinct = {id(members): members for members in group.values()}.values()
-        found = [kept for g in distinct if (kept := [h for h in g if h not in self.withdrawn])]
-        found.sort(key=len, reverse=True)
+        present = ([host for host in members if host not in self.withdrawn] for members in distinct)
+        found = sorted(filter(None, present), key=len, reverse=True)
         passed = set(chain.from_iterable(self.clean))
-        return (found[0], found[1:]) if found and found[0][0] in passed else ([], found)
+        if found and found[0][0] in passed:
+            return found[0], found[1:]
+        return [], found
 
     def retests(self) -> list[Pair]:
         fabric, outside = self.groups()
         pairs = self._against(fabric, outside) if fabric else self._among(outside)
-        # A pair can fail although both its hosts are sound. Once may be chance.
+        # A pair can fail although both its hosts are sound, so such a pair is tried again.
         busy = set(chain.from_iterable(pairs))
-        sound = set(fabric) if fabric else set(self.present) if len(outside) <= 2 else set()
+        sound = set(fabric)
+        if not fabric and len(outside) <= 2:  # two hosts have only each other to be tried against
+            sound = set(self.present)
         for edge in self.broken():
-            if self.attempts[edge] < 2 and sound.issuperset(edge) and busy.isdisjoint(edge):
+            unconfirmed = self.attempts[edge] < _ATTEMPTS_PER_PAIR
+            if unconfirmed and sound.issuperset(edge) and busy.isdisjoint(edge):
                 pairs.append(edge)
                 busy.update(edge)
         return pairs
 
     def _against(self, fabric: list[str], outside: list[list[str]]) -> list[Pair]:
+        """Pair a host of each outside group with a member of the fabric."""
         free: dict[str | None, list[str]] = defaultdict(list)
         for host in fabric:
             free[self.switches.get(host)].append(host)
@@ -111,18 +123,25 @@ class RailEvidence:
         pairs = []
         for group in outside:
             retests = sum(self._retests[host] for host in group)
-            if retests >= 3 or (retests and sum(refusals[host] for host in group) >= 2):
+            failures = sum(refusals[host] for host in group)
+            if retests >= _MAX_RETESTS_PER_GROUP or (retests and failures >= _CONCLUSIVE_FAILURES):
                 continue
             host = min(group, key=lambda h: (self._retests[h], refusals[h]))
             # A neighbour on its own switch tells a bad port from a bad uplink.
             pools = [pool for pool in (free[self.switches.get(host)], *free.values()) if pool]
-            fresh = ((p, h) for p in pools for h in p if _edge(host, h) not in self.attempts)
             if pools:
-                pool, partner = next(fresh, (pools[0], pools[0][retests % len(pools[0])]))
-                pool.remove(partner)
+                pairs.append((host, self._take_partner(host, pools, retests)))
                 self._retests[host] += 1
-                pairs.append((host, partner))
         return pairs
+
+    def _take_partner(self, host: str, pools: list[list[str]], retests: int) -> str:
+        """Take from `pools` the first that `host` has not met, or else the first pool's in turn."""
+        for pool in pools:
+            for partner in pool:
+                if _edge(host, partner) not in self.attempts:
+                    pool.remove(partner)
+                    return partner
+        return pools[0].pop(retests % len(pools[0]))
 
     def _among(self, outside: list[list[str]]) -> list[Pair]:
         """With nobody proven, look for any pair that works, on one switch if possible."""
@@ -143,7 +162,8 @@ class RailEvidence:
         suspects: dict[frozenset[str], Pair] = {}
         for edge in self.broken():
             if all(link.code == "slow-link" for link in self.failures[edge]):
-                suspects.setdefault(frozenset(set(edge) - fabric or edge), edge)
+                outsiders = set(edge) - fabric
+                suspects.setdefault(frozenset(outsiders or edge), edge)
         return list(suspects.values())
 
 
@@ -170,23 +190,31 @@ def investigate(
     opening: list[tuple[RailEvidence, list[Link]]] = []
     for rail in rails:
         for pairs in (schedule.all_pairs if full else schedule.chain)(rail.hosts):
-            opening.append((rail, (yield from probe(rail, pairs, retest=False))))
+            links = yield from probe(rail, pairs, retest=False)
+            opening.append((rail, links))
     speed = _Speed([link for _, links in opening for link in links], min_gbps, judge_speed)
     for rail, links in opening:
         rail.record(map(speed.judge, links))
 
     for rail in rails:
         for _ in range(MAX_RETEST_ROUNDS):
-            if not (pairs := rail.retests()):
+            pairs = rail.retests()
+            if not pairs:
                 break
-            rail.record(map(speed.judge, (yield from probe(rail, pairs, retest=True))))
+            links = yield from probe(rail, pairs, retest=True)
+            rail.record(map(speed.judge, links))
 
-    # Probes that share an uplink slow each other down, so the last word is had alone.
+    # Probes that share an uplink slow each other down, so slow pairs are retested one at a time.
     budget = MAX_QUIET_RETESTS
-    for rail in [*rails, *rails]:
+    for rail in list(rails) * _QUIET_PASSES:
         for pair in rail.slow_suspects()[:budget]:
             budget -= 1
-            rail.record(map(speed.judge, (yield from probe(rail, [pair], retest=True))))
+            links = yield from probe(rail, [pair], retest=True)
+            rail.record(map(speed.judge, links))
+
+
+def _upper_quartile(values: Sequence[float]) -> float:
+    return sorted(values)[(3 * len(values) - 1) // 4]
 
 
 class _Speed:
@@ -198,15 +226,12 @@ class _Speed:
         for link in links:
             if link.gbps and link.src != link.dst:
                 speeds[link.mtu].append(link.gbps)
-        self._usual = {mtu: sorted(s)[(3 * len(s) - 1) // 4] for mtu, s in speeds.items()}
+        self._usual = {mtu: _upper_quartile(gbps) for mtu, gbps in speeds.items()}
 
     def judge(self, link: Link) -> Link:
         usual = self._usual.get(link.mtu, 0) if link.src != link.dst else 0
-        if (
-            not self._enabled
-            or not link.gbps
-            or link.gbps >= (self._stated or usual * SLOW_FRACTION)
-        ):
+        minimum = self._stated or usual * SLOW_FRACTION
+        if not self._enabled or not link.gbps or link.gbps >= minimum:
             return link
         bar = f"min_gbps is {self._stated:g}" if self._stated else f"other links reach {usual:.3g}"
         detail = ", ".join(filter(None, (f"{link.gbps:.3g} Gb/s where {bar}", link.detail)))

@@ -57,6 +57,7 @@ def unusable(report: Report, among: Collection[str]) -> dict[str, str]:
     for found in sorted(failures, key=lambda found: found.between):
         hosts = [host for host in found.hosts or among if host in among]
         if found.between:
+            # Giving up either end is enough, and one may have been given up already.
             hosts = [] if bad.keys() & hosts else hosts[-1:]
         for host in hosts:
             bad.setdefault(host, f"{found.message} ({found.code})")

@@ -13,7 +13,9 @@ def across_switches(hosts: Sequence[str], switches: Mapping[str, str]) -> list[s
     place = {}
     for host in hosts:
         switch = switches.get(host)
-        place[host] = ((seen[switch] + 0.5) / sizes[switch], switch or "")
+        # Spread each switch's hosts evenly between 0 and 1, each in the middle of its share.
+        position = (seen[switch] + 0.5) / sizes[switch]
+        place[host] = (position, switch or "")
         seen[switch] += 1
     return sorted(hosts, key=place.__getitem__)
 

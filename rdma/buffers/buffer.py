@@ -42,7 +42,8 @@ class RDMABuffer:
         return _handle, (*facts, contact and tuple(contact))
 
     def __repr__(self) -> str:
-        return f"RDMABuffer({self.nbytes} bytes{', read-only' * self.read_only})"
+        access = ", read-only" if self.read_only else ""
+        return f"RDMABuffer({self.nbytes} bytes{access})"
 
     def read_into(
         self, local: Any, *, offset: int | None = None, timeout: float = TIMEOUT
@@ -78,6 +79,7 @@ class RDMABuffer:
 def _handle(
     nbytes: int, read_only: bool, name: str, home: str, on_device: bool, contact: Any
 ) -> RDMABuffer:
+    """Unpickle a buffer. Pickles name this function, so its name and arguments must stay."""
     buffer = RDMABuffer.__new__(RDMABuffer)
     buffer.nbytes, buffer.read_only, buffer._name = nbytes, read_only, name
     buffer._owner, buffer._on_device = home, on_device
@@ -110,9 +112,9 @@ class RDMABatch:
         for buffer, local, offset, write in self._planned:
             there = None if buffer._is_local else buffer._peer()
             moves.setdefault(there, []).append(_plan(buffer, local, offset, write=write))
-        kept = {
-            id(_memory_of(local)) for _, local, *_ in self._planned if isinstance(local, RDMABuffer)
-        }
+        # These stay registered after the transfer, since they belong to buffers of our own.
+        own_buffers = [local for _, local, *_ in self._planned if isinstance(local, RDMABuffer)]
+        kept = {id(_memory_of(buffer)) for buffer in own_buffers}
 
         def carry(there: peer.Peer | None) -> set[str]:
             try:
@@ -122,15 +124,18 @@ class RDMABatch:
                     if id(move.local) not in kept:
                         move.local.close()
 
-        parts = [t.submit(functools.partial(carry, t), deadline) for t in moves if t]
-        parts += [_now(lambda: carry(None))] if None in moves else []
+        # The key None stands for this process, whose share is copied on the caller's thread.
+        parts = [
+            there.submit(functools.partial(carry, there), deadline) for there in moves if there
+        ]
+        if None in moves:
+            parts.append(_now(lambda: carry(None)))
         nbytes = sum(move.span.length for group in moves.values() for move in group)
 
         def outcome() -> Transfer:
             used = {"memory"}.union(*(part.result() for part in parts))
-            return Transfer(
-                max(used, key=membership.CHANNELS.index), nbytes, time.perf_counter() - began
-            )
+            slowest = max(used, key=membership.CHANNELS.index)
+            return Transfer(slowest, nbytes, time.perf_counter() - began)
 
         return _Stoppable(parts, outcome, deadline)
 
@@ -205,7 +210,8 @@ def _plan(buffer: RDMABuffer, local: Any, offset: int | None, *, write: bool) ->
             f"the buffer has {buffer.nbytes} bytes, but the local memory has {memory.nbytes}; "
             "give an offset to transfer a part"
         )
-    if not 0 <= (offset := offset or 0) <= buffer.nbytes - memory.nbytes:
+    offset = offset or 0
+    if not 0 <= offset <= buffer.nbytes - memory.nbytes:
         raise ConfigError(
             f"{memory.nbytes} bytes at offset {offset} do not fit the buffer's {buffer.nbytes}"
         )
@@ -215,8 +221,10 @@ def _plan(buffer: RDMABuffer, local: Any, offset: int | None, *, write: bool) ->
 def _copy_here(moves: Sequence[Move]) -> set[str]:
     for move in moves:
         shared = owner.this_process().find(move.span, write=move.write).memory
-        ends = [(shared, move.span.offset), (move.local, 0)]
-        (target, to), (source, start) = ends if move.write else reversed(ends)
+        if move.write:
+            source, start, target, to = move.local, 0, shared, move.span.offset
+        else:
+            source, start, target, to = shared, move.span.offset, move.local, 0
         with target.using(), source.using():
             if move.span.length and (target.on_device or source.on_device):
                 gpu.as_bytes(target, to, move.span.length).copy_(

@@ -4,7 +4,8 @@ from typing import Any
 
 from meshctl.rdma.buffers.memory import Memory, view_at
 
-SLOT_BYTES = 16 << 20
+SLOTS = 2
+SLOT_BYTES = 16 << 20  # large beside the requests that each chunk costs, and little to pin
 
 
 def as_bytes(memory: Memory, offset: int, length: int) -> Any:
@@ -23,7 +24,9 @@ class Stage:
         import torch
 
         pinned = torch.cuda.is_available()
-        self._hosts = [torch.empty(SLOT_BYTES, dtype=torch.uint8, pin_memory=pinned) for _ in "ab"]
+        self._hosts = [
+            torch.empty(SLOT_BYTES, dtype=torch.uint8, pin_memory=pinned) for _ in range(SLOTS)
+        ]
         self.slots = [Memory(host.numpy()) for host in self._hosts]
         self._streams: dict[Any, Any] = {}
         self._pending: dict[int, Any] = {}
@@ -36,12 +39,14 @@ class Stage:
             device, module = memory.tensor.device, torch.get_device_module(memory.tensor.device)
             if device not in self._streams:
                 self._streams[device] = module.Stream(device)
-            there = as_bytes(memory, offset, length)
-            here = self._hosts[slot][:length]
+            on_device = as_bytes(memory, offset, length)
+            on_host = self._hosts[slot][:length]
+            source, target = (on_host, on_device) if upload else (on_device, on_host)
             memory.settle()
             with module.stream(self._streams[device]):
-                (there if upload else here).copy_(here if upload else there, non_blocking=True)
-                (done := module.Event()).record(self._streams[device])
+                target.copy_(source, non_blocking=True)
+                done = module.Event()
+                done.record(self._streams[device])
             self._pending[slot] = done
             memory.copies.append(done)
 

@@ -11,7 +11,7 @@ from meshctl.rdma import verbs
 from meshctl.rdma.host import inventory, nccl, selection
 from meshctl.rdma.verbs.channel import Local
 
-CHANNELS = ("memory", "verbs", "tcp")
+CHANNELS = ("memory", "verbs", "tcp")  # fastest first
 
 
 class Membership(NamedTuple):

@@ -18,7 +18,12 @@ from meshctl.rdma.verbs import Access, Device, Region, VerbsError, causes
 log = logging.getLogger(__name__)
 
 
+_REMEMBERED_COPIES = 64  # each stage has only two under way, so older ones are long done
+
+
 class _PyBuffer(ctypes.Structure):
+    """CPython's Py_buffer, of which only the first member is read. The rest is room to spare."""
+
     _fields_ = (("buf", ctypes.c_void_p), ("_rest", ctypes.c_void_p * 12))
 
 
@@ -42,7 +47,7 @@ class Memory:
         self.tensor: Any = None
         self.on_device = False
         self._produced: Any = None
-        self.copies: deque[Any] = deque(maxlen=64)  # events of the latest staged copies
+        self.copies: deque[Any] = deque(maxlen=_REMEMBERED_COPIES)  # events of staged copies
         self._regions: dict[Device, Region] = {}
         self._users, self._closed, self._idle = 0, False, threading.Condition()
         torch = sys.modules.get("torch")  # if it is not loaded, this is no tensor
@@ -58,6 +63,7 @@ class Memory:
             ) from None
         if not self._view.c_contiguous:
             raise ConfigError("the array is not contiguous; pass numpy.ascontiguousarray(array)")
+        # In a structured array's format, which has braces, an O may be part of a field's name.
         if "O" in self._view.format and "{" not in self._view.format:
             raise ConfigError("the array holds Python objects, which mean nothing elsewhere")
         self.address, self.nbytes = _address_of(self._view), self._view.nbytes
@@ -84,6 +90,7 @@ class Memory:
             self._produced.record(module.current_stream(self.tensor.device))
 
     def settle(self) -> None:
+        """Wait for the GPU work that `mark_produced` recorded."""
         if self._produced:
             self._produced.synchronize()
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _MAX_STRANGERS = 64  # connections that have yet to show the key
 _HANDSHAKE_SECONDS = 20
-_HOST_SECONDS = 60
+_HOST_SECONDS = 60  # of silence, after which a peer's host counts as dead
 
 
 class Contact(NamedTuple):
@@ -62,9 +62,8 @@ class Owner:
         self._strangers = threading.BoundedSemaphore(_MAX_STRANGERS)
 
     def export(self, memory: Memory, *, read_only: bool) -> str:
-        self._exports[name := secrets.token_hex(8)] = Export(
-            memory, read_only or not memory.writable
-        )
+        name = secrets.token_hex(8)
+        self._exports[name] = Export(memory, read_only or not memory.writable)
         return name
 
     def drop(self, name: str) -> None:
@@ -72,7 +71,8 @@ class Owner:
             export.memory.close()
 
     def find(self, span: Span, *, write: bool) -> Export:
-        if (export := self._exports.get(span.buffer)) is None:
+        export = self._exports.get(span.buffer)
+        if export is None:
             raise MeshError("the buffer has been dropped")
         if write and export.read_only:
             raise MeshError("the buffer is read-only")
@@ -100,7 +100,8 @@ class Owner:
 
     def contact(self) -> Contact | None:
         """Listen for the current run's members, if there is a run."""
-        if (run := membership.current()) is None:
+        run = membership.current()
+        if run is None:
             return None
         with self._changed:
             if run.key not in self._contacts:
@@ -200,7 +201,8 @@ class _Session:
     def _locate(self, request: talk.Locate) -> list[tuple[int, list[int]]]:
         found = []
         for span in request.spans:
-            memory, _ = export = self._owner.find(span, write=request.write)
+            export = self._owner.find(span, write=request.write)
+            memory = export.memory
             keys = [memory.region(rails.device(rail), export.access).rkey for rail in request.rails]
             found.append((memory.address + span.offset, keys))
         return found
@@ -222,14 +224,12 @@ class _Session:
         for at in range(0, span.length, same_host.PIECE):
             self._line.check_open()
             with memory.using():
-                target, length = (
-                    memory.address + span.offset + at,
-                    min(same_host.PIECE, span.length - at),
-                )
+                target = memory.address + span.offset + at
+                length = min(same_host.PIECE, span.length - at)
                 same_host.read(self._caller.pid, request.address + at, target, length)
 
     def _look(self, request: talk.Look) -> bytes | None:
-        self._pinned = None
+        self._pinned = None  # let the old version go before waiting for a new one
         self._pinned = self._owner.look(request.name, request.after, request.wait)
         return self._pinned.manifest if self._pinned else None
 
@@ -250,5 +250,5 @@ _owners: dict[int, Owner] = {}
 
 
 def this_process() -> Owner:
-    """A forked child gets an owner of its own, and is a stranger to its parent's buffers."""
+    """A forked child gets an owner of its own, and reaches its parent's buffers as a peer."""
     return _owners.get(os.getpid()) or _owners.setdefault(os.getpid(), Owner())

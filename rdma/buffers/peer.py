@@ -28,7 +28,8 @@ T = TypeVar("T")
 _MAX_QUEUED = 4096
 _IDLE_SECONDS = 300  # after which the thread, the connection and its queue pairs go
 _REST_SECONDS = 30  # before a rail that failed is tried again
-_HOST_SECONDS = 30
+_HOST_SECONDS = 30  # of silence, after which an owner's host counts as dead
+_MAX_QUEUE_SECONDS = 3600  # a deadline may be infinite, which Queue.put does not accept
 
 # The reasons that have been reported, so that a loop of transfers reports each only once.
 _reported_tcp: set[str] = set()
@@ -44,7 +45,7 @@ class Peer:
         self._contact = contact
         self._line: Line | None = None
         self._channels: dict[int, Channel] = {}
-        self._resting: dict[int, tuple[float, str]] = {}
+        self._resting: dict[int, tuple[float, str]] = {}  # by rail: until when, and why
         self._stage: gpu.Stage | None = None
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_MAX_QUEUED)
         self._working = False
@@ -66,7 +67,7 @@ class Peer:
                 result.set_exception(error)
 
         try:
-            self._queue.put(run, timeout=min(deadline.seconds, 3600))
+            self._queue.put(run, timeout=min(deadline.seconds, _MAX_QUEUE_SECONDS))
         except queue.Full:
             raise TimeoutError(f"{_MAX_QUEUED} transfers are waiting for one owner") from None
         with self._lock:
@@ -200,25 +201,17 @@ class Peer:
             raise
 
     def _by_verbs(self, moves: list[Move], only: str | None = None) -> None:
-        on = [r for r in self._join_rails() if only in (None, membership.rails()[r].device)]
-        on = on or list(self._channels)
+        """Use the rails of the device `only`, or all rails if it has none."""
+        connected = self._join_rails()
+        on = [rail for rail in connected if only in (None, membership.rails()[rail].device)]
+        on = on or connected
         if empty := [move for move in moves if not move.span.length]:
             self._locate(empty)
-        if not (moves := [move for move in moves if move.span.length]):
+        moves = [move for move in moves if move.span.length]
+        if not moves:
             return
         try:
-            lkeys = [[m.local.region(rails.device(r), m.access).lkey for r in on] for m in moves]
-            pieces = [
-                rails.Piece(
-                    move.local.address + move.local_offset,
-                    remote,
-                    move.span.length,
-                    dict(zip(on, zip(own, theirs, strict=True), strict=True)),
-                )
-                for move, own, (remote, theirs) in zip(
-                    moves, lkeys, self._locate(moves, on), strict=True
-                )
-            ]
+            pieces = self._register_both_ends(moves, on)
             rails.move(self._channels, pieces, self.line.deadline, write=moves[0].write)
         except SupervisionError:
             raise
@@ -227,6 +220,20 @@ class Peer:
             self._rest([rail for rail in on if rail not in self._channels], str(error))
             raise _NoVerbsError(error) from None
         self._rest([rail for rail in on if rail not in self._channels], "it failed in a transfer")
+
+    def _register_both_ends(self, moves: list[Move], on: list[int]) -> list[rails.Piece]:
+        """Register each move's memory on the rails `on`: first here, then at the owner."""
+        local_keys = [
+            [move.local.region(rails.device(rail), move.access).lkey for rail in on]
+            for move in moves
+        ]
+        places = self._locate(moves, on)
+        pieces = []
+        for move, lkeys, (remote, rkeys) in zip(moves, local_keys, places, strict=True):
+            keys = {rail: (lkey, rkey) for rail, lkey, rkey in zip(on, lkeys, rkeys, strict=True)}
+            local = move.local.address + move.local_offset
+            pieces.append(rails.Piece(local, remote, move.span.length, keys))
+        return pieces
 
     def _rest(self, failed: list[int], why: str) -> None:
         self._resting |= dict.fromkeys(failed, (time.monotonic() + _REST_SECONDS, why))
@@ -237,7 +244,8 @@ class Peer:
         if not self._owner.rails:
             raise _NoVerbsError("the buffer's owner has no RDMA port that can be used")
         for rail in range(min(self._owner.rails, len(membership.rails()))):
-            if rail in self._channels or time.monotonic() < self._resting.get(rail, (0, ""))[0]:
+            retry_at, _ = self._resting.get(rail, (0, ""))
+            if rail in self._channels or time.monotonic() < retry_at:
                 continue
             try:
                 self._channels[rail] = channel = rails.open_channel(rail)
@@ -250,7 +258,8 @@ class Peer:
                     broken.qp.close()
                 self._rest([rail], str(error))
         if not self._channels:
-            raise _NoVerbsError(f"no rail works: {next(iter(self._resting.values()))[1]}")
+            _, why = next(iter(self._resting.values()))
+            raise _NoVerbsError(f"no rail works: {why}")
         return list(self._channels)
 
     def _on_device(self, moves: list[Move]) -> set[str]:

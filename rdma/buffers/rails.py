@@ -13,14 +13,18 @@ from meshctl.rdma import verbs
 from meshctl.rdma.buffers import membership
 from meshctl.rdma.buffers.talk import Deadline
 from meshctl.rdma.verbs import Opcode, causes
-from meshctl.rdma.verbs.channel import Channel, Endpoint
+from meshctl.rdma.verbs.channel import SPIN_SECONDS, Channel, Endpoint
 
 log = logging.getLogger(__name__)
 
-_DEPTH = 4
+_DEPTH = 4  # chunks in flight on each rail
 _ACK_TIMEOUT, _RETRIES = 18, 2  # a dead rail shows after about 3 s
+# Many chunks let a fast rail take more than a slow one. Within these sizes, a chunk is worth the
+# Python that posts it, and is little to send again if its rail fails.
+_CHUNKS_PER_RAIL = 64
 _MIN_CHUNK, _MAX_CHUNK = 1 << 20, 8 << 20
-_SPIN_SECONDS = 200e-6
+_SLEEP_FRACTION = 1 / 4  # of the time without progress, so that a slow rail does not cost a core
+_MAX_SLEEP_SECONDS = 0.005
 
 
 class Piece(NamedTuple):
@@ -60,7 +64,7 @@ def move(
     """
     flying: dict[int, deque[Piece]] = {rail: deque() for rail in pieces[0].keys}
     total = sum(piece.length for piece in pieces)
-    size = min(max(total // (64 * len(flying)), _MIN_CHUNK), _MAX_CHUNK)
+    size = min(max(total // (_CHUNKS_PER_RAIL * len(flying)), _MIN_CHUNK), _MAX_CHUNK)
     size = min(size, *(channels[rail].info.max_message for rail in flying))
     waiting = deque(
         Piece(piece.local + at, piece.remote + at, min(size, piece.length - at), piece.keys)
@@ -75,11 +79,13 @@ def move(
                 qp = channels[rail].qp
                 try:
                     if waiting and len(posted) < _DEPTH:
-                        posted.append(chunk := waiting.popleft())
+                        chunk = waiting.popleft()
+                        posted.append(chunk)
                         lkey, rkey = chunk.keys[rail]
                         qp.post(opcode, 0, chunk.local, chunk.length, lkey, chunk.remote, rkey)
                         progress_at = time.perf_counter()
-                    causes.check(done := qp.poll())
+                    done = qp.poll()
+                    causes.check(done)
                 except FabricError as error:
                     channels.pop(rail).qp.close()
                     waiting.extend(flying.pop(rail))
@@ -90,8 +96,9 @@ def move(
                 for _ in done:
                     posted.popleft()
                     progress_at = time.perf_counter()
-            if (idle := time.perf_counter() - progress_at) > _SPIN_SECONDS:
-                time.sleep(min(idle / 4, 0.005))
+            idle = time.perf_counter() - progress_at
+            if idle > SPIN_SECONDS:
+                time.sleep(min(idle * _SLEEP_FRACTION, _MAX_SLEEP_SECONDS))
     finally:
         for rail in [rail for rail, posted in flying.items() if posted]:
             channels.pop(rail).qp.close()

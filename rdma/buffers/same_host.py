@@ -7,6 +7,7 @@ memory's owner ever changes it, and the owner can always stop.
 import ctypes
 import functools
 import logging
+import math
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,14 @@ from meshctl.errors import SupervisionError
 
 log = logging.getLogger(__name__)
 
-PIECE = 32 << 20  # between two looks at a deadline
-_THREADS = min(4, len(os.sched_getaffinity(0)))
-_PARALLEL_FROM = 2 << 20
+PIECE = 32 << 20  # bytes copied between two checks of a deadline
+_MAX_THREADS = 4  # the other cores are left to the program
+_THREADS = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+_PARALLEL_FROM = 2 << 20  # a smaller share is not worth handing to a thread
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.process_vm_readv.restype = ctypes.c_ssize_t
+# Random bytes that another process tries to read, to find out whether it may.
 _beacon = ctypes.create_string_buffer(16)
 
 
@@ -74,8 +77,10 @@ def read(pid: int, source: int, target: int, length: int) -> None:
         one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
         return bool(_libc.process_vm_readv(pid, here, one, there, one, flags) == size)
 
-    share = max(_PARALLEL_FROM, -(-length // _THREADS))
+    share = max(_PARALLEL_FROM, math.ceil(length / _THREADS))
     starts = range(share, length, share)
     others = [_pool(os.getpid()).submit(part, at, min(share, length - at)) for at in starts]
-    if not all([part(0, min(share, length)), *(other.result() for other in others)]):
+    copied = [part(0, min(share, length))]
+    copied += [other.result() for other in others]  # wait for every thread, even after a failure
+    if not all(copied):
         raise SupervisionError(f"the memory of process {pid} is gone")

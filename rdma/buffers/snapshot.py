@@ -15,6 +15,8 @@ from meshctl.rdma.buffers.owner import Contact
 from meshctl.rdma.buffers.talk import Deadline
 
 _HUGE_PAGE = 2 << 20
+_REPLY_SECONDS = 5  # beyond the owner's own wait, so that its "nothing new" arrives in time
+_MIN_TRANSFER_SECONDS = 1  # for a version that was published at the last moment
 
 Path = tuple[object, ...]
 
@@ -49,9 +51,13 @@ def take_apart(state: object) -> tuple[bytes, list[Entry], list[Any]]:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            return found.setdefault(id(value), (len(found), value))[0] if _is_plain(value) else None
+            if not _is_plain(value):
+                return None
+            index, _ = found.setdefault(id(value), (len(found), value))  # tied tensors share one
+            return index
 
-    Pickler(skeleton := io.BytesIO()).dump(state)
+    skeleton = io.BytesIO()
+    Pickler(skeleton).dump(state)
     tensors = [tensor for _, tensor in found.values()]
     entries = [Entry(paths.get(id(t)), tuple(t.shape), t.dtype) for t in tensors]
     return skeleton.getvalue(), entries, [tensor.detach() for tensor in tensors]
@@ -109,7 +115,9 @@ def fetch(
             # A connection of its own, which keeps this version alive until it closes.
             there = stack.enter_context(contextlib.closing(peer.Peer(contact)))
             look = talk.Look(name, after, timeout)
-            manifest = there.submit(lambda: there.line.call(look), Deadline(timeout + 5)).result()
+            manifest = there.submit(
+                lambda: there.line.call(look), Deadline(timeout + _REPLY_SECONDS)
+            ).result()
         else:
             pinned = owner.this_process().look(name, after, timeout)
             manifest = pinned.manifest if pinned else None
@@ -119,5 +127,5 @@ def fetch(
         tensors, batch = [place(entry) for entry in entries], RDMABatch()
         for buffer, tensor in zip(buffers, tensors, strict=True):
             batch.read_into(buffer, tensor)
-        transfer = batch.submit(max(1, deadline.left)).get()
+        transfer = batch.submit(max(_MIN_TRANSFER_SECONDS, deadline.left)).get()
     return version, put_together(skeleton, tensors), transfer

@@ -37,9 +37,12 @@ def carry(
             return Move(far, False, stage.slots[slot], Access.LOCAL_WRITE, move.write)
         return Move(far, False, move.local, move.access, move.write, move.local_offset + at)
 
-    starts = range(0, span.length or 1, gpu.SLOT_BYTES)
-    chunks = [(i % 2, at, min(gpu.SLOT_BYTES, span.length - at)) for i, at in enumerate(starts)]
+    starts = range(0, span.length or 1, gpu.SLOT_BYTES)  # an empty move still has one chunk
+    chunks = [
+        (i % gpu.SLOTS, at, min(gpu.SLOT_BYTES, span.length - at)) for i, at in enumerate(starts)
+    ]
     used = set()
+    # While one chunk travels between the hosts, the source's GPU fills the other slot.
     copy(*chunks[0], here=move.write, upload=False)
     for chunk, following in itertools.zip_longest(chunks, chunks[1:]):
         if following:
@@ -47,6 +50,6 @@ def carry(
         settle(chunk[0])
         used.add(on_host([between_hosts(*chunk)]))
         copy(*chunk, here=not move.write, upload=True)
-    settle(0)
-    settle(1)
+    for slot in range(gpu.SLOTS):
+        settle(slot)
     return used

@@ -23,8 +23,10 @@ from meshctl.rdma.buffers.same_host import Card
 from meshctl.rdma.verbs.channel import Endpoint
 from meshctl.wire import Request
 
-_NONCE = 32
-_PIECE = 4 << 20
+_NONCE = 32  # bytes
+_HEADER = 4  # bytes, which give a frame's length
+_PIECE = 4 << 20  # the most that one system call moves, since dropping a buffer waits for it
+_DEFAULT_SECONDS = 60  # until the connection's user sets a deadline
 _TICK_MS = 100  # how soon a wait notices that its deadline was moved
 
 
@@ -120,7 +122,7 @@ class Line:
 
     def __init__(self, sock: socket.socket, other: str) -> None:
         self._sock, self._other = sock, other
-        self.deadline = Deadline(60)
+        self.deadline = Deadline(_DEFAULT_SECONDS)
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         wire.reset_on_close(sock)
@@ -146,10 +148,11 @@ class Line:
     def send(self, kind: str, body: object) -> None:
         frame = msgspec.msgpack.encode((kind, body))
         wire.check_size(len(frame))
-        self._write(len(frame).to_bytes(4) + frame)
+        self._write(len(frame).to_bytes(_HEADER) + frame)
 
     def receive(self) -> tuple[str, msgspec.Raw]:
-        wire.check_size(length := int.from_bytes(self._read(4)))
+        length = int.from_bytes(self._read(_HEADER))
+        wire.check_size(length)
         return msgspec.msgpack.decode(self._read(length), type=tuple[str, msgspec.Raw])
 
     def call(self, request: Request[wire.Reply]) -> wire.Reply:
@@ -173,7 +176,8 @@ class Line:
         self._pump(memoryview(data), out=True)
 
     def _read(self, length: int) -> bytes:
-        self._pump(memoryview(data := bytearray(length)), out=False)
+        data = bytearray(length)
+        self._pump(memoryview(data), out=False)
         return bytes(data)
 
     def _pump(self, view: memoryview, *, out: bool, memory: Memory | None = None) -> None:
@@ -183,14 +187,17 @@ class Line:
         )
         while view:
             self.deadline.check()
-            if not (ready := self._poll.poll(_TICK_MS)):
+            ready = self._poll.poll(_TICK_MS)
+            if not ready:
                 continue
-            if ready[0][1] & ~(select.POLLIN | select.POLLOUT):
+            _, events = ready[0]
+            if events & ~(select.POLLIN | select.POLLOUT):  # a hang-up or an error
                 raise self._gone()
             try:
                 with memory.using() if memory else contextlib.nullcontext():
-                    view = view[move(view[:_PIECE]) :]
-            except BlockingIOError:
+                    moved = move(view[:_PIECE])
+                view = view[moved:]
+            except BlockingIOError:  # the socket was not ready after all
                 continue
             except OSError:
                 raise self._gone() from None

@@ -8,7 +8,7 @@ import shutil
 import time
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from meshctl import files
 from meshctl.errors import MeshError
@@ -17,7 +17,8 @@ from meshctl.rdma.buffers.owner import Contact
 
 log = logging.getLogger(__name__)
 
-_KEPT_FILES = 2
+_KEPT_FILES = 2  # versions: the newest, and the one that a reader may still be loading
+_POLL_SECONDS = 0.05
 
 
 class Pulled(NamedTuple):
@@ -96,7 +97,7 @@ def _versions(folder: Path) -> list[int]:
     return sorted(int(name) for name in files.names(folder) if name.isdecimal())
 
 
-def _checkpoint(verb: str, tensors: list[Any], path: Path) -> None:
+def _checkpoint(verb: Literal["save", "load"], tensors: list[Any], path: Path) -> None:
     import torch.distributed.checkpoint as dcp
 
     with warnings.catch_warnings():
@@ -110,7 +111,8 @@ def _checkpoint(verb: str, tensors: list[Any], path: Path) -> None:
 
 def _save(folder: Path, version: int, state: Any) -> None:
     skeleton, entries, tensors = snapshot.take_apart(state)
-    (draft := folder / f".{version}").mkdir(mode=0o700, parents=True)
+    draft = folder / f".{version}"
+    draft.mkdir(mode=0o700, parents=True)
     _checkpoint("save", tensors, draft)
     (draft / "skeleton").write_bytes(pickle.dumps((skeleton, entries)))
     draft.rename(folder / str(version))
@@ -122,7 +124,8 @@ def _load(folder: Path, after: int, timeout: float) -> Pulled:
     deadline, problem = time.monotonic() + timeout, ""
     unreadable = None  # the version that was last logged as such
     while True:
-        if (version := max(_versions(folder), default=0)) > after:
+        version = max(_versions(folder), default=0)
+        if version > after:
             try:
                 skeleton, entries = pickle.loads((folder / str(version) / "skeleton").read_bytes())
                 tensors = [snapshot.allocate(entry) for entry in entries]
@@ -136,4 +139,4 @@ def _load(folder: Path, after: int, timeout: float) -> Pulled:
             raise TimeoutError(
                 f"no version newer than {after} could be read in {timeout:g} s{problem}"
             )
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)

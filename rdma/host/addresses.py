@@ -50,7 +50,9 @@ def ranked(found: Iterable[Interface], named: Collection[str] = ()) -> list[Inte
     """The addresses worth offering to peers. `named` are those that the host's name has."""
 
     def rank(interface: Interface) -> tuple[bool, ...]:
-        return bool(_VIRTUAL.match(interface.name)), interface.ip not in named, ":" in interface.ip
+        is_virtual = bool(_VIRTUAL.match(interface.name))
+        is_ipv6 = ":" in interface.ip
+        return is_virtual, interface.ip not in named, is_ipv6
 
     def reachable(interface: Interface) -> bool:
         ip = ipaddress.ip_address(interface.ip)

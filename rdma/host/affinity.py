@@ -14,11 +14,14 @@ from meshctl.rdma.host.inventory import PCI_ADDRESS, number_in
 
 log = logging.getLogger(__name__)
 
+# As `nvidia-smi topo` names them: through one PCI switch, several, one CPU, or across CPUs.
 Distance = Literal["PIX", "PXB", "PHB", "SYS", "unknown"]
 _NEAREST_FIRST = ("PIX", "PXB", "PHB", "SYS", "unknown")
 # NCCL counts the two levels inside one of these Broadcom switches as one.
 _TWO_LEVEL_SWITCHES = {("0x1000", "0xc010"), ("0x1000", "0xc030")}
-_GPU_VENDORS = ("0x10de", "0x1002")
+_GPU_VENDORS = ("0x10de", "0x1002")  # NVIDIA and AMD
+_GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")  # VGA, 3D, other display, accelerator
+_NETWORK_CLASS = "0x02"
 
 
 class Slot(Struct, frozen=True):
@@ -60,7 +63,7 @@ def from_topology(path: Path) -> dict[str, Slot]:
     ) -> Iterator[tuple[str, Slot]]:
         for child in node.findall("pci"):
             address, kind = child.get("busid", "").lower(), child.get("class", "")
-            if _is_gpu(kind) or kind.startswith("0x02"):
+            if _is_gpu(kind) or kind.startswith(_NETWORK_CLASS):
                 yield address, Slot("gpu" if _is_gpu(kind) else "nic", numa, _merged(above))
             else:
                 model = (address, child.get("vendor"), child.get("device"))
@@ -77,10 +80,11 @@ def from_topology(path: Path) -> dict[str, Slot]:
 
 
 def _is_gpu(pci_class: str) -> bool:
-    return pci_class.startswith(("0x0300", "0x0302", "0x0380", "0x1200"))
+    return pci_class.startswith(_GPU_CLASSES)
 
 
 def _merged(switches: Sequence[tuple[str, str | None, str | None]]) -> tuple[str, ...]:
+    """The switches' addresses, without the inner level of each two-level switch."""
     kept, outer = [], None
     for address, vendor, device in switches:
         if (vendor, device) == outer:

@@ -27,17 +27,21 @@ MEANING = {
     for meaning, paths in _COUNTERS.items()
     for path in paths.split()
 }
+# InfiniBand's counters are 8 or 16 bits wide, and stop at their maximum.
 _CEILINGS = {"link_downed": 255, "link_error_recovery": 255, "symbol_error": 65535}
 
 
 def read(port: Path) -> dict[str, int]:
     """A driver has few of these, so listing its folders is cheaper than trying each."""
-    return {
-        name: int(count)
-        for folder in ("counters", "hw_counters")
-        for name in files.names(port / folder)
-        if f"{folder}/{name}" in _PATHS and (count := number_in(port / folder / name)) is not None
-    }
+    counts = {}
+    for folder in ("counters", "hw_counters"):
+        for name in files.names(port / folder):
+            if f"{folder}/{name}" not in _PATHS:
+                continue
+            count = number_in(port / folder / name)
+            if count is not None:
+                counts[name] = int(count)
+    return counts
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

@@ -76,4 +76,6 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 def verdict(findings: Iterable[Finding]) -> Literal["pass", "warn", "fail"]:
     severities = {found.severity for found in findings}
-    return "fail" if "fail" in severities else "warn" if "warn" in severities else "pass"
+    if "fail" in severities:
+        return "fail"
+    return "warn" if "warn" in severities else "pass"

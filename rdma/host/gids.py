@@ -11,8 +11,8 @@ from meshctl import files, process_log
 
 log = logging.getLogger(__name__)
 
-_EMPTY = (0, 0xFE80 << 112)
-_LONG_HOLE = 64
+_EMPTY = (0, 0xFE80 << 112)  # an unused slot reads as :: or as fe80::
+_LONG_HOLE = 64  # this many empty slots after a routable entry are taken for the table's end
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -49,12 +49,19 @@ def read_table(port: Path) -> tuple[Gid, ...] | None:
             continue
         if int(address) not in _EMPTY:
             kind = files.read_text(port / "gid_attrs" / "types" / str(slot)) or ""
-            version = 2 if "v2" in kind else 1 if "v1" in kind else None
+            version = _roce_version(kind)
             netdev = files.read_text(port / "gid_attrs" / "ndevs" / str(slot))
             table.append(Gid(slot, address.exploded, version, netdev))
     if unreadable:
         log.debug("%d GID slots of %s could not be read", unreadable, port)
     return tuple(table) if slots else None
+
+
+def _roce_version(gid_type: str) -> int | None:
+    """The kernel writes `RoCE v2` or `IB/RoCE v1`."""
+    if "v2" in gid_type:
+        return 2
+    return 1 if "v1" in gid_type else None
 
 
 def best(

@@ -23,7 +23,7 @@ _PEER_MEMORY = (
     "module/nvidia_peermem",
     *(f"kernel/mm/memory_peers/{name}" for name in ("nv_mem", "nv_mem_nc", "nvidia-peermem")),
 )
-_FIRST_DMABUF_CUDA = 11070
+_FIRST_DMABUF_CUDA = 11070  # 11.7, as NVML writes it
 
 
 class Health(Struct, frozen=True):
@@ -62,7 +62,9 @@ def share_of(gpus: list[str], index: int, hosts: int) -> list[str]:
     """The GPUs of one of several hosts on one machine: a slice of its own, or one to share."""
     each = len(gpus) // hosts
     index %= hosts
-    return gpus[index * each : (index + 1) * each] if each else [gpus[index % len(gpus)]]
+    if not each:
+        return [gpus[index % len(gpus)]]
+    return gpus[index * each : (index + 1) * each]
 
 
 def ask_nvml() -> dict[str, Health] | None:

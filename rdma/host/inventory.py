@@ -16,7 +16,11 @@ DEV = Path("/dev")
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 Fabric = Literal["infiniband", "roce", "efa", "iwarp", "unknown"]
-_AMAZON = "0x1d0f"
+_AMAZON = "0x1d0f"  # the PCI vendor of EFA
+_IWARP_NODE_TYPE = 4  # RDMA_NODE_RNIC
+_PKEY_PARTITION_BITS = 0x7FFF
+_VERBS_MTUS = (4096, 2048, 1024, 512, 256)
+_ROCE_HEADER_BYTES = 96
 
 
 class Port(Struct, frozen=True, kw_only=True):
@@ -122,7 +126,9 @@ def pkey_index(port: Path, pkey: int) -> int | None:
     """The slot of a partition's key. The top bit is the kind of membership, and may differ."""
     for slot in sorted(int(name) for name in files.names(port / "pkeys") if name.isdecimal()):
         found = files.read_text(port / "pkeys" / str(slot)) or ""
-        if re.fullmatch("0x[0-9a-f]{4}", found) and not (int(found, 16) ^ pkey) & 0x7FFF:
+        if not re.fullmatch("0x[0-9a-f]{4}", found):
+            continue
+        if int(found, 16) & _PKEY_PARTITION_BITS == pkey & _PKEY_PARTITION_BITS:
             return slot
     return None
 
@@ -134,14 +140,15 @@ def read_state(port: Path) -> str | None:
 def _fabric(adapter: Path, link_layer: str | None) -> Fabric:
     if files.read_text(adapter / "device" / "vendor") == _AMAZON:
         return "efa"
-    if number_in(adapter / "node_type") == 4:
+    if number_in(adapter / "node_type") == _IWARP_NODE_TYPE:
         return "iwarp"
     layers: dict[str | None, Fabric] = {"InfiniBand": "infiniband", "Ethernet": "roce"}
     return layers.get(link_layer, "unknown")
 
 
 def _netdev(adapter: Path, number: int, table: tuple[Gid, ...] | None) -> str | None:
-    if (gid := gids.best(table or ())) and gid.netdev:
+    gid = gids.best(table or ())
+    if gid and gid.netdev:
         return gid.netdev
     net = adapter / "device" / "net"
     for name in sorted(files.names(net)):
@@ -151,10 +158,9 @@ def _netdev(adapter: Path, number: int, table: tuple[Gid, ...] | None) -> str | 
 
 
 def _roce_mtu(netdev_mtu: float | None) -> int | None:
-    """The largest verbs MTU that leaves room for RoCE's 96 bytes of headers."""
-    return next(
-        (mtu for mtu in (4096, 2048, 1024, 512, 256) if mtu + 96 <= (netdev_mtu or 0)), None
-    )
+    """The largest verbs MTU that leaves room for RoCE's headers."""
+    room = (netdev_mtu or 0) - _ROCE_HEADER_BYTES
+    return next((mtu for mtu in _VERBS_MTUS if mtu <= room), None)
 
 
 def _first(*paths: Path) -> Path | None:

@@ -82,21 +82,28 @@ def matches(spec: str, name: str, port: int | None = None) -> bool:
     spec = spec.removeprefix("^")
     exact = spec.startswith("=")
     entries = [entry.split(":") for entry in spec.removeprefix("=").split(",") if entry]
-    hit = any(
-        (name == wanted if exact else name.startswith(wanted))
-        and (port is None or not rest or rest[0] in ("", str(port)))
-        for wanted, *rest in entries
-    )
-    return not entries or hit != exclude
+    if not entries:
+        return True
+
+    def takes(entry: list[str]) -> bool:
+        wanted_name = entry[0]
+        wanted_port = entry[1] if len(entry) > 1 else ""
+        name_fits = name == wanted_name if exact else name.startswith(wanted_name)
+        return name_fits and (port is None or wanted_port in ("", str(port)))
+
+    listed = any(map(takes, entries))
+    return not listed if exclude else listed
 
 
 def caught_by_prefix(spec: str, ports: Sequence[Port]) -> list[str]:
     """Devices that `spec` names only by accident, as `mlx5_1` does `mlx5_11`."""
     spec = spec.removeprefix("^")
+    if spec.startswith("="):
+        return []
     devices = {port.device for port in ports}
-    typed = set() if spec.startswith("=") else {e.partition(":")[0] for e in spec.split(",")}
-    whole = typed & devices
-    return sorted(d for d in devices - typed if any(d.startswith(name) for name in whole))
+    written = {entry.partition(":")[0] for entry in spec.split(",")}
+    full_names = tuple(written & devices)
+    return sorted(device for device in devices - written if device.startswith(full_names))
 
 
 def fabric_env(ports: Sequence[Port]) -> dict[str, str]:
@@ -136,7 +143,8 @@ def audit_fabric(chosen: Mapping[str, str], ports: Sequence[Port]) -> list[Findi
     problems = []
     if number(chosen, "NCCL_IB_DISABLE"):
         problems.append("NCCL_IB_DISABLE is set, so NCCL will fall back to TCP")
-    if (net := chosen.get("NCCL_NET", "").lower()) == "socket":
+    net = chosen.get("NCCL_NET", "").lower()
+    if net == "socket":
         problems.append("NCCL_NET=Socket makes NCCL use TCP")
     if net == "ib" and any(p.selected and p.fabric == "efa" for p in ports):
         problems.append("NCCL_NET=IB shuts out the plugin that EFA needs")

@@ -10,6 +10,8 @@ from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
 from meshctl.rdma.verbs import subnets
 
+_DEFAULT_FLID_GID_INDEX = 1  # as in NCCL
+# For a port's physical state: why it is down, and the fix if that is not the usual one.
 _DOWN = {
     "Polling": ("it finds no link partner", None),
     "Disabled": ("it is switched off or unplugged", "check the cable, and enable the port"),
@@ -50,7 +52,7 @@ def with_gid(port: Port, settings: Mapping[str, str], family: int | None = None)
     """The port with the GID that NCCL would use on it."""
     if port.fabric == "infiniband":
         routed = nccl.number(settings, "NCCL_IB_ROUTABLE_FLID_GID_INDEX")
-        port = replace(port, gid_index=1 if routed is None else routed)
+        port = replace(port, gid_index=_DEFAULT_FLID_GID_INDEX if routed is None else routed)
         if port.gid and subnets.flid(port.gid.value):
             return port
     if port.fabric != "roce":
@@ -110,7 +112,8 @@ def _remarks(port: Port, settings: Mapping[str, str]) -> Iterator[Finding]:
     def warning(code: str, message: str, fix: str | None = None) -> Finding:
         return finding(code, "warn", f"{port.name} {message}", device=port.device, fix=fix)
 
-    if port.fabric == "roce" and (gid := port.gid):
+    gid = port.gid
+    if port.fabric == "roce" and gid:
         source = "NCCL_IB_GID_INDEX" if "NCCL_IB_GID_INDEX" in settings else "its best GID"
         if not gid.routable:
             yield warning("bad-gid", f"uses a link-local address ({source} is {gid.index})")

@@ -107,6 +107,7 @@ def _as_verbs_sees(port: Port, binding: verbs.Binding, dmabuf_nics: set[str]) ->
 
 
 def _subnet(port: Port, known: Sequence[addresses.Interface]) -> str | None:
-    if port.fabric != "roce" or not (gid := port.gid) or not gid.routable:
+    gid = port.gid
+    if port.fabric != "roce" or not gid or not gid.routable:
         return None
     return next((i.network for i in known if ipaddress.ip_address(i.ip) == gid.ip), None)

@@ -23,7 +23,8 @@ class PortWatch:
             device, _, number = name.partition(":")
             folder = inventory.port_folder(device, int(number), self._sysfs)
             state = inventory.read_state(folder)
-            if (before := self._states.get(name, state)) != state:
+            before = self._states.get(name, state)
+            if before != state:
                 yield device, f"{name} went from {before or 'gone'} to {state or 'gone'}"
             self._states[name] = state
             if now >= self._quiet_until.get(name, now):

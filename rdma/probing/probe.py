@@ -20,16 +20,31 @@ from meshctl.rdma.verbs.channel import Channel, Endpoint, Local
 
 log = logging.getLogger(__name__)
 
-LARGE = 1 << 20
-_SMALL = 64
-_DEPTH = 16
+LARGE = 1 << 20  # the longest message
+_SMALL = 64  # fits one packet at any MTU
+_LATENCY_SAMPLES = 5  # of which the median counts
+_FULL_PACKETS = 4  # in the message that shows whether the path carries the MTU
 _ACK_TIMEOUT, _RETRIES = 16, 3  # a dead path shows after about 1.1 s
-_DEADLINE = 10.0
-_STREAM_SECONDS = 0.2
-# A message that takes longer is not grown, or a slow link would time out and look dead.
+_DEADLINE = 10.0  # for a completion, should the adapter never report the dead path
+
+# Messages grow towards LARGE. Past _MIN_STREAM_SIZE, one that takes over _MESSAGE_SECONDS grows no
+# more, or a slow link would time out and look dead.
+_GROWTH = 4
+_MIN_STREAM_SIZE = 64 << 10
 _MESSAGE_SECONDS = 0.02
+_STREAM_SECONDS = 0.2
+# WRITEs in flight. A slow link gets fewer, so that the last does not time out in the queue.
+_DEPTH, _SLOW_LINK_DEPTH = 16, 4
+_FAST_MESSAGE_SECONDS = 0.001
+
 _GRH = 40  # room that precedes every received datagram
-_SENT, _RECEIVED = 0, 1
+_LENGTH_BYTES = 2  # each of our datagrams starts with its length
+_DATAGRAM_TRIES = 3  # nothing resends a datagram for us
+_ECHO_SECONDS = 1.0  # that each try waits
+_STOP_CHECK_SECONDS = 0.02  # how soon the echoing thread notices that it should stop
+
+_PATTERN_PERIOD = 4099  # a prime, so no multiple of any MTU: a misplaced packet shows
+_SENT, _RECEIVED = 0, 1  # work request ids
 
 
 class Target(Struct, frozen=True):
@@ -83,19 +98,21 @@ class End:
         """Exercise the path to the peer, or raise ProbeError."""
         mtu = self._channel.mtu
         exchange = self._bounce if self._datagrams else self._write_and_read
-        exchange(_SMALL)
-        latency = sorted(exchange(_SMALL) for _ in range(5))[2] * 1e6
-        size = mtu if self._datagrams else 4 * mtu
+        exchange(_SMALL)  # the first is slow, and is not timed
+        samples = sorted(exchange(_SMALL) for _ in range(_LATENCY_SAMPLES))
+        latency_us = round(samples[_LATENCY_SAMPLES // 2] * 1e6, 1)
+        size = mtu if self._datagrams else _FULL_PACKETS * mtu
         with _silence_means("mtu-black-hole", f"{_SMALL} B arrive, but packets of {mtu} B do not"):
             seconds = exchange(size)
         if self._datagrams:  # Python cannot fill a link one packet at a time
-            return Measurement(None, round(latency, 1), mtu)
+            return Measurement(None, latency_us, mtu)
         with _silence_means("link-errors", "short messages arrive, but long ones break off"):
-            while size < LARGE and (seconds < _MESSAGE_SECONDS or size < LARGE // 16):
-                size = min(LARGE, 4 * size)
+            while size < LARGE and (seconds < _MESSAGE_SECONDS or size < _MIN_STREAM_SIZE):
+                size = min(LARGE, _GROWTH * size)
                 seconds = exchange(size)
-            gbps = self._stream(size, depth=_DEPTH if seconds < 0.001 else 4)
-        return Measurement(gbps, round(latency, 1), mtu)
+            depth = _DEPTH if seconds < _FAST_MESSAGE_SECONDS else _SLOW_LINK_DEPTH
+            gbps = self._stream(size, depth)
+        return Measurement(gbps, latency_us, mtu)
 
     def close(self) -> dict[str, int]:
         """Release everything, and return the error counters that grew meanwhile."""
@@ -109,8 +126,10 @@ class End:
         )
 
     def _complete(self) -> int:
+        """Wait for at least one request to complete, and return how many did."""
+        done = self._channel.wait(_DEADLINE)
         try:
-            causes.check(done := self._channel.wait(_DEADLINE))
+            causes.check(done)
         except CompletionError as error:
             raise ProbeError(error.code, str(error)) from None
         if not done:
@@ -130,6 +149,7 @@ class End:
         return seconds
 
     def _stream(self, size: int, depth: int) -> float:
+        """Keep `depth` WRITEs in flight for a while, and return their Gb/s."""
         posted = done = 0
         start = time.perf_counter()
         while not posted or time.perf_counter() - start < _STREAM_SECONDS:
@@ -139,31 +159,35 @@ class End:
             done += self._complete()
         while done < posted:
             done += self._complete()
-        return float(f"{done * size * 8 / (time.perf_counter() - start) / 1e9:.4g}")
+        bits = done * size * 8
+        gbps = bits / (time.perf_counter() - start) / 1e9
+        return float(f"{gbps:.4g}")
 
     def _expect_datagram(self) -> None:
         room = _GRH + self._channel.mtu
         self._channel.qp.post_receive(_RECEIVED, self._base + LARGE, room, self._region.lkey)
 
     def _received(self, seconds: float) -> bytes | None:
-        """The next datagram. Its first two bytes give its length."""
+        """The next datagram, or None if none comes in time."""
         deadline = time.perf_counter() + seconds
         while done := self._channel.wait(deadline - time.perf_counter()):
             causes.check(done)
             if any(completion.wr_id == _RECEIVED for completion in done):
                 start = LARGE + _GRH
-                data = self._memory[start : start + int.from_bytes(self._memory[start : start + 2])]
+                length = int.from_bytes(self._memory[start : start + _LENGTH_BYTES])
+                data = self._memory[start : start + length]
                 self._expect_datagram()
                 return data
         return None
 
     def _bounce(self, size: int) -> float:
         """Send a datagram and compare its echo. Returns the round trip's seconds."""
-        self._memory[:size] = sent = size.to_bytes(2) + _pattern(size - 2)
-        for _ in range(3):  # nothing resends a datagram for us
+        self._memory[:size] = sent = size.to_bytes(_LENGTH_BYTES) + _pattern(size - _LENGTH_BYTES)
+        for _ in range(_DATAGRAM_TRIES):
             start = time.perf_counter()
             self._post(Opcode.SEND, 0, size)
-            if (echo := self._received(1.0)) is not None:
+            echo = self._received(_ECHO_SECONDS)
+            if echo is not None:
                 _compare(sent, echo)
                 return time.perf_counter() - start
         raise ProbeError("unreachable", "three datagrams went unanswered")
@@ -172,23 +196,25 @@ class End:
         # The sender reports the silence, but only this end knows the reason.
         with process_log.tolerate(log, "echo a datagram", FabricError):
             while not stop.is_set():
-                if data := self._received(0.02):
+                if data := self._received(_STOP_CHECK_SECONDS):
                     self._memory[: len(data)] = data
                     self._post(Opcode.SEND, 0, len(data))
 
 
 @contextlib.contextmanager
 def _silence_means(code: str, detail: str) -> Iterator[None]:
-    """A peer that has answered before is not unreachable: what it leaves unanswered tells why."""
+    """Report "unreachable" as `code`: the peer has answered smaller messages, so it is there."""
     try:
         yield
     except ProbeError as error:
-        raise (ProbeError(code, detail) if error.code == "unreachable" else error) from None
+        if error.code == "unreachable":
+            raise ProbeError(code, detail) from None
+        raise
 
 
 def _pattern(size: int) -> bytes:
-    # The period is no multiple of any MTU, so that a misplaced packet shows.
-    return (os.urandom(4099) * (size // 4099 + 1))[:size]
+    repeats = size // _PATTERN_PERIOD + 1
+    return (os.urandom(_PATTERN_PERIOD) * repeats)[:size]
 
 
 def _compare(sent: bytes, received: bytes) -> None:

@@ -8,9 +8,10 @@ from msgspec import Struct
 from meshctl.rdma.verbs import interface, subnets
 from meshctl.rdma.verbs.interface import Access, Completion, Device, Route
 
-_INIT, _RTR, _RTS = 1, 2, 3
-_QKEY = 0x6D657368
-_ADDRESS_VECTOR = 1 << 7
+_INIT, _RTR, _RTS = 1, 2, 3  # `enum ibv_qp_state`: initialised, ready to receive, ready to send
+_QKEY = 0x6D657368  # "mesh"; any key will do that both ends of a datagram share
+_ADDRESS_VECTOR = 1 << 7  # IBV_QP_AV
+# The bit of `enum ibv_qp_attr_mask` for each member of `struct ibv_qp_attr`.
 _MASKS = {
     "qp_state": 1 << 0,
     "qp_access_flags": 1 << 3,
@@ -28,7 +29,14 @@ _MASKS = {
     "max_dest_rd_atomic": 1 << 17,
     "dest_qp_num": 1 << 20,
 }
-_SPIN_SECONDS = 200e-6
+_MAX_READS = 16  # in flight on one queue pair; no caller posts more
+_PSN_BITS = 23  # of the 24 in a packet sequence number, so that the first is far from wrapping
+_MIN_RNR_TIMER = 12  # the code for 0.64 ms, which a sender waits if the receiver is not ready
+_RNR_RETRIES = 3  # 7 would mean for ever
+
+SPIN_SECONDS = 200e-6  # of polling without sleep, since a sleep would outlast a healthy reply
+_SLEEP_FRACTION = 1 / 8  # of the time waited so far, which bounds the error in a measured time
+_MAX_SLEEP_SECONDS = 0.002
 
 
 class Local(Struct, frozen=True):
@@ -54,10 +62,10 @@ class Local(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
-    """What the other end needs to know."""
+    """What the other end needs to know to connect to a queue pair."""
 
     number: int
-    psn: int
+    psn: int  # its first packet sequence number
     lid: int
     gid: str | None
     mtu: int
@@ -71,8 +79,8 @@ class Channel:
         self._local, self._datagrams = local, datagrams
         self.info = info = device.port(local.port)
         self.qp = device.queue_pair(interface.QP_UD if datagrams else interface.QP_RC, depth)
-        reads = max(1, min(16, info.max_reads))
-        psn = secrets.randbits(23)
+        reads = max(1, min(_MAX_READS, info.max_reads))
+        psn = secrets.randbits(_PSN_BITS)
         self.endpoint = Endpoint(self.qp.number, psn, info.lid, local.gid, info.mtu, reads)
         self.mtu = info.mtu
 
@@ -92,33 +100,36 @@ class Channel:
         self._move(
             _RTR,
             route=route,
-            path_mtu=self.mtu.bit_length() - 8,
+            path_mtu=interface.mtu_code(self.mtu),
             dest_qp_num=peer.number,
             rq_psn=peer.psn,
             max_dest_rd_atomic=reads,
-            min_rnr_timer=12,
+            min_rnr_timer=_MIN_RNR_TIMER,
         )
         self._move(
             _RTS,
             sq_psn=own.psn,
             timeout=timeout,
             retry_cnt=retries,
-            rnr_retry=3,
+            rnr_retry=_RNR_RETRIES,
             max_rd_atomic=reads,
         )
 
     def wait(self, seconds: float) -> list[Completion]:
         """The next completions, or none after `seconds`. It spins only while they come fast."""
         start = time.perf_counter()
-        while not (found := self.qp.poll()):
+        while True:
+            if found := self.qp.poll():
+                return found
             waited = time.perf_counter() - start
             if waited > seconds:
-                break
-            if waited > _SPIN_SECONDS:
-                time.sleep(min(waited / 8, 0.002))
-        return found
+                return []
+            if waited > SPIN_SECONDS:
+                time.sleep(min(waited * _SLEEP_FRACTION, _MAX_SLEEP_SECONDS))
 
     def _move(self, state: int, route: Route | None = None, **fields: int) -> None:
         fields["qp_state"] = state
-        mask = sum(_MASKS[name] for name in fields) + (_ADDRESS_VECTOR if route else 0)
+        mask = sum(_MASKS[name] for name in fields)
+        if route:
+            mask |= _ADDRESS_VECTOR
         self.qp.modify(mask, fields, route)

@@ -14,9 +14,20 @@ from meshctl.errors import ConfigError, FabricError
 
 log = logging.getLogger(__name__)
 
-QP_RC, QP_UD = 2, 4
-SIGNALED = 2
-GRH_REQUIRED = 1
+QP_RC, QP_UD = 2, 4  # IBV_QPT_RC (reliable connection) and IBV_QPT_UD (datagrams)
+SIGNALED = 2  # IBV_SEND_SIGNALED
+GRH_REQUIRED = 1  # IBV_QPF_GRH_REQUIRED
+HOP_LIMIT = 255  # the most that the header holds, so that no router drops a packet for its age
+POLL_BATCH = 16  # completions that one poll takes: as many as a probe has in flight
+_MTU_UNIT = 128  # `enum ibv_mtu` counts doublings of this: 1 is 256 bytes, and 5 is 4096
+
+
+def mtu_bytes(code: int) -> int:
+    return _MTU_UNIT << code
+
+
+def mtu_code(nbytes: int) -> int:
+    return nbytes.bit_length() - _MTU_UNIT.bit_length()
 
 
 class Opcode(IntEnum):

@@ -25,6 +25,7 @@ NAME = "ctypes"
 
 _lib = ctypes.CDLL("libibverbs.so.1", use_errno=True)
 _ptr = c_void_p
+# The result's type, then the arguments' types, of each ibv_* function.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "get_device_list": (POINTER(_ptr), POINTER(c_int)),
     "free_device_list": (None, _ptr),
@@ -69,7 +70,7 @@ def _address(route: Route) -> c.ibv_ah_attr:
         address.grh = c.ibv_global_route(
             dgid=(c_uint64 * 2).from_buffer_copy(ipaddress.IPv6Address(route.gid).packed),
             sgid_index=route.gid_index,
-            hop_limit=255,
+            hop_limit=interface.HOP_LIMIT,
             traffic_class=route.traffic_class,
         )
     return address
@@ -78,8 +79,9 @@ def _address(route: Route) -> c.ibv_ah_attr:
 class _QueuePair:
     def __init__(self, context: Any, domain: int, kind: int, depth: int) -> None:
         self._domain, self._ops, self._handle = domain, context.contents.ops, None
-        self._cq = _made(Operation.CREATE_CQ, _lib.ibv_create_cq(context, 2 * depth, None, None, 0))
-        limits = c.ibv_qp_cap(depth, depth, 1, 1, 0)
+        entries = 2 * depth  # sends and receives share the completion queue
+        self._cq = _made(Operation.CREATE_CQ, _lib.ibv_create_cq(context, entries, None, None, 0))
+        limits = c.ibv_qp_cap(max_send_wr=depth, max_recv_wr=depth, max_send_sge=1, max_recv_sge=1)
         wanted = c.ibv_qp_init_attr(send_cq=self._cq, recv_cq=self._cq, cap=limits, qp_type=kind)
         try:
             self._qp = _made(Operation.CREATE_QP, _lib.ibv_create_qp(domain, byref(wanted)))
@@ -93,7 +95,7 @@ class _QueuePair:
             sg_list=ctypes.pointer(self._piece), num_sge=1, send_flags=interface.SIGNALED
         )
         self._rejected = c_void_p()
-        self._completions = (c.ibv_wc * 16)()
+        self._completions = (c.ibv_wc * interface.POLL_BATCH)()
 
     def modify(self, mask: int, fields: Mapping[str, int], route: Route | None = None) -> None:
         attributes = c.ibv_qp_attr(**fields)
@@ -129,7 +131,8 @@ class _QueuePair:
         )
 
     def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None:
-        request = c.ibv_recv_wr(wr_id, None, ctypes.pointer(c.ibv_sge(address, length, lkey)), 1)
+        sge = c.ibv_sge(address, length, lkey)
+        request = c.ibv_recv_wr(wr_id=wr_id, sg_list=ctypes.pointer(sge), num_sge=1)
         _done(
             Operation.POST_RECEIVE,
             self._ops.post_recv(self._qp, byref(request), byref(self._rejected)),
@@ -158,7 +161,9 @@ class _Device:
         _done(Operation.QUERY_PORT, _lib.ibv_query_device(self._context, byref(adapter)))
         reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
         needs_grh = bool(port.flags & interface.GRH_REQUIRED)
-        return PortInfo(port.lid, 128 << port.active_mtu, port.max_msg_sz, reads, needs_grh)
+        return PortInfo(
+            port.lid, interface.mtu_bytes(port.active_mtu), port.max_msg_sz, reads, needs_grh
+        )
 
     def register(self, address: int, length: int, access: Access) -> Region:
         region = _lib.ibv_reg_mr(self._domain, address, length, access)

@@ -66,7 +66,7 @@ def _address(route: Route) -> Any:
     header = addr.GlobalRoute(
         dgid=addr.GID(route.gid),
         sgid_index=route.gid_index,
-        hop_limit=255,
+        hop_limit=interface.HOP_LIMIT,
         traffic_class=route.traffic_class,
     )
     return addr.AHAttr(is_global=1, gr=header, **path)
@@ -77,7 +77,7 @@ class _QueuePair:
         self._domain = domain
         self._target: tuple[Any, int, int] | None = None
         with _trying(Operation.CREATE_CQ):
-            self._cq = cq.CQ(context, 2 * depth)
+            self._cq = cq.CQ(context, 2 * depth)  # sends and receives share it
         try:
             limits = qp.QPCap(max_send_wr=depth, max_recv_wr=depth)
             wanted = qp.QPInitAttr(qp_type=kind, scq=self._cq, rcq=self._cq, cap=limits)
@@ -125,7 +125,7 @@ class _QueuePair:
             self._qp.post_recv(wr.RecvWR(wr_id, num_sge=1, sg=[wr.SGE(address, length, lkey)]))
 
     def poll(self) -> list[Completion]:
-        _, found = self._cq.poll(16)
+        _, found = self._cq.poll(interface.POLL_BATCH)
         return [Completion(wc.wr_id, int(wc.status), wc.vendor_err) for wc in found]
 
     def close(self) -> None:
@@ -144,7 +144,9 @@ class _Device:
             port, adapter = self._context.query_port(number), self._context.query_device()
         reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
         needs_grh = bool(port.flags & interface.GRH_REQUIRED)
-        return PortInfo(port.lid, 128 << int(port.active_mtu), port.max_msg_sz, reads, needs_grh)
+        return PortInfo(
+            port.lid, interface.mtu_bytes(int(port.active_mtu)), port.max_msg_sz, reads, needs_grh
+        )
 
     def register(self, address: int, length: int, access: Access) -> Region:
         with _trying(Operation.REGISTER_MEMORY):
