@@ -1,4 +1,4 @@
-"""Running a fabric check on live hosts: survey, probe what the inquiry asks for, and report."""
+"""Running a fabric check on live hosts: survey, probe what the planner asks for, and report."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from meshctl.check.link_probes import LinkProbes
 from meshctl.config.spec import Config
 from meshctl.errors import ConfigError, MeshError
-from meshctl.rdma.analysis import diagnose, fleet, inquiry
+from meshctl.rdma.analysis import diagnose, fleet, planner
 from meshctl.rdma.analysis.results import HostResult, Report
 from meshctl.rdma.host import findings, nccl
 from meshctl.rdma.host.findings import Finding, finding
@@ -65,7 +65,7 @@ class _Check:
         self._progress("surveying the hosts")
         surveys = await asyncio.gather(*map(self._survey, self._hosts.values()))
         self._surveys = {name: s for name, s in zip(self._hosts, surveys, strict=True) if s}
-        lined = fleet.line_up(self._surveys, rdma.mode, named=bool(rdma.devices))
+        lined = fleet.assign_rails(self._surveys, rdma.mode, named=bool(rdma.devices))
         self._found += lined.findings
         self._rails = [self._probeable(rail) for rail in lined.rails]
 
@@ -135,11 +135,11 @@ class _Check:
 
     async def _investigate(
         self, members: Sequence[Sequence[str]], *, verbs: bool
-    ) -> list[inquiry.RailEvidence]:
+    ) -> list[planner.RailEvidence]:
         evidence = [
-            inquiry.RailEvidence(i, hosts, self._switches) for i, hosts in enumerate(members)
+            planner.RailEvidence(i, hosts, self._switches) for i, hosts in enumerate(members)
         ]
-        rounds = inquiry.investigate(
+        rounds = planner.investigate(
             evidence, full=self._full, min_gbps=self._config.rdma.min_gbps, judge_speed=verbs
         )
         probes = LinkProbes(

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from meshctl import text
-from meshctl.rdma.analysis.inquiry import RailEvidence
+from meshctl.rdma.analysis.planner import RailEvidence
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.analysis.schedule import Pair
 from meshctl.rdma.host.findings import Finding, Severity, finding

@@ -32,7 +32,7 @@ class Fleet(Struct, frozen=True):
         return [rail[host] for rail in self.rails if host in rail]
 
 
-def line_up(surveys: Mapping[str, Survey], mode: Mode, *, named: bool = False) -> Fleet:
+def assign_rails(surveys: Mapping[str, Survey], mode: Mode, *, named: bool = False) -> Fleet:
     """`named` says that the user listed the devices, so every one of them is counted on."""
     equipped = {host: survey.selected for host, survey in surveys.items() if survey.selected}
     use_rdma = equipped and (mode == "require" or len(equipped) >= _QUORUM * len(surveys))
@@ -56,7 +56,7 @@ def line_up(surveys: Mapping[str, Survey], mode: Mode, *, named: bool = False) -
     return Fleet(rails, found)
 
 
-def _usual(values: Iterable[T]) -> T:
+def _most_common(values: Iterable[T]) -> T:
     """The commonest value. A tie goes to the greatest, as faults take away and never add."""
     counts = Counter(values)
     most = max(counts.values())
@@ -64,7 +64,7 @@ def _usual(values: Iterable[T]) -> T:
 
 
 def _rails(equipped: Mapping[str, Sequence[Port]]) -> list[Rail]:
-    width = _usual(len(ports) for ports in equipped.values())
+    width = _most_common(len(ports) for ports in equipped.values())
     keys: tuple[Callable[[Port], str | None], ...] = (
         lambda port: port.subnet,
         lambda port: port.pci and f"{port.pci}/{port.port}",
@@ -79,13 +79,13 @@ def _rails(equipped: Mapping[str, Sequence[Port]]) -> list[Rail]:
         whole = [h for h in equipped if all(h in rails[k] for k in shared)]
         if len(shared) == width and whole:
             # A host with all its ports but other keys is wired its own way, not broken.
-            lined = [rails[k] for k in sorted(shared, key=text.natural)]
+            assigned = [rails[k] for k in sorted(shared, key=text.natural)]
             for host, ports in equipped.items():
-                spare = [p for p in ports if not any(rail.get(host) is p for rail in lined)]
-                missing = [rail for rail in lined if host not in rail]
+                spare = [p for p in ports if not any(rail.get(host) is p for rail in assigned)]
+                missing = [rail for rail in assigned if host not in rail]
                 for rail, port in zip(missing, spare, strict=False):
                     rail[host] = port
-            return lined
+            return assigned
     return _rails_by_order(equipped, width)
 
 
@@ -154,7 +154,7 @@ def _align_gids(rail: Rail, surveys: Mapping[str, Survey]) -> Iterator[Finding]:
     kinds = [(gid.routable, -gid.ip.version) for gid in in_use]
     if not kinds:
         return
-    routable, negated_version = _usual(kinds)
+    routable, negated_version = _most_common(kinds)
     family = -negated_version
     for host, port in list(rail.items()):
         if not port.gid or port.gid.ip.version == family:
@@ -169,11 +169,11 @@ def _align_gids(rail: Rail, surveys: Mapping[str, Survey]) -> Iterator[Finding]:
 
 def _outliers(rail: Rail) -> Iterator[Finding]:
     ports = list(rail.values())
-    rate = _usual([p.rate_gbps for p in ports if p.rate_gbps] or [0])
-    mtu = _usual([p.mtu for p in ports if p.mtu] or [0])
-    layer = _usual(p.fabric for p in ports)
+    rate = _most_common([p.rate_gbps for p in ports if p.rate_gbps] or [0])
+    mtu = _most_common([p.mtu for p in ports if p.mtu] or [0])
+    layer = _most_common(p.fabric for p in ports)
     firmware = {
-        board: _usual(p.firmware or "" for p in ports if p.board == board)
+        board: _most_common(p.firmware or "" for p in ports if p.board == board)
         for board in {p.board for p in ports}
     }
     for host, port in list(rail.items()):
@@ -196,7 +196,7 @@ def _outliers(rail: Rail) -> Iterator[Finding]:
 
 
 def _fewer_gpus(surveys: Mapping[str, Survey]) -> Iterator[Finding]:
-    usual = _usual([len(survey.gpus) for survey in surveys.values()] or [0])
+    usual = _most_common([len(survey.gpus) for survey in surveys.values()] or [0])
     for host, survey in surveys.items():
         if len(survey.gpus) < usual:
             message = f"has {text.count(len(survey.gpus), 'GPU')}, its peers {usual}"

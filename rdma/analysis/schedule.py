@@ -33,10 +33,10 @@ def all_pairs(hosts: Sequence[str]) -> list[list[Pair]]:
     """Every pair once, in as few rounds as there can be: a round-robin tournament."""
     if len(hosts) <= 1:
         return chain(hosts)
-    seats: list[str | None] = [*hosts, None] if len(hosts) % 2 else [*hosts]
+    circle: list[str | None] = [*hosts, None] if len(hosts) % 2 else [*hosts]
     rounds = []
-    for _ in seats[1:]:
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    for _ in circle[1:]:
+        facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
         rounds.append([(a, b) for a, b in facing if a and b])
-        seats.insert(1, seats.pop())
+        circle.insert(1, circle.pop())
     return rounds

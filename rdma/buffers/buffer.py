@@ -10,11 +10,12 @@ from typing import Any, Self, TypeVar
 
 from meshctl.errors import ConfigError, MeshError
 from meshctl.future import Future
-from meshctl.rdma.buffers import gpu, membership, owner, peer, talk
+from meshctl.rdma.buffers import gpu, membership, messages, owner, peer
+from meshctl.rdma.buffers.connection import Deadline
 from meshctl.rdma.buffers.memory import Memory
+from meshctl.rdma.buffers.messages import ByteRange
 from meshctl.rdma.buffers.move import Move, Transfer
 from meshctl.rdma.buffers.owner import Contact
-from meshctl.rdma.buffers.talk import Deadline, Span
 from meshctl.rdma.verbs import Access
 
 T = TypeVar("T")
@@ -60,10 +61,12 @@ class RDMABuffer:
     def drop(self, timeout: float = TIMEOUT) -> Future[None]:
         """Withdraw the buffer, from any process. Once that is done, nothing touches its memory."""
         if self._is_local:
-            return Future(_now(lambda: owner.this_process().drop(self._name)))
+            return Future(_run_now(lambda: owner.this_process().drop(self._name)))
         there = self._peer()
         return Future(
-            there.submit(lambda: there.line.call(talk.Drop(self._name)), Deadline(timeout))
+            there.submit(
+                lambda: there.connection.call(messages.DropBuffer(self._name)), Deadline(timeout)
+            )
         )
 
     @property
@@ -73,7 +76,7 @@ class RDMABuffer:
     def _peer(self) -> peer.Peer:
         if self._contact is None:
             raise MeshError("the buffer was sent from outside any run, so nobody can reach it")
-        return peer.of(self._contact)
+        return peer.for_owner(self._contact)
 
 
 def _handle(
@@ -129,7 +132,7 @@ class RDMABatch:
             there.submit(functools.partial(carry, there), deadline) for there in moves if there
         ]
         if None in moves:
-            parts.append(_now(lambda: carry(None)))
+            parts.append(_run_now(lambda: carry(None)))
         nbytes = sum(move.span.length for group in moves.values() for move in group)
 
         def outcome() -> Transfer:
@@ -137,10 +140,10 @@ class RDMABatch:
             slowest = max(used, key=membership.CHANNELS.index)
             return Transfer(slowest, nbytes, time.perf_counter() - began)
 
-        return _Stoppable(parts, outcome, deadline)
+        return _TransferFuture(parts, outcome, deadline)
 
 
-class _Stoppable(Future[Transfer]):
+class _TransferFuture(Future[Transfer]):
     """A `get` that times out stops the transfer too, so that its memory is safe to reuse."""
 
     def __init__(
@@ -173,7 +176,7 @@ class _Stoppable(Future[Transfer]):
         return self._work.result()
 
 
-def _now(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
+def _run_now(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     try:
         result.set_result(work())
@@ -185,7 +188,7 @@ def _now(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
 def _export_of(buffer: RDMABuffer) -> owner.Export:
     if not buffer._is_local:
         raise ConfigError("one end of a transfer must be in this process")
-    return owner.this_process().find(Span(buffer._name, 0, 0), write=False)
+    return owner.this_process().find(ByteRange(buffer._name, 0, 0), write=False)
 
 
 def _memory_of(buffer: RDMABuffer) -> Memory:
@@ -215,7 +218,9 @@ def _plan(buffer: RDMABuffer, local: Any, offset: int | None, *, write: bool) ->
         raise ConfigError(
             f"{memory.nbytes} bytes at offset {offset} do not fit the buffer's {buffer.nbytes}"
         )
-    return Move(Span(buffer._name, offset, memory.nbytes), buffer._on_device, memory, access, write)
+    return Move(
+        ByteRange(buffer._name, offset, memory.nbytes), buffer._on_device, memory, access, write
+    )
 
 
 def _copy_here(moves: Sequence[Move]) -> set[str]:

@@ -32,7 +32,7 @@ class Stage:
         self._pending: dict[int, Any] = {}
 
     def copy(self, slot: int, memory: Memory, offset: int, length: int, *, upload: bool) -> None:
-        """Begin a copy between a slot and the device. `settle` waits for it."""
+        """Begin a copy between a slot and the device. `synchronize` waits for it."""
         import torch
 
         with memory.using():
@@ -42,7 +42,7 @@ class Stage:
             on_device = as_bytes(memory, offset, length)
             on_host = self._hosts[slot][:length]
             source, target = (on_host, on_device) if upload else (on_device, on_host)
-            memory.settle()
+            memory.synchronize()
             with module.stream(self._streams[device]):
                 target.copy_(source, non_blocking=True)
                 done = module.Event()
@@ -50,11 +50,11 @@ class Stage:
             self._pending[slot] = done
             memory.copies.append(done)
 
-    def settle(self, slot: int) -> None:
+    def synchronize(self, slot: int) -> None:
         if done := self._pending.pop(slot, None):
             done.synchronize()
 
     def close(self) -> None:
         for slot, memory in enumerate(self.slots):
-            self.settle(slot)
+            self.synchronize(slot)
             memory.close()

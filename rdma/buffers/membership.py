@@ -9,7 +9,7 @@ from meshctl import variables
 from meshctl.errors import ConfigError
 from meshctl.rdma import verbs
 from meshctl.rdma.host import inventory, nccl, selection
-from meshctl.rdma.verbs.channel import Local
+from meshctl.rdma.verbs.channel import LocalPort
 
 CHANNELS = ("memory", "verbs", "tcp")  # fastest first
 
@@ -51,7 +51,7 @@ def channels() -> list[str]:
 
 
 @functools.cache
-def rails() -> list[Local]:
+def rails() -> list[LocalPort]:
     """The ports that passed the check, in rail order, and that can do one-sided transfers."""
     settings = nccl.settings({})
     found = nccl.with_pkeys(inventory.read_ports(), settings)

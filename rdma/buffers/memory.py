@@ -89,7 +89,7 @@ class Memory:
             self._produced = module.Event()
             self._produced.record(module.current_stream(self.tensor.device))
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the GPU work that `mark_produced` recorded."""
         if self._produced:
             self._produced.synchronize()

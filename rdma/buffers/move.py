@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from meshctl.rdma.buffers.memory import Memory
-from meshctl.rdma.buffers.talk import Span
+from meshctl.rdma.buffers.messages import ByteRange
 from meshctl.rdma.verbs import Access
 
 
 class Move(NamedTuple):
-    span: Span
+    span: ByteRange
     remote_on_device: bool
     local: Memory
     access: Access  # with which to register `local`

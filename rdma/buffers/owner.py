@@ -15,15 +15,16 @@ import msgspec
 
 from meshctl import wire
 from meshctl.errors import MeshError
-from meshctl.rdma.buffers import gpu, membership, rails, same_host, talk
+from meshctl.rdma.buffers import gpu, membership, messages, rails, same_host
+from meshctl.rdma.buffers.connection import BlockingConnection, Deadline
 from meshctl.rdma.buffers.memory import Memory
-from meshctl.rdma.buffers.talk import Deadline, Line, Span
+from meshctl.rdma.buffers.messages import ByteRange
 from meshctl.rdma.verbs import Access
 from meshctl.rdma.verbs.channel import Channel
 
 log = logging.getLogger(__name__)
 
-_MAX_STRANGERS = 64  # connections that have yet to show the key
+_MAX_UNAUTHENTICATED = 64  # connections that have yet to show the key
 _HANDSHAKE_SECONDS = 20
 _HOST_SECONDS = 60  # of silence, after which a peer's host counts as dead
 
@@ -59,7 +60,7 @@ class Owner:
         self._publications: dict[str, Publication] = {}
         self._contacts: dict[Path, Contact] = {}
         self._changed = threading.Condition()
-        self._strangers = threading.BoundedSemaphore(_MAX_STRANGERS)
+        self._unauthenticated = threading.BoundedSemaphore(_MAX_UNAUTHENTICATED)
 
     def export(self, memory: Memory, *, read_only: bool) -> str:
         name = secrets.token_hex(8)
@@ -70,7 +71,7 @@ class Owner:
         if export := self._exports.pop(name, None):
             export.memory.close()
 
-    def find(self, span: Span, *, write: bool) -> Export:
+    def find(self, span: ByteRange, *, write: bool) -> Export:
         export = self._exports.get(span.buffer)
         if export is None:
             raise MeshError("the buffer has been dropped")
@@ -79,7 +80,7 @@ class Owner:
         if not 0 <= span.offset <= span.offset + span.length <= export.memory.nbytes:
             raise MeshError("the transfer reaches outside the buffer")
         with export.memory.using():
-            export.memory.settle()
+            export.memory.synchronize()
         return export
 
     def publish(self, name: str, publication: Publication | None) -> None:
@@ -90,7 +91,7 @@ class Owner:
                 self._publications.pop(name, None)
             self._changed.notify_all()
 
-    def look(self, name: str, after: int, wait: float) -> Publication | None:
+    def wait_for_publication(self, name: str, after: int, wait: float) -> Publication | None:
         def fresh() -> Publication | None:
             found = self._publications.get(name)
             return found if found and found.version > after else None
@@ -113,13 +114,13 @@ class Owner:
     def _accept(self, listener: socket.socket, key: Path) -> None:
         failing = False  # a lasting failure, such as having no descriptor left, is logged once
         while True:
-            self._strangers.acquire()
+            self._unauthenticated.acquire()
             try:
                 sock, address = listener.accept()
                 _in_thread(self._serve, sock, address[0], key)
                 failing = False
             except OSError as error:
-                self._strangers.release()
+                self._unauthenticated.release()
                 if not failing:
                     log.warning("could not accept a connection for buffers: %s", error)
                 failing = True
@@ -128,17 +129,17 @@ class Owner:
         with sock:
             try:
                 wire.watch_host(sock, _HOST_SECONDS)
-                line = Line(sock, "the peer")
-                line.deadline = Deadline(_HANDSHAKE_SECONDS)
-                line.authenticate(key, as_owner=True)
+                connection = BlockingConnection(sock, "the peer")
+                connection.deadline = Deadline(_HANDSHAKE_SECONDS)
+                connection.authenticate(key, as_owner=True)
             except (MeshError, OSError) as error:
                 log.warning("refused a connection for buffers from %s: %s", peer_ip, error)
                 return
             finally:
-                self._strangers.release()
-            line.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
+                self._unauthenticated.release()
+            connection.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
             try:
-                with contextlib.closing(_Session(self, line)) as session:
+                with contextlib.closing(_Session(self, connection)) as session:
                     session.serve()
             except (MeshError, OSError) as error:  # every session ends so, when its peer hangs up
                 log.debug("stopped serving buffers to %s: %s", peer_ip, error)
@@ -153,8 +154,8 @@ def _in_thread(work: Callable[..., None], *args: object) -> None:
 class _Session:
     """All that an owner holds on behalf of one peer."""
 
-    def __init__(self, owner: Owner, line: Line) -> None:
-        self._owner, self._line = owner, line
+    def __init__(self, owner: Owner, connection: BlockingConnection) -> None:
+        self._owner, self._connection = owner, connection
         self._channels: dict[int, Channel] = {}
         self._stage: gpu.Stage | None = None
         self._slots: list[str] = []
@@ -162,30 +163,32 @@ class _Session:
 
     def serve(self) -> None:
         handlers: dict[Any, Callable[[Any], object]] = {
-            talk.Greet: self._greet,
-            talk.Locate: self._locate,
-            talk.Join: self._join,
-            talk.Stream: self._accept_stream,
-            talk.Pull: self._pull,
-            talk.Drop: lambda request: self._owner.drop(request.buffer),
-            talk.Look: self._look,
-            talk.Slots: self._open_stage,
-            talk.Copy: self._copy,
-            talk.Settle: lambda request: self._stage.settle(request.slot) if self._stage else None,
+            messages.Handshake: self._handshake,
+            messages.LocateRanges: self._locate,
+            messages.ConnectRail: self._connect_rail,
+            messages.StreamBytes: self._accept_stream,
+            messages.CopyFromCaller: self._copy_from_caller,
+            messages.DropBuffer: lambda request: self._owner.drop(request.buffer),
+            messages.GetManifest: self._get_manifest,
+            messages.OpenStagingSlots: self._open_stage,
+            messages.StartStagedCopy: self._copy,
+            messages.AwaitStagedCopy: lambda request: (
+                self._stage.synchronize(request.slot) if self._stage else None
+            ),
         }
-        kinds = {kind.__name__: kind for kind in handlers}
+        kinds = {wire.name_of(kind): kind for kind in handlers}
         while True:
-            name, body = self._line.receive()
+            name, body = self._connection.receive()
             request = msgspec.msgpack.decode(body, type=kinds[name])
             try:
-                self._line.send("", handlers[kinds[name]](request))
+                self._connection.send("", handlers[kinds[name]](request))
             except MeshError as error:
-                self._line.send("error", str(error))
+                self._connection.send("error", str(error))
                 continue
-            if isinstance(request, talk.Stream):  # from here on, failing means hanging up
+            if isinstance(request, messages.StreamBytes):  # from here on, failing means hanging up
                 for span in request.spans:
                     memory = self._owner.find(span, write=request.write).memory
-                    self._line.stream(memory, span.offset, span.length, out=not request.write)
+                    self._connection.stream(memory, span.offset, span.length, out=not request.write)
 
     def close(self) -> None:
         for channel in self._channels.values():
@@ -193,12 +196,14 @@ class _Session:
         for name in self._slots:
             self._owner.drop(name)
 
-    def _greet(self, request: talk.Greet) -> talk.Welcome:
-        self._caller, allowed = request.card, membership.channels()
+    def _handshake(self, request: messages.Handshake) -> messages.HandshakeReply:
+        self._caller, allowed = request.identity, membership.channels()
         count = len(membership.rails()) if "verbs" in allowed else 0
-        return talk.Welcome(same_host.card(), same_host.can_read(request.card), allowed, count)
+        return messages.HandshakeReply(
+            same_host.identity(), same_host.can_read(request.identity), allowed, count
+        )
 
-    def _locate(self, request: talk.Locate) -> list[tuple[int, list[int]]]:
+    def _locate(self, request: messages.LocateRanges) -> list[tuple[int, list[int]]]:
         found = []
         for span in request.spans:
             export = self._owner.find(span, write=request.write)
@@ -207,39 +212,39 @@ class _Session:
             found.append((memory.address + span.offset, keys))
         return found
 
-    def _join(self, request: talk.Join) -> object:
+    def _connect_rail(self, request: messages.ConnectRail) -> object:
         if old := self._channels.pop(request.rail, None):
             old.qp.close()
         self._channels[request.rail] = channel = rails.open_channel(request.rail)
         rails.connect(channel, request.endpoint)
         return channel.endpoint
 
-    def _accept_stream(self, request: talk.Stream) -> None:
+    def _accept_stream(self, request: messages.StreamBytes) -> None:
         for span in request.spans:
             self._owner.find(span, write=request.write)
 
-    def _pull(self, request: talk.Pull) -> None:
+    def _copy_from_caller(self, request: messages.CopyFromCaller) -> None:
         span = request.span
         memory = self._owner.find(span, write=True).memory
         for at in range(0, span.length, same_host.PIECE):
-            self._line.check_open()
+            self._connection.check_open()
             with memory.using():
                 target = memory.address + span.offset + at
                 length = min(same_host.PIECE, span.length - at)
                 same_host.read(self._caller.pid, request.address + at, target, length)
 
-    def _look(self, request: talk.Look) -> bytes | None:
+    def _get_manifest(self, request: messages.GetManifest) -> bytes | None:
         self._pinned = None  # let the old version go before waiting for a new one
-        self._pinned = self._owner.look(request.name, request.after, request.wait)
+        self._pinned = self._owner.wait_for_publication(request.name, request.after, request.wait)
         return self._pinned.manifest if self._pinned else None
 
-    def _open_stage(self, _: talk.Slots) -> list[str]:
+    def _open_stage(self, _: messages.OpenStagingSlots) -> list[str]:
         if self._stage is None:
             self._stage = gpu.Stage()
             self._slots = [self._owner.export(slot, read_only=False) for slot in self._stage.slots]
         return self._slots
 
-    def _copy(self, request: talk.Copy) -> None:
+    def _copy(self, request: messages.StartStagedCopy) -> None:
         assert self._stage
         span, upload = request.span, request.upload
         memory = self._owner.find(span, write=upload).memory

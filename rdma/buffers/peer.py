@@ -15,10 +15,10 @@ from typing import TypeVar
 
 from meshctl import variables, wire
 from meshctl.errors import FabricError, MeshError, SupervisionError
-from meshctl.rdma.buffers import gpu, membership, rails, same_host, staging, talk
+from meshctl.rdma.buffers import gpu, membership, messages, rails, same_host, staging
+from meshctl.rdma.buffers.connection import BlockingConnection, Deadline
 from meshctl.rdma.buffers.move import Move
 from meshctl.rdma.buffers.owner import Contact
-from meshctl.rdma.buffers.talk import Deadline, Line
 from meshctl.rdma.verbs.channel import Channel
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _MAX_QUEUED = 4096
 _IDLE_SECONDS = 300  # after which the thread, the connection and its queue pairs go
-_REST_SECONDS = 30  # before a rail that failed is tried again
+_BACKOFF_SECONDS = 30  # before a rail that failed is tried again
 _HOST_SECONDS = 30  # of silence, after which an owner's host counts as dead
 _MAX_QUEUE_SECONDS = 3600  # a deadline may be infinite, which Queue.put does not accept
 
@@ -43,9 +43,9 @@ class _NoVerbsError(Exception):
 class Peer:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
-        self._line: Line | None = None
+        self._connection: BlockingConnection | None = None
         self._channels: dict[int, Channel] = {}
-        self._resting: dict[int, tuple[float, str]] = {}  # by rail: until when, and why
+        self._failed_rails: dict[int, tuple[float, str]] = {}  # by rail: until when, and why
         self._stage: gpu.Stage | None = None
         self._queue: queue.Queue[Callable[[], None] | None] = queue.Queue(_MAX_QUEUED)
         self._working = False
@@ -97,22 +97,22 @@ class Peer:
         self._queue.put(None)
 
     @property
-    def line(self) -> Line:
-        assert self._line
-        return self._line
+    def connection(self) -> BlockingConnection:
+        assert self._connection
+        return self._connection
 
     def _connect(self, deadline: Deadline) -> None:
-        if self._line:
-            self._line.deadline = deadline
+        if self._connection:
+            self._connection.deadline = deadline
             return
         ip, port, key = self._contact
         who = f"the buffer's owner at {wire.Address(ip, port)}"
         try:
             sock = socket.create_connection((ip, port), min(deadline.seconds, _HOST_SECONDS))
             wire.watch_host(sock, _HOST_SECONDS)
-            self._line = line = Line(sock, who)
-            line.deadline = deadline
-            line.authenticate(Path(key), as_owner=False)
+            self._connection = connection = BlockingConnection(sock, who)
+            connection.deadline = deadline
+            connection.authenticate(Path(key), as_owner=False)
         except (FileNotFoundError, PermissionError):
             raise MeshError(
                 f"only members of its run can reach a buffer: cannot read {key}"
@@ -120,8 +120,8 @@ class Peer:
         except OSError as error:
             deadline.check()
             raise SupervisionError(f"{who} is gone: {error.strerror or error}") from None
-        self._owner = line.call(talk.Greet(same_host.card()))
-        self._reads_owner = same_host.can_read(self._owner.card)
+        self._owner = connection.call(messages.Handshake(same_host.identity()))
+        self._reads_owner = same_host.can_read(self._owner.identity)
         self._slots: list[str] = []
 
     def _hang_up(self) -> None:
@@ -129,9 +129,9 @@ class Peer:
             self._channels.popitem()[1].qp.close()
         if self._stage:
             self._stage.close()
-        if self._line:
-            self._line.close()
-        self._line = self._stage = None
+        if self._connection:
+            self._connection.close()
+        self._connection = self._stage = None
 
     def transfer(self, moves: Sequence[Move]) -> set[str]:
         """Carry out the moves in order, and return the channels that carried them."""
@@ -141,7 +141,7 @@ class Peer:
         ):
             alike = list(group)
             for move in alike:
-                move.local.settle()
+                move.local.synchronize()
             used |= self._on_device(alike) if on_device else {self._on_host(alike)}
         return used
 
@@ -168,7 +168,9 @@ class Peer:
         return "tcp"
 
     def _locate(self, moves: list[Move], on: Sequence[int] = ()) -> list[tuple[int, list[int]]]:
-        return self.line.call(talk.Locate([move.span for move in moves], moves[0].write, list(on)))
+        return self.connection.call(
+            messages.LocateRanges([move.span for move in moves], moves[0].write, list(on))
+        )
 
     def _by_memory(self, moves: list[Move]) -> None:
         places = self._locate(moves)
@@ -177,32 +179,34 @@ class Peer:
                 local, length = move.local.address + move.local_offset, move.span.length
                 with move.local.using():
                     if move.write:
-                        self.line.call(talk.Pull(move.span, local))
+                        self.connection.call(messages.CopyFromCaller(move.span, local))
                         continue
                     for at in range(0, length, same_host.PIECE):
-                        self.line.deadline.check()
+                        self.connection.deadline.check()
                         size = min(same_host.PIECE, length - at)
-                        same_host.read(self._owner.card.pid, remote + at, local + at, size)
+                        same_host.read(self._owner.identity.pid, remote + at, local + at, size)
         finally:
             self._locate(moves)  # if it was dropped meanwhile, what we read may be anything
 
     def _by_tcp(self, moves: list[Move]) -> None:
-        self.line.call(talk.Stream([move.span for move in moves], moves[0].write))
+        self.connection.call(messages.StreamBytes([move.span for move in moves], moves[0].write))
         try:
             for move in moves:
-                self.line.stream(move.local, move.local_offset, move.span.length, out=move.write)
+                self.connection.stream(
+                    move.local, move.local_offset, move.span.length, out=move.write
+                )
             self._locate(moves)  # answered once the owner has taken in every byte
         except SupervisionError:  # it hangs up on a dropped buffer too, so ask which it was
-            deadline = self.line.deadline
-            self.line.close()
-            self._line = None
+            deadline = self.connection.deadline
+            self.connection.close()
+            self._connection = None
             self._connect(deadline)
             self._locate(moves)
             raise
 
     def _by_verbs(self, moves: list[Move], only: str | None = None) -> None:
         """Use the rails of the device `only`, or all rails if it has none."""
-        connected = self._join_rails()
+        connected = self._connect_rails()
         on = [rail for rail in connected if only in (None, membership.rails()[rail].device)]
         on = on or connected
         if empty := [move for move in moves if not move.span.length]:
@@ -212,14 +216,16 @@ class Peer:
             return
         try:
             pieces = self._register_both_ends(moves, on)
-            rails.move(self._channels, pieces, self.line.deadline, write=moves[0].write)
+            rails.move(self._channels, pieces, self.connection.deadline, write=moves[0].write)
         except SupervisionError:
             raise
         except MeshError as error:
             self._locate(moves)
-            self._rest([rail for rail in on if rail not in self._channels], str(error))
+            self._back_off([rail for rail in on if rail not in self._channels], str(error))
             raise _NoVerbsError(error) from None
-        self._rest([rail for rail in on if rail not in self._channels], "it failed in a transfer")
+        self._back_off(
+            [rail for rail in on if rail not in self._channels], "it failed in a transfer"
+        )
 
     def _register_both_ends(self, moves: list[Move], on: list[int]) -> list[rails.Piece]:
         """Register each move's memory on the rails `on`: first here, then at the owner."""
@@ -235,30 +241,32 @@ class Peer:
             pieces.append(rails.Piece(local, remote, move.span.length, keys))
         return pieces
 
-    def _rest(self, failed: list[int], why: str) -> None:
-        self._resting |= dict.fromkeys(failed, (time.monotonic() + _REST_SECONDS, why))
+    def _back_off(self, failed: list[int], why: str) -> None:
+        self._failed_rails |= dict.fromkeys(failed, (time.monotonic() + _BACKOFF_SECONDS, why))
 
-    def _join_rails(self) -> list[int]:
+    def _connect_rails(self) -> list[int]:
         if not membership.rdma_available():
             raise _NoVerbsError(f"{socket.gethostname()} has no RDMA port that can be used")
         if not self._owner.rails:
             raise _NoVerbsError("the buffer's owner has no RDMA port that can be used")
         for rail in range(min(self._owner.rails, len(membership.rails()))):
-            retry_at, _ = self._resting.get(rail, (0, ""))
+            retry_at, _ = self._failed_rails.get(rail, (0, ""))
             if rail in self._channels or time.monotonic() < retry_at:
                 continue
             try:
                 self._channels[rail] = channel = rails.open_channel(rail)
-                rails.connect(channel, self.line.call(talk.Join(rail, channel.endpoint)))
+                rails.connect(
+                    channel, self.connection.call(messages.ConnectRail(rail, channel.endpoint))
+                )
             except SupervisionError:
                 raise
             except MeshError as error:
                 log.warning("could not connect rail %d to %s: %s", rail, self._contact.ip, error)
                 if broken := self._channels.pop(rail, None):
                     broken.qp.close()
-                self._rest([rail], str(error))
+                self._back_off([rail], str(error))
         if not self._channels:
-            _, why = next(iter(self._resting.values()))
+            _, why = next(iter(self._failed_rails.values()))
             raise _NoVerbsError(f"no rail works: {why}")
         return list(self._channels)
 
@@ -275,17 +283,17 @@ class Peer:
 
     def _staged(self, move: Move) -> set[str]:
         if move.remote_on_device and not self._slots:
-            self._slots = self.line.call(talk.Slots())
+            self._slots = self.connection.call(messages.OpenStagingSlots())
         if move.local.on_device and not self._stage:
             self._stage = gpu.Stage()
         stage = self._stage if move.local.on_device else None
         slots = self._slots if move.remote_on_device else []
-        return staging.carry(move, stage, self.line, slots, self._on_host)
+        return staging.transfer(move, stage, self.connection, slots, self._on_host)
 
 
 _peers: dict[tuple[int, Contact], Peer] = {}
 
 
-def of(contact: Contact) -> Peer:
+def for_owner(contact: Contact) -> Peer:
     key = os.getpid(), contact
     return _peers.get(key) or _peers.setdefault(key, Peer(contact))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from meshctl.errors import FabricError
 from meshctl.rdma import verbs
 from meshctl.rdma.buffers import membership
-from meshctl.rdma.buffers.talk import Deadline
+from meshctl.rdma.buffers.connection import Deadline
 from meshctl.rdma.verbs import Opcode, causes
-from meshctl.rdma.verbs.channel import SPIN_SECONDS, Channel, Endpoint
+from meshctl.rdma.verbs.channel import SPIN_SECONDS, Channel, QueuePairAddress
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def open_channel(rail: int) -> Channel:
     return Channel(device(rail), membership.rails()[rail], _DEPTH)
 
 
-def connect(channel: Channel, peer: Endpoint) -> None:
+def connect(channel: Channel, peer: QueuePairAddress) -> None:
     channel.connect(peer, timeout=_ACK_TIMEOUT, retries=_RETRIES)
 
 
@@ -62,10 +62,10 @@ def move(
 
     When this returns or raises, no request is left in flight.
     """
-    flying: dict[int, deque[Piece]] = {rail: deque() for rail in pieces[0].keys}
+    in_flight: dict[int, deque[Piece]] = {rail: deque() for rail in pieces[0].keys}
     total = sum(piece.length for piece in pieces)
-    size = min(max(total // (_CHUNKS_PER_RAIL * len(flying)), _MIN_CHUNK), _MAX_CHUNK)
-    size = min(size, *(channels[rail].info.max_message for rail in flying))
+    size = min(max(total // (_CHUNKS_PER_RAIL * len(in_flight)), _MIN_CHUNK), _MAX_CHUNK)
+    size = min(size, *(channels[rail].info.max_message for rail in in_flight))
     waiting = deque(
         Piece(piece.local + at, piece.remote + at, min(size, piece.length - at), piece.keys)
         for piece in pieces
@@ -73,9 +73,9 @@ def move(
     )
     opcode, progress_at = Opcode.WRITE if write else Opcode.READ, time.perf_counter()
     try:
-        while waiting or any(flying.values()):
+        while waiting or any(in_flight.values()):
             deadline.check()
-            for rail, posted in list(flying.items()):
+            for rail, posted in list(in_flight.items()):
                 qp = channels[rail].qp
                 try:
                     if waiting and len(posted) < _DEPTH:
@@ -88,8 +88,8 @@ def move(
                     causes.check(done)
                 except FabricError as error:
                     channels.pop(rail).qp.close()
-                    waiting.extend(flying.pop(rail))
-                    if not flying:
+                    waiting.extend(in_flight.pop(rail))
+                    if not in_flight:
                         raise
                     log.warning("rail %d failed, so the others take its share: %s", rail, error)
                     continue
@@ -100,5 +100,5 @@ def move(
             if idle > SPIN_SECONDS:
                 time.sleep(min(idle * _SLEEP_FRACTION, _MAX_SLEEP_SECONDS))
     finally:
-        for rail in [rail for rail, posted in flying.items() if posted]:
+        for rail in [rail for rail, posted in in_flight.items() if posted]:
             channels.pop(rail).qp.close()

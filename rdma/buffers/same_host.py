@@ -28,10 +28,10 @@ _PARALLEL_FROM = 2 << 20  # a smaller share is not worth handing to a thread
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.process_vm_readv.restype = ctypes.c_ssize_t
 # Random bytes that another process tries to read, to find out whether it may.
-_beacon = ctypes.create_string_buffer(16)
+_marker = ctypes.create_string_buffer(16)
 
 
-class Card(Struct, frozen=True):
+class ProcessIdentity(Struct, frozen=True):
     """What another process needs to find out whether it can read this one."""
 
     machine: str
@@ -41,22 +41,22 @@ class Card(Struct, frozen=True):
 
 
 @functools.cache
-def _card(pid: int) -> Card:
-    _beacon.raw = secrets.token_bytes(len(_beacon))
+def _identity(pid: int) -> ProcessIdentity:
+    _marker.raw = secrets.token_bytes(len(_marker))
     boot = files.read_text(Path("/proc/sys/kernel/random/boot_id"))
     machine = f"{boot} {Path('/proc/self/ns/pid').stat().st_ino}"
-    return Card(machine, pid, ctypes.addressof(_beacon), _beacon.raw)
+    return ProcessIdentity(machine, pid, ctypes.addressof(_marker), _marker.raw)
 
 
-def card() -> Card:
-    return _card(os.getpid())
+def identity() -> ProcessIdentity:
+    return _identity(os.getpid())
 
 
-def can_read(other: Card) -> bool:
+def can_read(other: ProcessIdentity) -> bool:
     """False on another host, in another PID namespace, or where ptrace rules forbid it."""
     seen = ctypes.create_string_buffer(len(other.content))
     try:
-        if other.machine == card().machine:
+        if other.machine == identity().machine:
             read(other.pid, other.address, ctypes.addressof(seen), len(seen))
     except SupervisionError:
         log.debug("process %d is on this host, but its memory cannot be read", other.pid)

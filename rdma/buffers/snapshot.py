@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from meshctl import system
-from meshctl.rdma.buffers import owner, peer, talk
+from meshctl.rdma.buffers import messages, owner, peer
 from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
+from meshctl.rdma.buffers.connection import Deadline
 from meshctl.rdma.buffers.move import Transfer
 from meshctl.rdma.buffers.owner import Contact
-from meshctl.rdma.buffers.talk import Deadline
 
 _HUGE_PAGE = 2 << 20
 _REPLY_SECONDS = 5  # beyond the owner's own wait, so that its "nothing new" arrives in time
@@ -44,7 +44,7 @@ def tensors_in(state: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from tensors_in(value, (*path, key))
 
 
-def take_apart(state: object) -> tuple[bytes, list[Entry], list[Any]]:
+def split_tensors(state: object) -> tuple[bytes, list[Entry], list[Any]]:
     """The state pickled without its tensors, and those tensors."""
     paths = {id(tensor): path for path, tensor in tensors_in(state)}
     found: dict[int, tuple[int, Any]] = {}
@@ -63,7 +63,7 @@ def take_apart(state: object) -> tuple[bytes, list[Entry], list[Any]]:
     return skeleton.getvalue(), entries, [tensor.detach() for tensor in tensors]
 
 
-def put_together(skeleton: bytes, tensors: list[Any]) -> Any:
+def join_tensors(skeleton: bytes, tensors: list[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
             return tensors[index]
@@ -86,7 +86,7 @@ class Snapshot:
     def __init__(self, state: object, version: int, *, copy: bool) -> None:
         import torch
 
-        skeleton, entries, tensors = take_apart(state)
+        skeleton, entries, tensors = split_tensors(state)
         dense = {"memory_format": torch.contiguous_format}
         tensors = [t.clone(**dense) if copy else t.resolve_conj().contiguous() for t in tensors]
         buffers = [RDMABuffer(tensor, read_only=True) for tensor in tensors]
@@ -114,12 +114,12 @@ def fetch(
         if contact:
             # A connection of its own, which keeps this version alive until it closes.
             there = stack.enter_context(contextlib.closing(peer.Peer(contact)))
-            look = talk.Look(name, after, timeout)
+            request = messages.GetManifest(name, after, timeout)
             manifest = there.submit(
-                lambda: there.line.call(look), Deadline(timeout + _REPLY_SECONDS)
+                lambda: there.connection.call(request), Deadline(timeout + _REPLY_SECONDS)
             ).result()
         else:
-            pinned = owner.this_process().look(name, after, timeout)
+            pinned = owner.this_process().wait_for_publication(name, after, timeout)
             manifest = pinned.manifest if pinned else None
         if manifest is None:
             raise TimeoutError(f"nothing newer than version {after} was published in {timeout:g} s")
@@ -128,4 +128,4 @@ def fetch(
         for buffer, tensor in zip(buffers, tensors, strict=True):
             batch.read_into(buffer, tensor)
         transfer = batch.submit(max(_MIN_TRANSFER_SECONDS, deadline.left)).get()
-    return version, put_together(skeleton, tensors), transfer
+    return version, join_tensors(skeleton, tensors), transfer

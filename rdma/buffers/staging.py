@@ -3,16 +3,17 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from meshctl.rdma.buffers import gpu, talk
+from meshctl.rdma.buffers import gpu, messages
+from meshctl.rdma.buffers.connection import BlockingConnection
+from meshctl.rdma.buffers.messages import ByteRange
 from meshctl.rdma.buffers.move import Move
-from meshctl.rdma.buffers.talk import Line, Span
 from meshctl.rdma.verbs import Access
 
 
-def carry(
+def transfer(
     move: Move,
     stage: gpu.Stage | None,
-    line: Line,
+    connection: BlockingConnection,
     slots: Sequence[str],
     on_host: Callable[[list[Move]], str],
 ) -> set[str]:
@@ -23,16 +24,24 @@ def carry(
         if here and stage:
             stage.copy(slot, move.local, move.local_offset + at, length, upload=upload)
         elif not here and slots:
-            line.call(talk.Copy(slot, Span(span.buffer, span.offset + at, length), upload))
+            connection.call(
+                messages.StartStagedCopy(
+                    slot, ByteRange(span.buffer, span.offset + at, length), upload
+                )
+            )
 
-    def settle(slot: int) -> None:
+    def synchronize(slot: int) -> None:
         if stage:
-            stage.settle(slot)
+            stage.synchronize(slot)
         if slots:
-            line.call(talk.Settle(slot))
+            connection.call(messages.AwaitStagedCopy(slot))
 
     def between_hosts(slot: int, at: int, length: int) -> Move:
-        far = Span(slots[slot], 0, length) if slots else Span(span.buffer, span.offset + at, length)
+        far = (
+            ByteRange(slots[slot], 0, length)
+            if slots
+            else ByteRange(span.buffer, span.offset + at, length)
+        )
         if stage:
             return Move(far, False, stage.slots[slot], Access.LOCAL_WRITE, move.write)
         return Move(far, False, move.local, move.access, move.write, move.local_offset + at)
@@ -47,9 +56,9 @@ def carry(
     for chunk, following in itertools.zip_longest(chunks, chunks[1:]):
         if following:
             copy(*following, here=move.write, upload=False)
-        settle(chunk[0])
+        synchronize(chunk[0])
         used.add(on_host([between_hosts(*chunk)]))
         copy(*chunk, here=not move.write, upload=True)
     for slot in range(gpu.SLOTS):
-        settle(slot)
+        synchronize(slot)
     return used

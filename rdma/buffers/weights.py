@@ -110,7 +110,7 @@ def _checkpoint(verb: Literal["save", "load"], tensors: list[Any], path: Path) -
 
 
 def _save(folder: Path, version: int, state: Any) -> None:
-    skeleton, entries, tensors = snapshot.take_apart(state)
+    skeleton, entries, tensors = snapshot.split_tensors(state)
     draft = folder / f".{version}"
     draft.mkdir(mode=0o700, parents=True)
     _checkpoint("save", tensors, draft)
@@ -130,7 +130,7 @@ def _load(folder: Path, after: int, timeout: float) -> Pulled:
                 skeleton, entries = pickle.loads((folder / str(version) / "skeleton").read_bytes())
                 tensors = [snapshot.allocate(entry) for entry in entries]
                 _checkpoint("load", tensors, folder / str(version))
-                return Pulled(version, snapshot.put_together(skeleton, tensors), "files")
+                return Pulled(version, snapshot.join_tensors(skeleton, tensors), "files")
             except OSError as error:  # newer versions have pushed it out
                 if version != unreadable:
                     log.debug("could not read version %d in %s: %s", version, folder, error)

@@ -54,7 +54,8 @@ def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, Slot]:
 
 def from_topology(path: Path) -> dict[str, Slot]:
     """The slots in an NCCL topology file. One that cannot be read has none."""
-    if not (content := files.read_text(path)):
+    content = files.read_text(path)
+    if not content:
         return {}
     from xml.etree import ElementTree
 

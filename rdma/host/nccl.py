@@ -13,7 +13,7 @@ from meshctl import files
 from meshctl.rdma.host import inventory
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
-from meshctl.rdma.verbs.channel import Local
+from meshctl.rdma.verbs.channel import LocalPort
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +62,9 @@ def with_pkeys(
     return [replace(port, pkey_index=slot(port)) for port in ports]
 
 
-def local_port(port: Port, chosen: Mapping[str, str]) -> Local:
+def local_port(port: Port, chosen: Mapping[str, str]) -> LocalPort:
     """How NCCL would send from `port` under the `chosen` settings."""
-    return Local(
+    return LocalPort(
         device=port.device,
         port=port.port,
         gid_index=port.gid_index or 0,

@@ -43,10 +43,10 @@ def this_host(devices: str | None, overrides: Mapping[str, str], *, rdma: bool =
         ports = [_as_verbs_sees(port, binding, dmabuf_nics) for port in ports]
     survey = _judge(inventory.SYSFS, ports, devices if rdma else None, settings)
     chosen = survey.selected
-    cards = gpus.describe(inventory.SYSFS, chosen, settings, gpus.ask_nvml(), dmabuf_nics)
+    described = gpus.describe(inventory.SYSFS, chosen, settings, gpus.ask_nvml(), dmabuf_nics)
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     memlock = None if limit == resource.RLIM_INFINITY else limit
-    found = [*survey.findings, *gpus.findings(cards)]
+    found = [*survey.findings, *gpus.findings(described)]
     if chosen:
         found += memlock_findings(memlock)
     if chosen and not binding:
@@ -55,7 +55,7 @@ def this_host(devices: str | None, overrides: Mapping[str, str], *, rdma: bool =
     return replace(
         survey,
         ports=[replace(port, subnet=_subnet(port, known)) for port in survey.ports],
-        gpus=cards,
+        gpus=described,
         findings=found,
         memlock=memlock,
         binding=binding.NAME if binding else None,
@@ -66,8 +66,8 @@ def from_capture(sysfs: Path, devices: str | None, dev: Path | None = None) -> S
     """A survey of a copy of /sys. Nothing of this machine but its NCCL variables is judged."""
     settings = nccl.settings({}, conf_files=False)
     survey = _judge(sysfs, inventory.read_ports(sysfs, dev), devices, settings)
-    cards = gpus.describe(sysfs, survey.selected, {"NCCL_TOPO_FILE": "", **settings})
-    return replace(survey, gpus=cards, findings=[*survey.findings, *gpus.findings(cards)])
+    described = gpus.describe(sysfs, survey.selected, {"NCCL_TOPO_FILE": "", **settings})
+    return replace(survey, gpus=described, findings=[*survey.findings, *gpus.findings(described)])
 
 
 def memlock_findings(limit: int | None) -> list[Finding]:

@@ -16,7 +16,7 @@ from meshctl.errors import FabricError
 from meshctl.rdma.host import counters, inventory
 from meshctl.rdma.verbs import Access, Device, Opcode, causes
 from meshctl.rdma.verbs.causes import CompletionError
-from meshctl.rdma.verbs.channel import Channel, Endpoint, Local
+from meshctl.rdma.verbs.channel import Channel, LocalPort, QueuePairAddress
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ _SENT, _RECEIVED = 0, 1  # work request ids
 
 
 class Target(Struct, frozen=True):
-    endpoint: Endpoint
+    endpoint: QueuePairAddress
     address: int
     rkey: int
 
@@ -65,10 +65,10 @@ class ProbeError(FabricError):
         self.code = code
 
 
-class End:
+class ProbeEnd:
     """A queue pair and its memory: the first half is sent from, the second received into."""
 
-    def __init__(self, device: Device, local: Local, *, datagrams: bool) -> None:
+    def __init__(self, device: Device, local: LocalPort, *, datagrams: bool) -> None:
         self._datagrams = datagrams
         self._folder = inventory.port_folder(local.device, local.port)
         self._before = counters.read(self._folder)
@@ -97,7 +97,7 @@ class End:
     def run(self) -> Measurement:
         """Exercise the path to the peer, or raise ProbeError."""
         mtu = self._channel.mtu
-        exchange = self._bounce if self._datagrams else self._write_and_read
+        exchange = self._ping if self._datagrams else self._write_and_read
         exchange(_SMALL)  # the first is slow, and is not timed
         samples = sorted(exchange(_SMALL) for _ in range(_LATENCY_SAMPLES))
         latency_us = round(samples[_LATENCY_SAMPLES // 2] * 1e6, 1)
@@ -180,7 +180,7 @@ class End:
                 return data
         return None
 
-    def _bounce(self, size: int) -> float:
+    def _ping(self, size: int) -> float:
         """Send a datagram and compare its echo. Returns the round trip's seconds."""
         self._memory[:size] = sent = size.to_bytes(_LENGTH_BYTES) + _pattern(size - _LENGTH_BYTES)
         for _ in range(_DATAGRAM_TRIES):

@@ -13,9 +13,9 @@ from meshctl import process_log, variables, wire
 from meshctl.rdma import verbs
 from meshctl.rdma.host import survey
 from meshctl.rdma.host.survey import Survey
-from meshctl.rdma.probing.probe import End, Measurement, ProbeError, Target
+from meshctl.rdma.probing.probe import Measurement, ProbeEnd, ProbeError, Target
 from meshctl.rdma.verbs import causes
-from meshctl.rdma.verbs.channel import Local
+from meshctl.rdma.verbs.channel import LocalPort
 from meshctl.wire import Request
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class TakeSurvey(Request[Survey], frozen=True):
 
 class OpenEnd(Request[Step], frozen=True):
     key: str
-    local: Local
+    local: LocalPort
     datagrams: bool
 
 
@@ -98,7 +98,7 @@ def _as_step(action: Callable[[_StepRequest], Step]) -> Callable[[_StepRequest],
 class Prober:
     def __init__(self) -> None:
         self._devices: dict[str, verbs.Device] = {}
-        self._ends: dict[str, End] = {}
+        self._ends: dict[str, ProbeEnd] = {}
 
     def handlers(self) -> wire.Handlers:
         return {
@@ -117,7 +117,7 @@ class Prober:
         if name not in self._devices:
             self._devices[name] = binding.open(name)
         datagrams = request.datagrams or os.environ.get(variables.PROBE) == "ud"
-        end = End(self._devices[name], request.local, datagrams=datagrams)
+        end = ProbeEnd(self._devices[name], request.local, datagrams=datagrams)
         self._ends[request.key] = end
         return Step(target=end.target)
 

@@ -39,7 +39,7 @@ _SLEEP_FRACTION = 1 / 8  # of the time waited so far, which bounds the error in 
 _MAX_SLEEP_SECONDS = 0.002
 
 
-class Local(Struct, frozen=True):
+class LocalPort(Struct, frozen=True):
     """A port, and how to send from it. The defaults are NCCL's."""
 
     device: str
@@ -51,7 +51,7 @@ class Local(Struct, frozen=True):
     service_level: int = 0
     traffic_class: int = 0
 
-    def route_to(self, peer: "Endpoint", *, needs_grh: bool) -> Route:
+    def route_to(self, peer: "QueuePairAddress", *, needs_grh: bool) -> Route:
         """Within an InfiniBand subnet a LID is enough. Across routers, the peer's FLID leads."""
         routed = not self.ethernet and subnets.subnet_id(self.gid) != subnets.subnet_id(peer.gid)
         lid = peer.lid
@@ -61,7 +61,7 @@ class Local(Struct, frozen=True):
         return Route(self.port, lid, self.service_level, gid, self.gid_index, self.traffic_class)
 
 
-class Endpoint(Struct, frozen=True):
+class QueuePairAddress(Struct, frozen=True):
     """What the other end needs to know to connect to a queue pair."""
 
     number: int
@@ -74,30 +74,30 @@ class Endpoint(Struct, frozen=True):
 
 class Channel:
     def __init__(
-        self, device: Device, local: Local, depth: int, *, datagrams: bool = False
+        self, device: Device, local: LocalPort, depth: int, *, datagrams: bool = False
     ) -> None:
         self._local, self._datagrams = local, datagrams
         self.info = info = device.port(local.port)
         self.qp = device.queue_pair(interface.QP_UD if datagrams else interface.QP_RC, depth)
         reads = max(1, min(_MAX_READS, info.max_reads))
         psn = secrets.randbits(_PSN_BITS)
-        self.endpoint = Endpoint(self.qp.number, psn, info.lid, local.gid, info.mtu, reads)
+        self.endpoint = QueuePairAddress(self.qp.number, psn, info.lid, local.gid, info.mtu, reads)
         self.mtu = info.mtu
 
-    def connect(self, peer: Endpoint, *, timeout: int, retries: int) -> None:
+    def connect(self, peer: QueuePairAddress, *, timeout: int, retries: int) -> None:
         """Each try lasts 4.096 us * 2**timeout. Keep `retries` under 7, which can mean for ever."""
         own, local = self.endpoint, self._local
         self.mtu = min(own.mtu, peer.mtu)
         reads = min(own.max_reads, peer.max_reads)
         route = local.route_to(peer, needs_grh=self.info.needs_grh)
         entry = {"qkey": _QKEY} if self._datagrams else {"qp_access_flags": int(Access.ALL)}
-        self._move(_INIT, None, pkey_index=local.pkey_index, port_num=local.port, **entry)
+        self._transition(_INIT, None, pkey_index=local.pkey_index, port_num=local.port, **entry)
         if self._datagrams:
-            self._move(_RTR)
-            self._move(_RTS, sq_psn=own.psn)
-            self.qp.aim(route, peer.number, _QKEY)
+            self._transition(_RTR)
+            self._transition(_RTS, sq_psn=own.psn)
+            self.qp.set_destination(route, peer.number, _QKEY)
             return
-        self._move(
+        self._transition(
             _RTR,
             route=route,
             path_mtu=interface.mtu_code(self.mtu),
@@ -106,7 +106,7 @@ class Channel:
             max_dest_rd_atomic=reads,
             min_rnr_timer=_MIN_RNR_TIMER,
         )
-        self._move(
+        self._transition(
             _RTS,
             sq_psn=own.psn,
             timeout=timeout,
@@ -127,7 +127,7 @@ class Channel:
             if waited > SPIN_SECONDS:
                 time.sleep(min(waited * _SLEEP_FRACTION, _MAX_SLEEP_SECONDS))
 
-    def _move(self, state: int, route: Route | None = None, **fields: int) -> None:
+    def _transition(self, state: int, route: Route | None = None, **fields: int) -> None:
         fields["qp_state"] = state
         mask = sum(_MASKS[name] for name in fields)
         if route:

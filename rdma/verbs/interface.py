@@ -105,7 +105,7 @@ class QueuePair(Protocol):
     def modify(self, mask: int, fields: Mapping[str, int], route: Route | None = None) -> None:
         """`fields` are members of `struct ibv_qp_attr`."""
 
-    def aim(self, route: Route, number: int, qkey: int) -> None:
+    def set_destination(self, route: Route, number: int, qkey: int) -> None:
         """Choose where a datagram queue pair's SENDs go."""
 
     def post(

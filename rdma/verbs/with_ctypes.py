@@ -52,13 +52,13 @@ for _name, (_result, *_arguments) in _SIGNATURES.items():
         _function.restype, _function.argtypes = _result, _arguments
 
 
-def _made(operation: Operation, pointer: Any, device: str | None = None) -> Any:
+def _check_pointer(operation: Operation, pointer: Any, device: str | None = None) -> Any:
     if not pointer:
         raise VerbsError(operation, ctypes.get_errno() or errno.EIO, device)
     return pointer
 
 
-def _done(operation: Operation, status: int) -> None:
+def _check_status(operation: Operation, status: int) -> None:
     if status:
         raise VerbsError(operation, status if status > 0 else ctypes.get_errno())
 
@@ -76,23 +76,27 @@ def _address(route: Route) -> c.ibv_ah_attr:
     return address
 
 
-class _QueuePair:
+class CtypesQueuePair:
     def __init__(self, context: Any, domain: int, kind: int, depth: int) -> None:
-        self._domain, self._ops, self._handle = domain, context.contents.ops, None
+        self._domain, self._ops, self._address_handle = domain, context.contents.ops, None
         entries = 2 * depth  # sends and receives share the completion queue
-        self._cq = _made(Operation.CREATE_CQ, _lib.ibv_create_cq(context, entries, None, None, 0))
+        self._cq = _check_pointer(
+            Operation.CREATE_CQ, _lib.ibv_create_cq(context, entries, None, None, 0)
+        )
         limits = c.ibv_qp_cap(max_send_wr=depth, max_recv_wr=depth, max_send_sge=1, max_recv_sge=1)
         wanted = c.ibv_qp_init_attr(send_cq=self._cq, recv_cq=self._cq, cap=limits, qp_type=kind)
         try:
-            self._qp = _made(Operation.CREATE_QP, _lib.ibv_create_qp(domain, byref(wanted)))
+            self._qp = _check_pointer(
+                Operation.CREATE_QP, _lib.ibv_create_qp(domain, byref(wanted))
+            )
         except VerbsError:
             _lib.ibv_destroy_cq(self._cq)
             raise
         self.number: int = self._qp.contents.qp_num
         # The provider copies a request as it is posted, so one set of structures serves them all.
-        self._piece = c.ibv_sge()
+        self._sge = c.ibv_sge()
         self._request = c.ibv_send_wr(
-            sg_list=ctypes.pointer(self._piece), num_sge=1, send_flags=interface.SIGNALED
+            sg_list=ctypes.pointer(self._sge), num_sge=1, send_flags=interface.SIGNALED
         )
         self._rejected = c_void_p()
         self._completions = (c.ibv_wc * interface.POLL_BATCH)()
@@ -101,13 +105,13 @@ class _QueuePair:
         attributes = c.ibv_qp_attr(**fields)
         if route:
             attributes.ah_attr = _address(route)
-        _done(Operation.CONNECT_QP, _lib.ibv_modify_qp(self._qp, byref(attributes), mask))
+        _check_status(Operation.CONNECT_QP, _lib.ibv_modify_qp(self._qp, byref(attributes), mask))
 
-    def aim(self, route: Route, number: int, qkey: int) -> None:
+    def set_destination(self, route: Route, number: int, qkey: int) -> None:
         handle = _lib.ibv_create_ah(self._domain, byref(_address(route)))
-        self._handle = _made(Operation.CONNECT_QP, handle)
+        self._address_handle = _check_pointer(Operation.CONNECT_QP, handle)
         target = self._request.wr.ud
-        target.ah, target.remote_qpn, target.remote_qkey = self._handle, number, qkey
+        target.ah, target.remote_qpn, target.remote_qkey = self._address_handle, number, qkey
 
     def post(
         self,
@@ -119,13 +123,13 @@ class _QueuePair:
         remote: int = 0,
         rkey: int = 0,
     ) -> None:
-        piece, request = self._piece, self._request
-        piece.addr, piece.length, piece.lkey = address, length, lkey
+        sge, request = self._sge, self._request
+        sge.addr, sge.length, sge.lkey = address, length, lkey
         request.wr_id, request.opcode = wr_id, opcode
-        if self._handle is None:
+        if self._address_handle is None:
             target = request.wr.rdma
             target.remote_addr, target.rkey = remote, rkey
-        _done(
+        _check_status(
             Operation.POST_SEND,
             self._ops.post_send(self._qp, byref(request), byref(self._rejected)),
         )
@@ -133,7 +137,7 @@ class _QueuePair:
     def post_receive(self, wr_id: int, address: int, length: int, lkey: int) -> None:
         sge = c.ibv_sge(address, length, lkey)
         request = c.ibv_recv_wr(wr_id=wr_id, sg_list=ctypes.pointer(sge), num_sge=1)
-        _done(
+        _check_status(
             Operation.POST_RECEIVE,
             self._ops.post_recv(self._qp, byref(request), byref(self._rejected)),
         )
@@ -146,19 +150,19 @@ class _QueuePair:
 
     def close(self) -> None:
         _lib.ibv_destroy_qp(self._qp)
-        if self._handle:
-            _lib.ibv_destroy_ah(self._handle)
+        if self._address_handle:
+            _lib.ibv_destroy_ah(self._address_handle)
         _lib.ibv_destroy_cq(self._cq)
 
 
-class _Device:
+class CtypesDevice:
     def __init__(self, context: Any, domain: int) -> None:
         self._context, self._domain = context, domain
 
     def port(self, number: int) -> PortInfo:
         port, adapter = c.ibv_port_attr(), c.ibv_device_attr()
-        _done(Operation.QUERY_PORT, _lib.ibv_query_port(self._context, number, byref(port)))
-        _done(Operation.QUERY_PORT, _lib.ibv_query_device(self._context, byref(adapter)))
+        _check_status(Operation.QUERY_PORT, _lib.ibv_query_port(self._context, number, byref(port)))
+        _check_status(Operation.QUERY_PORT, _lib.ibv_query_device(self._context, byref(adapter)))
         reads = min(adapter.max_qp_rd_atom, adapter.max_qp_init_rd_atom)
         needs_grh = bool(port.flags & interface.GRH_REQUIRED)
         return PortInfo(
@@ -167,16 +171,16 @@ class _Device:
 
     def register(self, address: int, length: int, access: Access) -> Region:
         region = _lib.ibv_reg_mr(self._domain, address, length, access)
-        return _region(_made(Operation.REGISTER_MEMORY, region))
+        return _region(_check_pointer(Operation.REGISTER_MEMORY, region))
 
     def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:
         if not hasattr(_lib, "ibv_reg_dmabuf_mr"):
             raise VerbsError(Operation.REGISTER_DMABUF, errno.EOPNOTSUPP)
         region = _lib.ibv_reg_dmabuf_mr(self._domain, 0, length, address, fd, access)
-        return _region(_made(Operation.REGISTER_DMABUF, region))
+        return _region(_check_pointer(Operation.REGISTER_DMABUF, region))
 
-    def queue_pair(self, kind: int, depth: int) -> _QueuePair:
-        return _QueuePair(self._context, self._domain, kind, depth)
+    def queue_pair(self, kind: int, depth: int) -> CtypesQueuePair:
+        return CtypesQueuePair(self._context, self._domain, kind, depth)
 
     def close(self) -> None:
         _lib.ibv_dealloc_pd(self._domain)
@@ -190,7 +194,7 @@ def _region(pointer: Any) -> Region:
 @contextmanager
 def _listed() -> Iterator[dict[str, int]]:
     count = c_int()
-    found = _made(Operation.LIST_DEVICES, _lib.ibv_get_device_list(byref(count)))
+    found = _check_pointer(Operation.LIST_DEVICES, _lib.ibv_get_device_list(byref(count)))
     try:
         yield {_lib.ibv_get_device_name(entry).decode(): entry for entry in found[: count.value]}
     finally:
@@ -202,10 +206,10 @@ def devices() -> list[str]:
         return list(found)
 
 
-def open(name: str) -> _Device:
+def open(name: str) -> CtypesDevice:
     with _listed() as found:
         if name not in found:
             raise VerbsError(Operation.OPEN_DEVICE, errno.ENODEV, name)
-        context = _made(Operation.OPEN_DEVICE, _lib.ibv_open_device(found[name]), name)
-    domain = _made(Operation.OPEN_DEVICE, _lib.ibv_alloc_pd(context), name)
-    return _Device(context, domain)
+        context = _check_pointer(Operation.OPEN_DEVICE, _lib.ibv_open_device(found[name]), name)
+    domain = _check_pointer(Operation.OPEN_DEVICE, _lib.ibv_alloc_pd(context), name)
+    return CtypesDevice(context, domain)

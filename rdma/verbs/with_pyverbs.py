@@ -72,7 +72,7 @@ def _address(route: Route) -> Any:
     return addr.AHAttr(is_global=1, gr=header, **path)
 
 
-class _QueuePair:
+class PyverbsQueuePair:
     def __init__(self, context: Any, domain: Any, kind: int, depth: int) -> None:
         self._domain = domain
         self._target: tuple[Any, int, int] | None = None
@@ -96,7 +96,7 @@ class _QueuePair:
         with _trying(Operation.CONNECT_QP):
             self._qp.modify(attributes, mask)
 
-    def aim(self, route: Route, number: int, qkey: int) -> None:
+    def set_destination(self, route: Route, number: int, qkey: int) -> None:
         with _trying(Operation.CONNECT_QP):
             self._target = (addr.AH(self._domain, attr=_address(route)), number, qkey)
 
@@ -135,7 +135,7 @@ class _QueuePair:
         self._cq.close()
 
 
-class _Device:
+class PyverbsDevice:
     def __init__(self, context: Any, domain: Any) -> None:
         self._context, self._domain = context, domain
 
@@ -161,8 +161,8 @@ class _Device:
             region = mr.DmaBufMR(self._domain, length, int(access), dmabuf=fd, offset=0)
         return Region(region.lkey, region.rkey, region.close)
 
-    def queue_pair(self, kind: int, depth: int) -> _QueuePair:
-        return _QueuePair(self._context, self._domain, kind, depth)
+    def queue_pair(self, kind: int, depth: int) -> PyverbsQueuePair:
+        return PyverbsQueuePair(self._context, self._domain, kind, depth)
 
     def close(self) -> None:
         self._context.close()
@@ -173,7 +173,7 @@ def devices() -> list[str]:
         return [found.name.decode() for found in device.get_device_list()]
 
 
-def open(name: str) -> _Device:
+def open(name: str) -> PyverbsDevice:
     with _trying(Operation.OPEN_DEVICE, name):
         context = device.Context(name=name)
-        return _Device(context, pd.PD(context))
+        return PyverbsDevice(context, pd.PD(context))

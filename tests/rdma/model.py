@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from meshctl.rdma.analysis import diagnose, inquiry
+from meshctl.rdma.analysis import diagnose, planner
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.host import findings
 
@@ -24,8 +24,8 @@ def check(hosts, rails, probe, *, switches=None, full=False, min_gbps=None):
             case code:
                 return Link(src, dst, rail, False, code=code)
 
-    evidence = [inquiry.RailEvidence(rail, hosts, switches or {}) for rail in range(rails)]
-    steps, rounds = inquiry.investigate(evidence, full=full, min_gbps=min_gbps), []
+    evidence = [planner.RailEvidence(rail, hosts, switches or {}) for rail in range(rails)]
+    steps, rounds = planner.investigate(evidence, full=full, min_gbps=min_gbps), []
     with contextlib.suppress(StopIteration):
         turn = next(steps)
         while True:

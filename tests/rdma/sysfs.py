@@ -42,7 +42,7 @@ def roce(root, name, gids, **files):
     adapter(root, name, layer="Ethernet", gids=gids, **files)
 
 
-def look(root, devices=None, dev=None):
+def survey_of(root, devices=None, dev=None):
     return survey.from_capture(root, devices, dev)
 
 

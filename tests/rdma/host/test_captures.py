@@ -7,7 +7,7 @@ import pytest
 
 from meshctl.rdma.analysis import fleet
 from meshctl.rdma.host import affinity
-from tests.rdma.sysfs import codes, look
+from tests.rdma.sysfs import codes, survey_of
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +35,15 @@ def test_h100_leaves_out_its_ethernet_bond(capture, local):
 
 
 def test_a100_hosts_alone(capture):
-    good = look(capture("gcm-a100-good"))
+    good = survey_of(capture("gcm-a100-good"))
     assert ([rate for _, rate in chosen(good)], good.findings) == ([200] * 8, [])
-    assert look(capture("gcm-a100-bad-rate")).findings == []
-    stuck = look(capture("gcm-a100-stuck"))
+    assert survey_of(capture("gcm-a100-bad-rate")).findings == []
+    stuck = survey_of(capture("gcm-a100-stuck"))
     assert sorted((f.code, f.device) for f in stuck.findings) == [
         ("no-subnet-manager", "mlx5_6"),
         ("no-subnet-manager", "mlx5_8"),
     ]
-    down = look(capture("gcm-a100-operstate-down"))
+    down = survey_of(capture("gcm-a100-operstate-down"))
     assert (len(down.selected), codes(down, "info"), codes(down)) == (
         8,
         ["netdev-down"],
@@ -53,23 +53,25 @@ def test_a100_hosts_alone(capture):
 
 def test_a100_hosts_as_a_fleet(capture):
     kinds = ("good", "bad-rate", "stuck", "operstate-down", "misbound")
-    lined = fleet.line_up({kind: look(capture(f"gcm-a100-{kind}")) for kind in kinds}, "auto")
-    failures = Counter((f.hosts, f.code) for f in lined.findings if f.severity == "fail")
+    assigned = fleet.assign_rails(
+        {kind: survey_of(capture(f"gcm-a100-{kind}")) for kind in kinds}, "auto"
+    )
+    failures = Counter((f.hosts, f.code) for f in assigned.findings if f.severity == "fail")
     assert failures == {(("bad-rate",), "slow-link"): 8, (("stuck",), "no-subnet-manager"): 2}
-    (renamed,) = (rail for rail in lined.rails if rail["good"].device == "mlx5_2")
+    (renamed,) = (rail for rail in assigned.rails if rail["good"].device == "mlx5_2")
     assert renamed["misbound"].device == "mlx5_12"
 
 
 def test_old_and_odd_hardware(capture):
-    mlx4 = look(capture("hwloc-mlx4"))
+    mlx4 = survey_of(capture("hwloc-mlx4"))
     assert [(p.rate_gbps, len(p.gids), bool(p.pci)) for p in mlx4.selected] == [(56, 1, True)]
-    assert chosen(look(capture("hwloc-qib"))) == [("qib0:1", 40)]
-    assert {port.name for port in look(capture("procfs")).ports} >= {
+    assert chosen(survey_of(capture("hwloc-qib"))) == [("qib0:1", 40)]
+    assert {port.name for port in survey_of(capture("procfs")).ports} >= {
         "mlx4_0:2",
         "hfi1_0:1",
         "mlx5_0:1",
     }
-    rates = {port.name: port.rate_gbps for port in look(capture("node-exporter")).ports}
+    rates = {port.name: port.rate_gbps for port in survey_of(capture("node-exporter")).ports}
     assert rates["i40iw0:1"] == 10
 
 

@@ -13,8 +13,8 @@ from meshctl.rdma.host import counters, gpus, inventory, nccl
 from meshctl.rdma.host.gpus import Health, share_of
 from meshctl.rdma.host.watch import PortWatch
 from meshctl.rdma.verbs import structs
-from meshctl.rdma.verbs.channel import Endpoint
-from tests.rdma.sysfs import adapter, codes, look, pci_device, put, roce
+from meshctl.rdma.verbs.channel import QueuePairAddress
+from tests.rdma.sysfs import adapter, codes, pci_device, put, roce, survey_of
 
 GPU = {"vendor": "0x10de", "class": "0x030200"}
 
@@ -32,7 +32,7 @@ def test_no_garbled_or_missing_file_crashes_a_survey(tmp_path_factory, data):
         junk = st.binary(max_size=30) | st.sampled_from([b"N/A (no PMA)", b"-1", b"9" * 400, b"4:"])
         content = data.draw(st.none() | junk)
         path.unlink() if content is None else path.write_bytes(content)
-    (port,) = look(root).ports
+    (port,) = survey_of(root).ports
     assert port.reason
 
 
@@ -54,9 +54,9 @@ def machine(tmp_path):
 
 
 def test_gpudirect_needs_a_route_and_a_near_nic(machine):
-    assert {gpu.gpudirect for gpu in look(machine).gpus} == {"unknown"}
+    assert {gpu.gpudirect for gpu in survey_of(machine).gpus} == {"unknown"}
     put(machine / "module/nvidia_peermem", version="550")
-    found = [(gpu.nic, gpu.distance, gpu.gpudirect) for gpu in look(machine).gpus]
+    found = [(gpu.nic, gpu.distance, gpu.gpudirect) for gpu in survey_of(machine).gpus]
     distances = {"PIX": "likely", "PXB": "likely", "PHB": "no", "SYS": "no"}
     assert found == [("mlx5_0", *pair) for pair in distances.items()]
 
@@ -77,7 +77,7 @@ def test_gpudirect_needs_a_route_and_a_near_nic(machine):
 )
 def test_what_nvml_says_decides_the_rest(machine, health, nics, reason, expected):
     answers = {"0000:04:00.0": Health(0, "GPU-0", **health)}
-    (gpu,) = gpus.describe(machine, look(machine).selected, {}, answers, nics)
+    (gpu,) = gpus.describe(machine, survey_of(machine).selected, {}, answers, nics)
     assert reason in gpu.reason
     assert [found.code for found in gpus.findings([gpu])] == expected
 
@@ -85,7 +85,7 @@ def test_what_nvml_says_decides_the_rest(machine, health, nics, reason, expected
 def test_a_gpu_on_a_chip_to_chip_link_may_use_its_cpus_nic(machine):
     health = Health(0, "GPU-0", exports_dmabuf=True, chip_to_chip=True)
     answers = dict.fromkeys(["0000:08:00.0", "0000:81:00.0"], health)
-    found = gpus.describe(machine, look(machine).selected, {}, answers, ["mlx5_0"])
+    found = gpus.describe(machine, survey_of(machine).selected, {}, answers, ["mlx5_0"])
     assert [(gpu.distance, gpu.gpudirect) for gpu in found] == [("PHB", "likely"), ("SYS", "no")]
 
 
@@ -97,11 +97,11 @@ def test_local_hosts_divide_the_gpus():
 def test_infiniband_crosses_routers_by_flid(tmp_path):
     adapter(tmp_path, "a", gids={0: ("fe80:0:0:1::5", None), 1: ("fec0:0:aa:1::5", None)})
     adapter(tmp_path, "b", gids={0: ("fe80::6", None)})
-    routed, plain = (nccl.local_port(port, {}) for port in look(tmp_path).ports)
+    routed, plain = (nccl.local_port(port, {}) for port in survey_of(tmp_path).ports)
     assert (routed.gid_index, plain.gid_index) == (1, 0)
 
     def route(local, gid):
-        found = local.route_to(Endpoint(1, 0, 7, gid, 4096, 1), needs_grh=False)
+        found = local.route_to(QueuePairAddress(1, 0, 7, gid, 4096, 1), needs_grh=False)
         return found.lid, found.gid
 
     assert route(plain, "fe80::9") == (7, None)
@@ -117,9 +117,9 @@ def test_a_partition_is_found_by_its_key_on_each_port(tmp_path, monkeypatch):
             **dict(zip("01", keys, strict=False)),
         )
     monkeypatch.setenv("NCCL_IB_PKEY", "3")
-    assert [nccl.local_port(port, {}).pkey_index for port in look(tmp_path).ports] == [3, 3, 3]
+    assert [nccl.local_port(port, {}).pkey_index for port in survey_of(tmp_path).ports] == [3, 3, 3]
     monkeypatch.setenv("NCCL_IB_PKEY_VALUE", "0x8600")
-    found = look(tmp_path)
+    found = survey_of(tmp_path)
     assert [nccl.local_port(port, {}).pkey_index for port in found.selected] == [1, 0]
     assert codes(found, "fail") == ["unreachable"]
 
@@ -127,7 +127,7 @@ def test_a_partition_is_found_by_its_key_on_each_port(tmp_path, monkeypatch):
 def test_roce_v1_is_used_when_asked_for(tmp_path, monkeypatch):
     roce(tmp_path, "a", {2: ("192.0.2.1", 1), 3: ("192.0.2.1", 2)})
     monkeypatch.setenv("NCCL_IB_ROCE_VERSION_NUM", "1")
-    found = look(tmp_path)
+    found = survey_of(tmp_path)
     assert (found.ports[0].gid_index, codes(found)) == (2, [])
 
 

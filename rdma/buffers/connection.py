@@ -14,13 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from meshctl import wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.rdma.buffers.memory import Memory, view_at
-from meshctl.rdma.buffers.same_host import Card
-from meshctl.rdma.verbs.channel import Endpoint
 from meshctl.wire import Request
 
 _NONCE = 32  # bytes
@@ -28,76 +25,6 @@ _HEADER = 4  # bytes, which give a frame's length
 _PIECE = 4 << 20  # the most that one system call moves, since dropping a buffer waits for it
 _DEFAULT_SECONDS = 60  # until the connection's user sets a deadline
 _TICK_MS = 100  # how soon a wait notices that its deadline was moved
-
-
-class Span(Struct, frozen=True, array_like=True):
-    buffer: str
-    offset: int
-    length: int
-
-
-class Welcome(Struct, frozen=True):
-    card: Card
-    reads_caller: bool
-    channels: list[str]
-    rails: int
-
-
-class Greet(Request[Welcome], frozen=True):
-    card: Card
-
-
-class Locate(Request[list[tuple[int, list[int]]]], frozen=True):
-    """Each span's address, and its key on each of `rails`. It fails if one may not be used so."""
-
-    spans: list[Span]
-    write: bool
-    rails: list[int]
-
-
-class Join(Request[Endpoint], frozen=True):
-    rail: int
-    endpoint: Endpoint
-
-
-class Stream(Request[None], frozen=True):
-    """After the reply, the spans' bytes flow over this connection."""
-
-    spans: list[Span]
-    write: bool
-
-
-class Pull(Request[None], frozen=True):
-    """Fill the span from the caller's memory."""
-
-    span: Span
-    address: int
-
-
-class Drop(Request[None], frozen=True):
-    buffer: str
-
-
-class Look(Request[bytes | None], frozen=True):
-    """A publication's manifest. It stays whole for the caller until the caller's next Look."""
-
-    name: str
-    after: int  # the version to be newer than
-    wait: float
-
-
-class Slots(Request[list[str]], frozen=True):
-    """Two host buffers through which this caller's GPU data is staged."""
-
-
-class Copy(Request[None], frozen=True):
-    slot: int
-    span: Span
-    upload: bool
-
-
-class Settle(Request[None], frozen=True):
-    slot: int
 
 
 class Deadline:
@@ -117,7 +44,7 @@ class Deadline:
             raise TimeoutError("the transfer timed out, and has been stopped")
 
 
-class Line:
+class BlockingConnection:
     """One end of a connection. Every wait obeys `deadline`."""
 
     def __init__(self, sock: socket.socket, other: str) -> None:
@@ -156,7 +83,7 @@ class Line:
         return msgspec.msgpack.decode(self._read(length), type=tuple[str, msgspec.Raw])
 
     def call(self, request: Request[wire.Reply]) -> wire.Reply:
-        self.send(type(request).__name__, request)
+        self.send(wire.name_of(type(request)), request)
         kind, body = self.receive()
         if kind:
             raise MeshError(msgspec.msgpack.decode(body, type=str))
@@ -170,17 +97,17 @@ class Line:
             raise self._gone()
 
     def stream(self, memory: Memory, offset: int, length: int, *, out: bool) -> None:
-        self._pump(view_at(memory.address + offset, length), out=out, memory=memory)
+        self._move_bytes(view_at(memory.address + offset, length), out=out, memory=memory)
 
     def _write(self, data: bytes) -> None:
-        self._pump(memoryview(data), out=True)
+        self._move_bytes(memoryview(data), out=True)
 
     def _read(self, length: int) -> bytes:
         data = bytearray(length)
-        self._pump(memoryview(data), out=False)
+        self._move_bytes(memoryview(data), out=False)
         return bytes(data)
 
-    def _pump(self, view: memoryview, *, out: bool, memory: Memory | None = None) -> None:
+    def _move_bytes(self, view: memoryview, *, out: bool, memory: Memory | None = None) -> None:
         move: Any = self._sock.send if out else self._sock.recv_into
         self._poll.register(
             self._sock, select.POLLRDHUP | (select.POLLOUT if out else select.POLLIN)

@@ -117,16 +117,16 @@ class RailEvidence:
         for host in fabric:
             free[self.switches.get(host)].append(host)
         members = set(fabric)
-        refusals = Counter(
+        failed_against_fabric = Counter(
             host for edge in self.broken() if members.intersection(edge) for host in edge
         )
         pairs = []
         for group in outside:
             retests = sum(self._retests[host] for host in group)
-            failures = sum(refusals[host] for host in group)
+            failures = sum(failed_against_fabric[host] for host in group)
             if retests >= _MAX_RETESTS_PER_GROUP or (retests and failures >= _CONCLUSIVE_FAILURES):
                 continue
-            host = min(group, key=lambda h: (self._retests[h], refusals[h]))
+            host = min(group, key=lambda h: (self._retests[h], failed_against_fabric[h]))
             # A neighbour on its own switch tells a bad port from a bad uplink.
             pools = [pool for pool in (free[self.switches.get(host)], *free.values()) if pool]
             if pools:
@@ -192,7 +192,7 @@ def investigate(
         for pairs in (schedule.all_pairs if full else schedule.chain)(rail.hosts):
             links = yield from probe(rail, pairs, retest=False)
             opening.append((rail, links))
-    speed = _Speed([link for _, links in opening for link in links], min_gbps, judge_speed)
+    speed = _SpeedThreshold([link for _, links in opening for link in links], min_gbps, judge_speed)
     for rail, links in opening:
         rail.record(map(speed.judge, links))
 
@@ -217,7 +217,7 @@ def _upper_quartile(values: Sequence[float]) -> float:
     return sorted(values)[(3 * len(values) - 1) // 4]
 
 
-class _Speed:
+class _SpeedThreshold:
     """The bar that a link must clear: the user's, or else one set by links of the same MTU."""
 
     def __init__(self, links: Iterable[Link], min_gbps: float | None, enabled: bool) -> None:
