@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import faulthandler
-import functools
 import inspect
 import os
 import queue
@@ -165,7 +164,7 @@ class ActorProcess:
         def join() -> None:
             os.environ.update(request.env)
             if store:
-                hooks.when_imported("torch", functools.partial(hooks.serve_store, store))
+                hooks.serve_store_on_import(store)
 
         return self.main.post("setup_torch_env", join, lambda _: None)
 
@@ -179,7 +178,7 @@ def main() -> None:
     faulthandler.enable()
     listener = socket.socket(fileno=int(os.environ.pop(variables.LISTENER)))
     listener.set_inheritable(False)
-    hooks.when_imported("torchft", hooks.attend_torchft)
+    hooks.patch_torchft_on_import()
     process, key = ActorProcess(), runfolder.current().key
     future.start(wire.serve(listener, key, process.handlers())).get()
     process.main.serve()

@@ -4,7 +4,8 @@ import os
 
 from meshctl import variables
 
-MAX_FORK_REQUEST = 1 << 17
+MAX_FORK_REQUEST = 1 << 17  # bytes; a worker whose request is longer starts cold
+STDOUT, STDERR = 1, 2
 
 
 def own_address() -> str:
@@ -15,8 +16,8 @@ def own_address() -> str:
 
 def set_up_fork(output: int, cwd: str, env: dict[str, str]) -> None:
     """Give a forked process the output, folder and variables that a new one would start with."""
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+    os.dup2(output, STDOUT)
+    os.dup2(output, STDERR)
     os.close(output)
     os.chdir(cwd)
     os.environ.update(env)

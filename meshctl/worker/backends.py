@@ -7,6 +7,8 @@ import json
 import shutil
 from typing import Any
 
+from meshctl.worker.compat.torch import backend_devices
+
 
 def _mpi_takes_cuda() -> bool:
     """torch lists cuda for MPI whatever the library can do, so ask the library."""
@@ -19,16 +21,16 @@ def _mpi_takes_cuda() -> bool:
 def probe() -> dict[str, Any]:
     table: dict[str, list[str]] = {}
     gpus = 0
-    mpi_client = importlib.util.find_spec("mpi4py") is not None
+    has_mpi_binding = importlib.util.find_spec("mpi4py") is not None
     if importlib.util.find_spec("torch"):
         import torch
         import torch.distributed as dist
 
         gpus = torch.cuda.device_count()
         built = [name for name in ("gloo", "nccl", "ucc") if dist.is_backend_available(name)]
-        table = {name: list(dist.Backend.backend_capability[name]) for name in built}
-        mpi_client = mpi_client or dist.is_mpi_available()
-    if mpi_client and shutil.which("mpirun"):
+        table = {name: backend_devices(name) for name in built}
+        has_mpi_binding = has_mpi_binding or dist.is_mpi_available()
+    if has_mpi_binding and shutil.which("mpirun"):
         table["mpi"] = ["cpu", "cuda"] if _mpi_takes_cuda() else ["cpu"]
     return {"backends": table, "gpus": gpus, "mpirun": bool(shutil.which("mpirun"))}
 

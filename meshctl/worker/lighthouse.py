@@ -3,20 +3,23 @@
 Usage: python -m meshctl.worker.lighthouse SETTINGS_AS_JSON
 """
 
-import importlib.machinery
-import importlib.util
 import json
-import math
-import re
+import logging
 import signal
 import sys
 import time
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from meshctl import entry, process_log
 from meshctl.worker import own_address, reports
 
-_TICK_MS = 20
+_QUORUM_TICK_MS = 20  # how often it looks for a quorum; torchft's default is 100
+
+log = logging.getLogger("meshctl.worker.lighthouse")  # __name__ is __main__
+
+
+class Arguments(NamedTuple):
+    settings: str  # the fields of Settings, as a JSON object
 
 
 class Settings(NamedTuple):
@@ -27,90 +30,53 @@ class Settings(NamedTuple):
     expected: int = 0  # replicas to start together
 
 
-def _native() -> Any:
-    """torchft's Rust module alone: 13 MiB and 0.1 s, against 226 MiB and seconds with torch."""
-    package = importlib.util.find_spec("torchft")
-    if package is None:
-        sys.exit(f"torchft is not installed for {sys.executable}; install the `train` extra")
-    spec = importlib.machinery.PathFinder.find_spec(
-        "torchft._torchft", package.submodule_search_locations
-    )
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def main(arguments: Arguments) -> None:
+    # Imported here, as clients and supervisors import this module only for its Settings.
+    from meshctl.worker.compat import torchft
 
+    process_log.start()
+    started = time.monotonic()
+    settings = Settings(**json.loads(arguments.settings))
+    log.info("starting with %s", settings)
+    try:
+        coordination = torchft.load_coordination()
+    except ImportError as error:
+        process_log.flush()  # so that the reason is the log's last line
+        sys.exit(str(error))
 
-def _skip_quorum_ids(native: Any, address: str, count: int, members: int) -> None:
-    """Use up the ids that an earlier lighthouse gave out.
-
-    A manager rebuilds its process group only when the id changes, and finds its peers under the
-    id, so a repeated one would pair it with the dead. Each failed commit moves the id on by one.
-    The stand-ins' last heartbeats then hold back the first real quorum, which gives every live
-    replica time to reconnect before one of them can go on alone.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    wait = timedelta(seconds=30)
-
-    def stand_in(index: int) -> None:
-        beat = timedelta(milliseconds=100)
-        manager = native.ManagerServer(
-            f"warm-up-{index}", address, "127.0.0.1", "127.0.0.1:0", "", 1, beat, wait, 0
-        )
-        client = native.ManagerClient(manager.address(), wait)
-        for _ in range(count):
-            client._quorum(
-                group_rank=0,
-                step=0,
-                checkpoint_metadata="",
-                shrink_only=False,
-                timeout=wait,
-                commit_failures=1,
-                init_sync=False,
-            )
-        manager.shutdown()
-
-    with ThreadPoolExecutor(members) as pool:
-        list(pool.map(stand_in, range(members)))
-
-
-def _hold_first_quorum(native: Any, host: str, port: int, settings: Settings) -> None:
-    """Keep the quickest replica from training alone, by outnumbering it until all have come."""
-    import http.client
-
-    expected = settings.expected
-    client = native.LighthouseClient(f"http://{host}:{port}", timedelta(seconds=30))
-    dashboard, deadline = http.client.HTTPConnection(host.strip("[]"), port, timeout=30), math.inf
-    while time.monotonic() < deadline:
-        for index in range(expected):
-            client.heartbeat(f"placeholder-{index}")
-        dashboard.request("GET", "/status")
-        seen = re.search(rb"\[(\d+) heartbeating", dashboard.getresponse().read())
-        if not seen or int(seen[1]) >= 2 * expected:
-            return
-        if int(seen[1]) > expected:
-            deadline = min(deadline, time.monotonic() + settings.join_timeout)
-        time.sleep(settings.heartbeat_timeout / 5)
-
-
-def main(settings: Settings) -> None:
-    native, host = _native(), own_address()
-    server = native.LighthouseServer(
+    host = own_address()
+    server = coordination.LighthouseServer(
         bind=f"{host}:0",
         min_replicas=settings.min_replicas,
         join_timeout_ms=round(settings.join_timeout * 1000),
-        quorum_tick_ms=_TICK_MS,
+        quorum_tick_ms=_QUORUM_TICK_MS,
         heartbeat_timeout_ms=round(settings.heartbeat_timeout * 1000),
     )
+    # Its address holds the host name, whatever it is bound to.
     port = int(server.address().rpartition(":")[2])
-    if settings.used_ids:
-        _skip_quorum_ids(native, f"http://{host}:{port}", settings.used_ids, settings.min_replicas)
-    reports.send("port", port, patient=True)
-    if not settings.used_ids and settings.expected > settings.min_replicas:
-        _hold_first_quorum(native, host, port, settings)
+    url = f"http://{host}:{port}"
+
+    is_replacement = settings.used_ids > 0
+    if is_replacement:
+        log.info("skipping %d quorum ids", settings.used_ids)
+        torchft.skip_quorum_ids(
+            coordination, url, count=settings.used_ids, min_replicas=settings.min_replicas
+        )
+    log.info("ready at %s after %.2fs", url, time.monotonic() - started)
+    reports.send("port", port, retry=True)
+
+    if not is_replacement and settings.expected > settings.min_replicas:
+        log.info("holding the first quorum for %d replicas", settings.expected)
+        torchft.hold_first_quorum(
+            coordination,
+            url,
+            replicas=settings.expected,
+            heartbeat_timeout=settings.heartbeat_timeout,
+            join_timeout=settings.join_timeout,
+        )
+        log.info("released the first quorum")
     signal.pause()
 
 
 if __name__ == "__main__":
-    main(Settings(**json.loads(sys.argv[1])))
+    main(entry.parse(Arguments, sys.argv[1:]))

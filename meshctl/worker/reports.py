@@ -11,43 +11,49 @@ import time
 
 from meshctl import variables
 
-BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5  # between heartbeats
+# Real-time signals, well past the first few, which libraries tend to take.
 STACKS_SIGNAL = signal.SIGRTMIN + 8
-FAULT_SIGNALS = {name: STACKS_SIGNAL + i for i, name in enumerate(("hang", "gil", "abort"), 1)}
+FAULT_SIGNALS = {"hang": STACKS_SIGNAL + 1, "gil": STACKS_SIGNAL + 2, "abort": STACKS_SIGNAL + 3}
 
-_MAX_TEXT = 8000
-_WAITS_FOR_PEERS = ("torchft", "torch.distributed")
+_MAX_ERROR_CHARACTERS = 8000
+_RETRY_ATTEMPTS = 50
+_RETRY_SECONDS = 0.02
+# Public package names, which tests/worker/test_compat.py holds against real waits.
+_COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
+_LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
+
 _socket: socket.socket | None = None
-_beating_in: int | None = None
+_heartbeat_pid: int | None = None  # a forked child inherits this, but not the thread
 
 
-def send(kind: str, *values: object, patient: bool = False) -> None:
-    """Only a `patient` report waits, briefly, for an agent that is behind."""
+def send(kind: str, *values: object, retry: bool = False) -> None:
+    """Send a report. If the agent's queue is full, drop it, or with `retry` try for a second."""
     global _socket
-    name, _, token = os.environ.get(variables.REPORT, "").partition(":")
+    socket_name, _, token = os.environ.get(variables.REPORT, "").partition(":")
     if not token:
         return
     message = json.dumps([token, kind, *values]).encode()
-    for _ in range(50 if patient else 1):
+    for _ in range(_RETRY_ATTEMPTS if retry else 1):
         with contextlib.suppress(OSError):
             _socket = _socket or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            _socket.sendto(message, socket.MSG_DONTWAIT, f"\0{name}")
+            _socket.sendto(message, socket.MSG_DONTWAIT, f"\0{socket_name}")  # an abstract address
             return
-        if patient:
-            time.sleep(0.02)
+        if retry:
+            time.sleep(_RETRY_SECONDS)
 
 
 def error(text: str) -> None:
-    send("error", text[-_MAX_TEXT:], patient=True)
+    send("error", text[-_MAX_ERROR_CHARACTERS:], retry=True)
 
 
 def step(number: int | None, quorum: int | None = None) -> None:
     """Report a finished step, or with None one that was tried and discarded."""
-    global _beating_in
+    global _heartbeat_pid
     send("step", number, quorum)
-    if _beating_in != os.getpid() and variables.REPORT in os.environ:
-        _beating_in = os.getpid()
-        threading.Thread(target=_beat, name="meshctl-beat", daemon=True).start()
+    if _heartbeat_pid != os.getpid() and variables.REPORT in os.environ:
+        _heartbeat_pid = os.getpid()
+        threading.Thread(target=_send_heartbeats, name="meshctl-heartbeat", daemon=True).start()
 
 
 def progress(step_number: int, /) -> None:
@@ -59,19 +65,23 @@ def progress(step_number: int, /) -> None:
     step(int(step_number))
 
 
-def _beat() -> None:
+def _send_heartbeats() -> None:
     while True:
-        send("beat", _main_thread_waits())
+        send("beat", _main_thread_waits_for_peers())
         time.sleep(BEAT_SECONDS)
 
 
-def _main_thread_waits() -> bool:
+def _main_thread_waits_for_peers() -> bool:
     """Whether the main thread is blocked on other workers, and so is not the one that is stuck."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame:
         module = frame.f_globals.get("__name__", "")
-        # Locks and futures say nothing by themselves: ask who called them.
-        if not module.startswith(("threading", "concurrent.futures", "torch.futures")):
-            return bool(module.startswith(_WAITS_FOR_PEERS))
+        # Locks and futures serve every kind of wait, so their caller decides.
+        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES):
+            return _is_within(module, _COLLECTIVE_PACKAGES)
         frame = frame.f_back
     return False
+
+
+def _is_within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)

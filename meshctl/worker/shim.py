@@ -14,21 +14,30 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import NamedTuple
 
-from meshctl import variables
+from meshctl import entry, variables
 from meshctl.worker import faults, hooks, reports
 
 
+class Arguments(NamedTuple):
+    """The words are those that `python` takes, so no field can be added."""
+
+    target: str  # a script, a folder, a zip file, "-m" or "-c"
+    module_or_code: str = ""  # after "-m" or "-c"; otherwise this word is the script's own
+
+
 def run(args: list[str]) -> None:
+    """Run `python ARGS` in this process."""
     faulthandler.enable()
     faulthandler.register(reports.STACKS_SIGNAL)
-    faults.accept()
+    faults.install_handlers()
     if fd := os.environ.pop(variables.LISTENER, None):
         listener = socket.socket(fileno=int(fd))
         listener.set_inheritable(False)
-        hooks.when_imported("torch", lambda: hooks.serve_store(listener))
+        hooks.serve_store_on_import(listener)
     hooks.when_imported("torch", lambda: reports.send("torch"))
-    hooks.when_imported("torchft", hooks.attend_torchft)
+    hooks.patch_torchft_on_import()
     pid = os.getpid()
     try:
         _as_main(args)
@@ -45,22 +54,24 @@ def _as_main(args: list[str]) -> None:
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.orig_argv = [sys.executable, *args]
+    target, module_or_code = entry.parse(Arguments, args)
+    # The function that the interpreter itself calls for -m.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
-    if args[0] == "-m":
+    if target == "-m":
         sys.argv = ["-m", *args[2:]]
         sys.path.insert(0, str(Path.cwd()))
-        run_module(args[1])
-    elif args[0] == "-c":
+        run_module(module_or_code)
+    elif target == "-c":
         sys.argv = ["-c", *args[2:]]
         sys.path.insert(0, "")
-        exec(compile(args[1], "<string>", "exec"), vars(main))
-    elif pkgutil.get_importer(args[0]):  # a folder or a zip file
+        exec(compile(module_or_code, "<string>", "exec"), vars(main))
+    elif pkgutil.get_importer(target):  # a folder or a zip file
         sys.argv = args
-        sys.path.insert(0, str(Path(args[0]).absolute()))
+        sys.path.insert(0, str(Path(target).absolute()))
         run_module("__main__", alter_argv=False)
     else:
         sys.argv = args
-        script = Path(args[0]).absolute()
+        script = Path(target).absolute()
         sys.path.insert(0, str(script.resolve().parent))
         main.__file__ = str(script)
         main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))

@@ -1,0 +1,121 @@
+"""What meshctl relies on in torch beyond its stable API. Importing this does not import torch."""
+
+import contextlib
+import os
+import socket
+import sys
+from typing import Any
+
+from meshctl.worker.compat.patch import Patch, Upstream, expect
+
+TORCH = Upstream("torch", oldest=(2, 7))
+
+STORE_SOCKET = Patch(
+    TORCH,
+    "store socket",
+    loss="the group's store listens on every interface, and ranks that came early must reconnect",
+)
+STORE = Patch(
+    TORCH,
+    "store",
+    loss="the group has no store until rank 0 calls init_process_group",
+    workaround="call init_process_group first of all",
+)
+RESEED = Patch(
+    TORCH,
+    "reseed",
+    loss="the workers on a host draw the same random numbers",
+    workaround="seed torch in the script or set trainer.warm_start to false",
+)
+BACKEND_DEVICES = Patch(
+    TORCH,
+    "backend devices",
+    loss="the backend is chosen from meshctl's own list of the devices that each one takes",
+)
+ABORT = Patch(TORCH, "abort process groups", loss="`meshctl inject abort` may have no effect")
+
+_USUAL_DEVICES = {"gloo": ["cpu", "cuda"], "nccl": ["cuda"], "ucc": ["cpu", "cuda"]}
+_UNUSED_TAG = 0x6D657368  # of a message that no rank sends
+
+_store: object = None  # it serves for as long as something refers to it
+
+
+def serve_store(listener: socket.socket) -> bool:
+    """Serve a replica group's TCPStore on a socket where early clients are already waiting.
+
+    Takes over `listener`, and returns whether a store now serves its port.
+    """
+    port = listener.getsockname()[1]
+    with STORE_SOCKET.guard():
+        _start_store(port, master_listen_fd=listener.fileno())
+        listener.detach()
+        return True
+    with contextlib.suppress(OSError):  # torch may have closed it before it failed
+        listener.close()
+    with STORE.guard():
+        _start_store(port)
+        return True
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # makes init_process_group serve one
+    return False
+
+
+def _start_store(port: int, **options: Any) -> None:
+    global _store
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    address = os.environ["MASTER_ADDR"]
+    _store = TCPStore(address, port, is_master=True, wait_for_workers=False, **options)
+
+
+def reseed() -> None:
+    """Give a forked process random numbers of its own, if torch was imported before the fork."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return
+    with RESEED.guard():
+        inherited = torch.initial_seed()
+        # Not torch.seed(), which also fixes the seed of each GPU's generator.
+        torch.default_generator.seed()
+        expect(torch.initial_seed() != inherited, "seeding default_generator changes nothing")
+
+
+def backend_devices(backend: str) -> list[str]:
+    """The kinds of device whose tensors gloo, nccl or ucc takes."""
+    with BACKEND_DEVICES.guard():
+        import torch.distributed as dist
+
+        return list(dist.Backend.backend_capability[backend])
+    return _USUAL_DEVICES[backend]
+
+
+def abort_process_groups() -> bool:
+    """Make every later collective of torch.distributed fail. False if it has no process group."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None:
+        return False
+    with ABORT.guard():
+        if not (dist.is_available() and dist.is_initialized()):
+            return False
+        c10d = dist.distributed_c10d
+        for group in list(c10d._world.pg_map):
+            if "cpu:gloo" in dist.get_backend_config(group) and group.size() > 1:
+                _close_gloo_connections(group)
+        c10d._abort_process_group()
+    return True
+
+
+def _close_gloo_connections(group: Any) -> None:
+    """gloo's abort() does nothing, so whoever holds the group, as DDP does, would train on.
+
+    gloo does close all of a group's connections when a receive times out. It has a set of them for
+    each network interface, and picks the set by the message's tag.
+    """
+    from datetime import timedelta
+
+    import torch
+
+    peer = (group.rank() + 1) % group.size()
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + len(interfaces)):
+        with contextlib.suppress(RuntimeError):  # the timeout
+            group.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))

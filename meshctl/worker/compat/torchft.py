@@ -1,0 +1,312 @@
+"""What meshctl changes in torchft, and the private parts of it that it uses.
+
+Importing this imports neither torchft nor torch.
+"""
+
+import functools
+import gc
+import importlib.machinery
+import importlib.util
+import inspect
+import logging
+import math
+import re
+import socket
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from meshctl import variables
+from meshctl.worker import own_address, reports
+from meshctl.worker.compat.patch import Patch, Upstream, expect
+
+TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3))
+
+COMMIT_LOG = Patch(
+    TORCHFT,
+    "commit log",
+    loss="a replacement lighthouse may repeat a quorum id, which stalls the replicas",
+    workaround="leave the logger torchft_commits enabled at INFO",
+)
+STEP_REPORTS = Patch(
+    TORCHFT,
+    "step reports",
+    loss="meshctl may miss this worker's steps, and so its hangs",
+    workaround="call meshctl.progress(step) after each step",
+)
+MANAGER_ADDRESS = Patch(
+    TORCHFT,
+    "manager address",
+    loss="peers must find this Manager by its host name, and not by the checked address",
+    workaround=f"give Manager the address in {variables.ADDRESS}",
+)
+HEALING_ADDRESS = Patch(
+    TORCHFT,
+    "healing address",
+    loss="a healing replica must find this one by its host name, and not by the checked address",
+    workaround="give Manager checkpoint_transport=meshctl.RDMATransport()",
+)
+FLIGHT_RECORDER_NOISE = Patch(
+    TORCHFT,
+    "flight recorder noise",
+    loss="torchft may warn of NCCL's flight recorder at every change of quorum",
+)
+ABORT = Patch(TORCHFT, "abort communicator", loss="`meshctl inject abort` has no effect")
+LIGHTHOUSE_WITHOUT_TORCH = Patch(
+    TORCHFT,
+    "lighthouse without torch",
+    loss="each lighthouse takes seconds longer to start, and 200 MiB more",
+)
+SKIP_QUORUM_IDS = Patch(
+    TORCHFT,
+    "skip quorum ids",
+    loss="this lighthouse may repeat a quorum id of the last one, which stalls the replicas",
+)
+HOLD_FIRST_QUORUM = Patch(
+    TORCHFT,
+    "hold first quorum",
+    loss="the quickest replica may train alone until the others arrive",
+    workaround="set lighthouse.min_replicas to the number of replicas",
+)
+
+_COMMIT_LOGGER = "torchft_commits"
+_COMMIT_FIELDS = ("step", "quorum_id", "commit_result")
+_COORDINATION_CLASSES = ("LighthouseServer", "LighthouseClient", "ManagerServer", "ManagerClient")
+_REQUEST_TIMEOUT = timedelta(seconds=30)
+_MANAGER_HEARTBEAT_INTERVAL = timedelta(milliseconds=100)  # Manager's own default
+_HEARTBEATS_PER_TIMEOUT = 5
+
+
+# In a worker
+
+
+def patch_worker() -> None:
+    """Report commits, and have torchft advertise the checked address. Call it once imported."""
+    commits = _CommitReporter()
+    with COMMIT_LOG.guard():
+        commits.listen()
+    with STEP_REPORTS.guard():
+        _report_unlogged_commits(commits)
+    with MANAGER_ADDRESS.guard():
+        _set_manager_address(own_address())
+    with HEALING_ADDRESS.guard():
+        _set_healing_address(own_address())
+    with FLIGHT_RECORDER_NOISE.guard():
+        _drop_flight_recorder_warning()
+
+
+def _manager_class() -> Any:
+    return sys.modules["torchft"].Manager
+
+
+class _CommitReporter(logging.Handler):
+    """Reports the record that Manager logs for each step that it commits or discards."""
+
+    reported = 0
+
+    def listen(self) -> None:
+        logger = logging.getLogger(_COMMIT_LOGGER)
+        if not logger.isEnabledFor(logging.INFO):
+            logger.setLevel(logging.INFO)
+            logger.propagate = False  # the script did not ask for an empty line at every step
+        logger.addHandler(self)
+
+    def emit(self, record: Any) -> None:
+        with COMMIT_LOG.guard():
+            for field in _COMMIT_FIELDS:
+                expect(hasattr(record, field), f"its commit record has no {field}")
+            # The record has the count of steps from before this one.
+            finished = int(record.step) + 1 if record.commit_result else None
+            reports.step(finished, int(record.quorum_id))
+            self.reported += 1
+
+
+def _report_unlogged_commits(commits: _CommitReporter) -> None:
+    """Notice a commit that left no usable record, and report its step without a quorum id.
+
+    Only a call can show this: torchft may log elsewhere, or the script may have disabled logging.
+    """
+    manager_class = _manager_class()
+    original = manager_class.should_commit
+    expect(inspect.isfunction(original), "Manager.should_commit is not a method")
+
+    @functools.wraps(original)
+    def should_commit(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        reported_before = commits.reported
+        committed = original(manager, *args, **kwargs)
+        if commits.reported == reported_before:
+            COMMIT_LOG.warn(f"should_commit logged nothing to {_COMMIT_LOGGER}")
+            with STEP_REPORTS.guard():
+                reports.step(int(manager.current_step()) if committed else None)
+        return committed
+
+    manager_class.should_commit = should_commit
+
+
+def _set_manager_address(address: str) -> None:
+    """Manager advertises gethostname() by default, which peers may resolve wrongly, or not at all.
+
+    Only the default changes, so a script that passes `hostname` keeps its own.
+    """
+    constructor = inspect.unwrap(_manager_class().__init__)
+    parameters = inspect.signature(constructor).parameters
+    expect("hostname" in parameters, "Manager takes no hostname")
+    hostname = parameters["hostname"]
+    expect(isinstance(hostname.default, str), "Manager's default hostname is not a string")
+    if hostname.kind is hostname.KEYWORD_ONLY:
+        constructor.__kwdefaults__["hostname"] = address
+    else:
+        optional = [name for name, p in parameters.items() if p.default is not p.empty]
+        defaults = list(constructor.__defaults__)
+        defaults[optional.index("hostname")] = address
+        constructor.__defaults__ = tuple(defaults)
+
+
+def _set_healing_address(address: str) -> None:
+    """HTTPTransport puts gethostname() in its URL, and has no argument to change that."""
+    from torchft.checkpointing.http_transport import HTTPTransport
+
+    original = HTTPTransport.address
+    expect(inspect.isfunction(original), "HTTPTransport.address is not a method")
+
+    @functools.wraps(original)
+    def checked_url(*args: Any, **kwargs: Any) -> Any:
+        url = original(*args, **kwargs)
+        with HEALING_ADDRESS.guard():
+            url = url.replace(f"//{socket.gethostname()}:", f"//{address}:", 1)
+            expect(f"//{address}:" in url, "HTTPTransport's URL does not hold the host name")
+        return url
+
+    HTTPTransport.address = checked_url
+
+
+def _drop_flight_recorder_warning() -> None:
+    """Where torch has no NCCL, Manager warns at each new quorum that it cannot reset its record."""
+    module = "torchft.manager"  # which its logger is named for
+    expect(_manager_class().__module__ == module, f"Manager has left {module}")
+    logging.getLogger(module).addFilter(
+        lambda record: "Unable to reset NCCL flight recorder" not in str(record.msg)
+    )
+
+
+def abort_communicators() -> bool:
+    """Abort the process group of every Manager, which voids a step. False if there is none."""
+    managers = []
+    with ABORT.guard():
+        manager_class = _manager_class()
+        # Not isinstance, which reads __class__ and so wakes lazy and deprecated objects.
+        managers = [found for found in gc.get_objects() if issubclass(type(found), manager_class)]
+        for manager in managers:
+            manager._pg.abort()
+    return bool(managers)
+
+
+# In the lighthouse
+
+
+def load_coordination() -> Any:
+    """A module with torchft's lighthouse and manager classes. Raises ImportError if there is none.
+
+    torchft's Rust module alone takes 13 MiB and 0.1 s. The public `torchft.coordination` imports
+    torch, which takes 226 MiB and seconds.
+    """
+    package = importlib.util.find_spec("torchft")
+    if package is None:
+        raise ImportError(
+            f"torchft is not installed for {sys.executable}; install the `train` extra"
+        )
+    with LIGHTHOUSE_WITHOUT_TORCH.guard():
+        folders = package.submodule_search_locations
+        spec: Any = importlib.machinery.PathFinder.find_spec("torchft._torchft", folders)
+        expect(spec, "it has no module _torchft")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        for name in _COORDINATION_CLASSES:
+            expect(hasattr(module, name), f"_torchft has no {name}")
+        return module
+    return importlib.import_module("torchft.coordination")
+
+
+def skip_quorum_ids(coordination: Any, url: str, *, count: int, min_replicas: int) -> None:
+    """Make a new lighthouse use up the `count` ids that earlier ones gave out.
+
+    A manager rebuilds its process group only when the id changes, and finds its peers under the
+    id, so a repeated one would pair it with dead workers. Each failed commit moves the id on by
+    one, so just enough placeholder replicas for a quorum report `count` of them.
+
+    The placeholders' last heartbeats then hold back the first real quorum, which gives every live
+    replica time to reconnect before one of them can go on alone.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    def fail_commits(index: int) -> int:
+        """Act as one replica, and return the id of its last quorum."""
+        manager = coordination.ManagerServer(
+            replica_id=f"warm-up-{index}",
+            lighthouse_addr=url,
+            hostname="127.0.0.1",
+            bind="127.0.0.1:0",
+            store_addr="",
+            world_size=1,
+            heartbeat_interval=_MANAGER_HEARTBEAT_INTERVAL,
+            connect_timeout=_REQUEST_TIMEOUT,
+            quorum_retries=0,
+        )
+        try:
+            client = coordination.ManagerClient(manager.address(), _REQUEST_TIMEOUT)
+            for _ in range(count):
+                quorum = client._quorum(
+                    group_rank=0,
+                    step=0,
+                    checkpoint_metadata="",
+                    shrink_only=False,
+                    timeout=_REQUEST_TIMEOUT,
+                    commit_failures=1,
+                    init_sync=False,
+                )
+            return int(quorum.quorum_id)
+        finally:
+            manager.shutdown()  # or its heartbeats would count against every real quorum
+
+    with SKIP_QUORUM_IDS.guard(), ThreadPoolExecutor(min_replicas) as pool:
+        reached = max(pool.map(fail_commits, range(min_replicas)))
+        expect(reached >= count, "a failed commit does not move the quorum id on")
+
+
+def hold_first_quorum(
+    coordination: Any, url: str, *, replicas: int, heartbeat_timeout: float, join_timeout: float
+) -> None:
+    """Keep the quickest replica from training alone.
+
+    A quorum needs a strict majority of all who send heartbeats, so there is none while as many
+    placeholders as `replicas` send them too. This blocks, and sends those, until every replica has
+    arrived, or for `join_timeout` after the first has.
+    """
+    with HOLD_FIRST_QUORUM.guard():
+        client = coordination.LighthouseClient(url, _REQUEST_TIMEOUT)
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            for index in range(replicas):
+                client.heartbeat(f"placeholder-{index}")
+            arrived = _count_heartbeating(url) - replicas
+            if arrived >= replicas:
+                return
+            if arrived > 0:
+                deadline = min(deadline, time.monotonic() + join_timeout)
+            time.sleep(heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT)
+
+
+def _count_heartbeating(url: str) -> int:
+    """The lighthouse tells this only on its status page, which is HTML."""
+    import http.client  # and not urllib, which would obey http_proxy
+
+    timeout = _REQUEST_TIMEOUT.total_seconds()
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout)
+    try:
+        connection.request("GET", "/status")
+        counts = re.findall(rb"\[(\d+) heartbeating", connection.getresponse().read())
+    finally:
+        connection.close()
+    expect(counts, "the lighthouse's status page does not count heartbeats")
+    return int(counts[0])
