@@ -92,7 +92,9 @@ class Processes:
         if self._fork_server and self._fork_server.exit.done():
             self._fork_server.close()
             self._fork_server = None
-        self._fork_server = self._fork_server or ForkServer(self._children, request)
+        self._fork_server = self._fork_server or ForkServer(
+            self._children, request, self._logs / "forkserver.log"
+        )
         return bool(await asyncio.shield(self._fork_server.ready))
 
     def spawn(self, spec: ProcSpec, caller: wire.Connection) -> asyncio.Future[int]:

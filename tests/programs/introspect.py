@@ -2,10 +2,12 @@
 
 import atexit
 import json
+import logging
 import os
 import random
 import signal
 import sys
+import threading
 
 PRELOADED = "torch" in sys.modules
 
@@ -17,6 +19,13 @@ def report():
     print("SAME", json.dumps(facts))
     print("FRESH", json.dumps([random.random(), numpy.random.rand(), torch.rand(1).item()]))
     print("PRELOADED", PRELOADED)
+
+
+def logging_setup(name):
+    """Any import of meshctl may leave a NullHandler, which does nothing."""
+    logger = logging.getLogger(name)
+    handlers = [type(handler).__name__ for handler in logger.handlers]
+    return [logger.level, logger.propagate, [kind for kind in handlers if kind != "NullHandler"]]
 
 
 if __name__ == "__main__":
@@ -32,6 +41,9 @@ if __name__ == "__main__":
             str(signal.getsignal(n)) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)
         ],
         "threads": torch.get_num_threads(),
+        "python threads": [thread.name for thread in threading.enumerate()],
+        "logging": [logging_setup(name) for name in ("", "meshctl", "meshctl.worker.forkserver")],
+        "seekable output": [sys.stdout.seekable(), sys.stderr.seekable()],
         "cuda": torch.cuda.is_initialized(),
         "batches": [batch.tolist() for batch in loader],
         "product": (torch.ones(300, 300) @ torch.ones(300, 300)).sum().item(),
