@@ -3,8 +3,22 @@
 import pickle
 import sys
 from pathlib import Path
+from typing import NamedTuple
+
+from meshctl import entry
+
+
+class Arguments(NamedTuple):
+    file: str  # a pickle of the caller's sys.path and the pickled function
+
+
+def main(arguments: Arguments) -> None:
+    search_path, pickled_function = pickle.loads(Path(arguments.file).read_bytes())
+    # Unpickling the function imports its modules, so the caller's path must be there first.
+    sys.path[:0] = [folder for folder in search_path if folder not in sys.path]
+    function = pickle.loads(pickled_function)
+    function()
+
 
 if __name__ == "__main__":
-    search_path, function = pickle.loads(Path(sys.argv[1]).read_bytes())
-    sys.path[:0] = [entry for entry in search_path if entry not in sys.path]
-    pickle.loads(function)()
+    main(entry.parse(Arguments, sys.argv[1:]))
