@@ -70,14 +70,19 @@ class _Writer(logging.Handler):
                         log.write(line)
 
 
-def start(file: Path | None = None) -> None:
-    """Log to `file`, or to stderr. Times are UTC, so that the logs of all hosts line up."""
-    formatter = logging.Formatter(
+def formatter() -> logging.Formatter:
+    """Times are UTC, so that the logs of all hosts line up."""
+    made = logging.Formatter(
         "%(asctime)s.%(msecs)03dZ %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%S"
     )
-    formatter.converter = time.gmtime
+    made.converter = time.gmtime
+    return made
+
+
+def start(file: Path | None = None) -> None:
+    """Log to `file`, or to stderr."""
     writer = _Writer(file)
-    writer.setFormatter(formatter)
+    writer.setFormatter(formatter())
     _ours.addHandler(writer)
     _ours.setLevel(logging.DEBUG if wants_debug() else logging.INFO)
 

@@ -93,7 +93,7 @@ class Processes:
             self._fork_server.close()
             self._fork_server = None
         self._fork_server = self._fork_server or ForkServer(
-            self._children, request, self._logs / "forkserver.log"
+            self._children, request, self._folder.log("forkserver", self._host)
         )
         return bool(await asyncio.shield(self._fork_server.ready))
 

@@ -16,25 +16,25 @@ from meshctl.worker import MAX_FORK_REQUEST, fork_protocol
 
 _FORK_SECONDS = 120  # a request may find the server busy with its later imports
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class ForkServer:
-    """Starts a fork server, whose output goes to `log`.
+    """Starts a fork server, whose output goes to `output_file`.
 
     `ready` gives a true value once it has preloaded its modules, and a false one if it dies first.
     """
 
-    def __init__(self, children: Children, request: Warm, log: Path) -> None:
+    def __init__(self, children: Children, request: Warm, output_file: Path) -> None:
         self._socket, server_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         self._one_request = asyncio.Lock()  # a reply does not say which request it answers
-        arguments = fork_protocol.Arguments(
+        arguments = fork_protocol.ForkServerArgs(
             socket_fd=server_end.fileno(),
             modules=",".join(request.modules),
             later_modules=",".join(request.later),
         )
-        output = OutputPipe(log)
+        output = OutputPipe(output_file)
         try:
             self._pid, self.exit = children.start(
                 entry.command("meshctl.worker.forkserver", arguments),
@@ -54,7 +54,7 @@ class ForkServer:
 
     async def _receive(self) -> bytes:
         """The next message, which is empty if the server is gone."""
-        with process_log.tolerate(_log, "hear from the fork server", OSError):
+        with process_log.tolerate(log, "hear from the fork server", OSError):
             return await asyncio.get_running_loop().sock_recv(self._socket, fork_protocol.MAX_REPLY)
         return b""
 
@@ -63,14 +63,14 @@ class ForkServer:
     ) -> int | None:
         """A new worker's pid, or None if it has to start cold."""
         if not (self.ready.done() and self.ready.result()):
-            _log.info("a worker starts cold, as the fork server is not ready")
+            log.info("a worker starts cold, as the fork server is not ready")
             return None
         message = json.dumps({"args": args, "cwd": cwd, "env": env}).encode()
         if len(message) > MAX_FORK_REQUEST:
-            _log.warning("a worker starts cold, as its arguments and variables are too long")
+            log.warning("a worker starts cold, as its arguments and variables are too long")
             return None
         async with self._one_request:
-            with process_log.tolerate(_log, "fork a worker, so it starts cold", OSError):
+            with process_log.tolerate(log, "fork a worker, so it starts cold", OSError):
                 socket.send_fds(self._socket, [message], fds)
                 reply = await asyncio.wait_for(self._receive(), _FORK_SECONDS)
                 if not reply.isdigit():

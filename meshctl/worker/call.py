@@ -8,11 +8,11 @@ from typing import NamedTuple
 from meshctl import entry
 
 
-class Arguments(NamedTuple):
+class CallArgs(NamedTuple):
     file: str  # a pickle of the caller's sys.path and the pickled function
 
 
-def main(arguments: Arguments) -> None:
+def main(arguments: CallArgs) -> None:
     search_path, pickled_function = pickle.loads(Path(arguments.file).read_bytes())
     # Unpickling the function imports its modules, so the caller's path must be there first.
     sys.path[:0] = [folder for folder in search_path if folder not in sys.path]
@@ -21,4 +21,4 @@ def main(arguments: Arguments) -> None:
 
 
 if __name__ == "__main__":
-    main(entry.parse(Arguments, sys.argv[1:]))
+    main(entry.parse(CallArgs, sys.argv[1:]))

@@ -12,7 +12,7 @@ MAX_DESCRIPTORS = 2
 MAX_REPLY = 64
 
 
-class Arguments(NamedTuple):
+class ForkServerArgs(NamedTuple):
     """Those of `meshctl.worker.forkserver`."""
 
     socket_fd: int

@@ -31,12 +31,8 @@ def _start_log() -> logging.Handler:
 
     Writing directly holds up no fork: stderr is a pipe, with room for all that is logged here.
     """
-    formatter = logging.Formatter(
-        "%(asctime)s.%(msecs)03dZ %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%S"
-    )
-    formatter.converter = time.gmtime
     handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
+    handler.setFormatter(process_log.formatter())
     log.addHandler(handler)
     return handler
 
@@ -110,7 +106,7 @@ def _set_up_worker(request: dict[str, Any], fds: list[int]) -> None:
         numpy_random.seed()
 
 
-def main(arguments: fork_protocol.Arguments) -> None:
+def main(arguments: fork_protocol.ForkServerArgs) -> None:
     system.die_with_parent()
     handler, started = _start_log(), time.monotonic()
     log.info("starting as pid %d on %s", os.getpid(), socket.gethostname())
@@ -128,4 +124,4 @@ def main(arguments: fork_protocol.Arguments) -> None:
 
 
 if __name__ == "__main__":
-    main(entry.parse(fork_protocol.Arguments, sys.argv[1:]))
+    main(entry.parse(fork_protocol.ForkServerArgs, sys.argv[1:]))

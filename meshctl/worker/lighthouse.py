@@ -18,7 +18,7 @@ _QUORUM_TICK_MS = 20  # how often it looks for a quorum; torchft's default is 10
 log = logging.getLogger("meshctl.worker.lighthouse")  # __name__ is __main__
 
 
-class Arguments(NamedTuple):
+class LighthouseArgs(NamedTuple):
     settings: str  # the fields of Settings, as a JSON object
 
 
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     expected: int = 0  # replicas to start together
 
 
-def main(arguments: Arguments) -> None:
+def main(arguments: LighthouseArgs) -> None:
     # Imported here, as clients and supervisors import this module only for its Settings.
     from meshctl.worker.compat import torchft
 
@@ -79,4 +79,4 @@ def main(arguments: Arguments) -> None:
 
 
 if __name__ == "__main__":
-    main(entry.parse(Arguments, sys.argv[1:]))
+    main(entry.parse(LighthouseArgs, sys.argv[1:]))

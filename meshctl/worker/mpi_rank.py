@@ -12,7 +12,7 @@ from typing import NamedTuple
 from meshctl import entry
 
 
-class Arguments(NamedTuple):
+class MpiRankArgs(NamedTuple):
     """The words after these are the program's own, so no field can be added."""
 
     variables_file: str  # a JSON list, with each rank's variables
@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
 
 
 def main(words: list[str]) -> None:
-    arguments = entry.parse(Arguments, words)
+    arguments = entry.parse(MpiRankArgs, words)
     program_args = words[len(arguments) :]
     variables_by_rank = json.loads(Path(arguments.variables_file).read_bytes())
     os.environ.update(variables_by_rank[int(os.environ["OMPI_COMM_WORLD_RANK"])])

@@ -20,7 +20,7 @@ from meshctl import entry, variables
 from meshctl.worker import faults, hooks, reports
 
 
-class Arguments(NamedTuple):
+class ShimArgs(NamedTuple):
     """The words are those that `python` takes, so no field can be added."""
 
     target: str  # a script, a folder, a zip file, "-m" or "-c"
@@ -54,7 +54,7 @@ def _as_main(args: list[str]) -> None:
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.orig_argv = [sys.executable, *args]
-    target, module_or_code = entry.parse(Arguments, args)
+    target, module_or_code = entry.parse(ShimArgs, args)
     # The function that the interpreter itself calls for -m.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if target == "-m":

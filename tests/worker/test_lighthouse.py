@@ -1,5 +1,6 @@
 """The lighthouse process, on torchft's real Rust module and on changed ones."""
 
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +115,13 @@ def test_ids_that_cannot_be_skipped_leave_a_working_lighthouse(start, coordinati
     )
     torchft.skip_quorum_ids(changed, url, count=7, min_replicas=1)
     assert "the patch 'skip quorum ids' does not apply" in capfd.readouterr().err
-    assert coordination.LighthouseClient(url, TIMEOUT).quorum("only", TIMEOUT)
+
+    def gets_a_quorum():
+        # A request counts as one heartbeat, which can expire together with the placeholder's last.
+        with contextlib.suppress(TimeoutError):
+            return coordination.LighthouseClient(url, TIMEOUT).quorum("only", timedelta(seconds=1))
+
+    eventually(gets_a_quorum)
 
 
 @pytest.mark.usefixtures("fresh_warnings")

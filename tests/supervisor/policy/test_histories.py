@@ -103,6 +103,6 @@ def gives_up_when(condition):
 )
 def test_a_policy_that_gives_up_too_soon_is_caught(monkeypatch, module, name, broken):
     monkeypatch.setattr(getattr(policy, module), name, broken)
-    with pytest.raises(AssertionError, match="gave up when it could|neither recovers"):
+    with pytest.raises(AssertionError, match=r"gave up when it could|neither recovers"):
         for seed in SEEDS:
             play(seed)
