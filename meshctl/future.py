@@ -6,9 +6,10 @@ works under any asyncio loop.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import threading
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -57,6 +58,29 @@ class Future(Generic[T]):
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     """Run `work` on the background loop. Coroutines begin in the order they were started."""
     return Future(asyncio.run_coroutine_threadsafe(work, loop()))
+
+
+async def in_thread(function: Callable[..., T], *args: object) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns holds up no other, nor an exit."""
+    done: concurrent.futures.Future[T] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            done.set_result(function(*args))
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(done)
+
+
+async def pause(seconds: float, unless: asyncio.Event) -> None:
+    """Sleep, but no longer than until the event is set."""
+    # Not wait_for, which before Python 3.12 loses a cancellation that comes with the event.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await unless.wait()
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

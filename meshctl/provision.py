@@ -20,9 +20,11 @@ def host_script(plan: Plan, agent_module: str) -> str:
     lines = [
         "export MESHCTL_RUN_DIR=$PWD",
         'exec >>"logs/agent.$MESHCTL_HOST.log" 2>&1',
+        """meshctl_log() { TZ=UTC printf '%(%FT%T)T.000Z %s\\n' -1 "$*"; }""",
         f"cd {shlex.quote(plan.workdir)} || exit",
     ]
     for number, command in enumerate(plan.config.setup, 1):
+        lines.append(f'meshctl_log "INFO setup: command {number} starts"')
         lines.append(f'{{ {command}\n}} || {{ echo "setup command {number} failed"; exit 1; }}')
     # Unbuffered, for the sake of the actor processes that it forks.
     return "\n".join([*lines, f"exec {shlex.quote(sys.executable)} -u -P -m {agent_module}"])

@@ -70,7 +70,7 @@ class Where(meshctl.Actor):
     @meshctl.endpoint
     def host(self): return os.environ["MESHCTL_HOST"]
 with meshctl.attach() as run:
-    procs = run.state().replica_0.spawn_procs(env={"PYTHONPATH": ""})
+    procs = run.state().replica_0.spawn_procs()
     print(procs.spawn("where", Where).host.call_one().get())
 """
     assert local.run(local.python, "-c", code).stdout == "local0\n"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-from meshctl import entry, future, hostlist, wire
+from meshctl import future, hostlist, wire
 from meshctl.actors import calls, remote_output
 from meshctl.actors.actor import Actor, ActorMesh
 from meshctl.actors.shape import Mesh, Point
@@ -26,6 +26,11 @@ P = ParamSpec("P")
 
 _STOP_SECONDS = 5
 _ACTOR_MODULE = "meshctl.actors.server"
+# With this very meshctl, even where the agent's PYTHONPATH leads to that of an earlier release.
+_COLD_START = (
+    f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import meshctl; "
+    f"del sys.path[0]; from {_ACTOR_MODULE} import main; main()"
+)
 
 
 class ProcMesh(Mesh[Proc]):
@@ -100,7 +105,7 @@ class HostMesh(Mesh[RemoteHost]):
         function = calls.dumps(bootstrap, "the bootstrap function") if bootstrap else None
         sizes, batch = self._sizes | per_host, secrets.token_hex(4)
         extra = {"PYTHONUNBUFFERED": "1", **{key: str(v) for key, v in (env or {}).items()}}
-        command, cwd = entry.command(_ACTOR_MODULE), str(Path.cwd())
+        command, cwd = [sys.executable, "-Pc", _COLD_START], str(Path.cwd())
         forked = None if env else _ACTOR_MODULE  # some variables act only when Python starts
 
         folder = self._members[0].folder

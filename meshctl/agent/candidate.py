@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from meshctl import entry, system, wire
+from meshctl import entry, future, system, wire
 from meshctl.agent import election
 from meshctl.agent.children import Children
 from meshctl.agent.election import Claim, ElectionView, OwnSupervisor
@@ -103,8 +103,7 @@ class Candidate:
                 with tolerate(log, f"see to a supervisor in {self._folder.epochs}", OSError):
                     await self._act(await self._view(), agent)
                 pause = _TICK_SECONDS if self.place < _FRONT_PLACES else _BACK_TICK_SECONDS
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), pause)
+            await future.pause(pause, unless=self._wake)
 
     def _is_connected(self) -> bool:
         return self._connection is not None and not self._connection.closed.done()
