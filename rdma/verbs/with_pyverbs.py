@@ -2,6 +2,7 @@
 
 import errno
 import importlib.util
+import logging
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -39,11 +40,23 @@ def _adopt_system_package() -> None:
             return
 
 
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """pyverbs calls logging.basicConfig on import, which does nothing once there is a handler."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
 if importlib.util.find_spec("pyverbs") is None:
     _adopt_system_package()
 
-from pyverbs import addr, cq, device, mr, pd, qp, wr  # noqa: E402
-from pyverbs.pyverbs_error import PyverbsError  # noqa: E402
+with _root_logger_kept():
+    from pyverbs import addr, cq, device, mr, pd, qp, wr
+    from pyverbs.pyverbs_error import PyverbsError
 
 
 def _error(operation: Operation, error: Any, device_name: str | None = None) -> VerbsError:
