@@ -7,15 +7,14 @@ Modules log through `logging`. A process that is ours calls `start`; in a user's
 import contextlib
 import logging
 import os
-import queue
-import threading
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshctl import variables
+from meshctl import log_file, variables
 
-_MAX_QUEUED = 10_000
+_FLUSH_SECONDS = 1
 _MAX_REMEMBERED = 1000
 _REPEAT_SECONDS = 60  # a loop that retries says the same thing no more often
 
@@ -24,19 +23,16 @@ _ours.addHandler(logging.NullHandler())
 
 
 class _Writer(logging.Handler):
-    """Writes from a thread of its own, so that a stalled disk or pipe holds up nobody who logs."""
+    """Leaves the writing to a thread, so that a stalled disk or pipe holds up nobody who logs."""
 
     def __init__(self, file: Path | None) -> None:
         super().__init__()
-        self._file = file
-        self._queue: queue.Queue[str | threading.Event] = queue.Queue(_MAX_QUEUED)
+        self._file = log_file.at(file)
         self._said_at: dict[str, float] = {}
-        threading.Thread(target=self._write_all, name="meshctl-log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING or not self._is_repeat(record.getMessage()):
-            with contextlib.suppress(queue.Full):
-                self._queue.put_nowait(self.format(record))
+            self._file.append(f"{self.format(record)}\n".encode(errors="backslashreplace"))
 
     def _is_repeat(self, message: str) -> bool:
         now = time.monotonic()
@@ -49,25 +45,7 @@ class _Writer(logging.Handler):
 
     def flush(self) -> None:
         """Wait, for a second at most, until all that was logged has been written."""
-        written = threading.Event()
-        with contextlib.suppress(queue.Full):
-            self._queue.put_nowait(written)
-            written.wait(1)
-
-    def _write_all(self) -> None:
-        while True:
-            item = self._queue.get()
-            if isinstance(item, threading.Event):
-                item.set()
-                continue
-            line = f"{item}\n".encode(errors="backslashreplace")
-            with contextlib.suppress(OSError):  # there is nowhere left to say so
-                if self._file is None:
-                    os.write(2, line)
-                else:
-                    # Opened each time, because NFS shows a file's changes to other hosts on close.
-                    with self._file.open("ab") as log:
-                        log.write(line)
+        log_file.flush(_FLUSH_SECONDS)
 
 
 def formatter() -> logging.Formatter:
@@ -81,10 +59,19 @@ def formatter() -> logging.Formatter:
 
 def start(file: Path | None = None) -> None:
     """Log to `file`, or to stderr."""
-    writer = _Writer(file)
+    writer = _Writer(file or log_behind_stderr())
     writer.setFormatter(formatter())
     _ours.addHandler(writer)
     _ours.setLevel(logging.DEBUG if wants_debug() else logging.INFO)
+
+
+def log_behind_stderr() -> Path | None:
+    """The run's log that stderr leads to, if any. Written by name, it can be rotated."""
+    with contextlib.suppress(OSError):  # stderr is closed
+        target = str(Path("/proc/self/fd/2").readlink())
+        if found := re.fullmatch(r"(/.*runs/[^/]+/[^/]+/logs/[^/]+\.log)(\.1.*)?", target):
+            return Path(found[1])
+    return None
 
 
 def wants_debug() -> bool:

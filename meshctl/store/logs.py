@@ -1,5 +1,6 @@
 """Reading logs as they grow, in bounded memory and at a bounded rate of file access."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -7,12 +8,15 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
+from meshctl import log_file
 from meshctl.process_log import tolerate
 
 log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 8192
+_HEAD_BYTES = 64  # enough for the time in the first line after a rotation
 _MIN_CHUNK = 4096
 _CHUNK = 256 << 10
 _MAX_LINE = 64 << 10
@@ -26,6 +30,17 @@ class _Cursor:
     label: str
     offset: int = 0
     partial: bytes = b""
+    # How the file that `offset` is in begins. After a rotation it has another name, and inode
+    # numbers are reused.
+    head: bytes = b""
+    passed: int = 0  # bytes, of all files
+    unread: int = 0  # as of the last read
+
+    def is_in(self, file: BinaryIO) -> bool:
+        return bool(self.head) and _head(file).startswith(self.head) and _end(file) >= self.offset
+
+    def move_to(self, file: BinaryIO) -> None:
+        self.head, self.offset = _head(file), 0
 
 
 class Follower:
@@ -40,12 +55,13 @@ class Follower:
         """With `last`, begin at the first whole line among the log's last so many bytes."""
         if path in self._known:
             return
-        offset = 0
+        cursor = _Cursor(path, label)
         if last:
-            with tolerate(log, f"find the end of {path}", OSError, level=logging.DEBUG):
-                offset = _line_start_near_end(path, last)
+            finding = tolerate(log, f"find the end of {path}", OSError, level=logging.DEBUG)
+            with finding, path.open("rb") as file:
+                cursor.head, cursor.offset = _head(file), _line_start_near_end(file, last)
         self._known.add(path)
-        self._cursors.append(_Cursor(path, label, offset))
+        self._cursors.append(cursor)
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Some of the new (label, line) pairs. The logs take turns."""
@@ -55,17 +71,20 @@ class Follower:
 
     def batches(self) -> Iterator[list[tuple[str, str]]]:
         """All that the logs hold by now, unfinished lines too, with a chunk of each in a batch."""
-        behind = [(cursor, _size(cursor.path)) for cursor in self._cursors]
+        behind: list[tuple[_Cursor, int | None]] = [(cursor, None) for cursor in self._cursors]
         while behind:
-            offsets = [cursor.offset for cursor, _ in behind]
             share = _CHUNK * FILES_PER_TURN // len(behind)  # so that a batch's size is bounded
             chunk = max(_MIN_CHUNK, min(_CHUNK, share))
-            yield [line for cursor, _ in behind for line in self._read(cursor, chunk)]
-            behind = [
-                (cursor, size)
-                for (cursor, size), before in zip(behind, offsets, strict=True)
-                if before < cursor.offset < size
-            ]
+            batch: list[tuple[str, str]] = []
+            still_behind = []
+            for cursor, goal in behind:
+                before = cursor.passed
+                batch += self._read(cursor, chunk)
+                end = cursor.passed + cursor.unread if goal is None else goal
+                if before < cursor.passed < end:
+                    still_behind.append((cursor, end))
+            yield batch
+            behind = list(still_behind)
         yield [
             (cursor.label, cursor.partial.decode(errors="replace"))
             for cursor in self._cursors
@@ -79,10 +98,18 @@ class Follower:
 
     def _read(self, cursor: _Cursor, chunk: int = _CHUNK) -> Iterator[tuple[str, str]]:
         try:
-            with cursor.path.open("rb") as file:
-                behind = file.seek(0, os.SEEK_END) - cursor.offset
-                skipped = behind - chunk if self._keep_up and behind > _MAX_BEHIND else 0
-                file.seek(cursor.offset + skipped)
+            with contextlib.ExitStack() as opened:
+                files, lost = _locate(cursor, opened)
+                if lost:
+                    cursor.partial = b""
+                    yield cursor.label, "... some output was rotated away before it could be shown"
+                unread = sum(map(_end, files)) - cursor.offset
+                skipped = unread - chunk if self._keep_up and unread > _MAX_BEHIND else 0
+                offset, file = cursor.offset + skipped, files[0]
+                if len(files) > 1 and offset >= _end(file):
+                    offset, file = offset - _end(file), files[1]
+                head = _head(file)
+                file.seek(offset)
                 data = file.read(chunk)
         except OSError as error:
             log.debug("could not read %s: %s", cursor.path, error)
@@ -90,7 +117,10 @@ class Follower:
         if skipped:
             cursor.partial = b""
             yield cursor.label, f"... {skipped} bytes not shown; they are in {cursor.path}"
-        cursor.offset += skipped + len(data)
+        if head:  # an empty file could not be known again
+            cursor.head, cursor.offset = head, offset + len(data)
+        cursor.passed += skipped + len(data)
+        cursor.unread = unread - skipped - len(data)
         *lines, cursor.partial = (cursor.partial + data).split(b"\n")
         if len(cursor.partial) > _MAX_LINE:
             lines.append(cursor.partial)
@@ -100,23 +130,52 @@ class Follower:
             yield cursor.label, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
 
 
-def _line_start_near_end(path: Path, nbytes: int) -> int:
-    with path.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        if size <= nbytes:
-            return 0
-        return file.seek(size - nbytes) + len(file.readline(nbytes))
+def _locate(cursor: _Cursor, opened: contextlib.ExitStack) -> tuple[list[BinaryIO], bool]:
+    """The cursor's file and any later one, and whether the file that it was in has gone."""
+    files: list[BinaryIO] = []
+    for path in (cursor.path, log_file.older(cursor.path)):
+        with contextlib.suppress(FileNotFoundError):  # never rotated, or being rotated just now
+            files.insert(0, opened.enter_context(path.open("rb")))
+            if cursor.is_in(files[0]):
+                break
+    if not files:
+        raise FileNotFoundError("there is no such log")
+    if len(files) > 1 and os.path.sameopenfile(files[0].fileno(), files[1].fileno()):
+        del files[1]  # it was rotated between our two looks
+    if cursor.is_in(files[0]):
+        return files, False
+    lost = bool(cursor.head)
+    cursor.move_to(files[0])
+    return files, lost
 
 
-def _size(path: Path) -> int:
-    with tolerate(log, f"read {path}", OSError, level=logging.DEBUG):
-        return path.stat().st_size
-    return 0
+def _head(file: BinaryIO) -> bytes:
+    return os.pread(file.fileno(), _HEAD_BYTES, 0)
+
+
+def _end(file: BinaryIO) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
+def _line_start_near_end(file: BinaryIO, nbytes: int) -> int:
+    size = _end(file)
+    if size <= nbytes:
+        return 0
+    return file.seek(size - nbytes) + len(file.readline(nbytes))
 
 
 def tail(path: Path, lines: int = 15) -> str:
     """The last lines of a log, or nothing if it cannot be read."""
-    with tolerate(log, f"read {path}", OSError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    with tolerate(log, f"read {path}", OSError):
+        data = _last_bytes(path, _TAIL_BYTES)
+        if len(data) < _TAIL_BYTES:
+            with contextlib.suppress(FileNotFoundError):  # it was never rotated
+                data = _last_bytes(log_file.older(path), _TAIL_BYTES - len(data)) + data
+        return "\n".join(data.decode(errors="replace").splitlines()[-lines:])
     return ""
+
+
+def _last_bytes(path: Path, nbytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, _end(file) - nbytes))
+        return file.read(nbytes)
