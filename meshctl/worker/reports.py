@@ -15,8 +15,10 @@ BEAT_SECONDS = 0.5  # between heartbeats
 # Real-time signals, well past the first few, which libraries tend to take.
 STACKS_SIGNAL = signal.SIGRTMIN + 8
 FAULT_SIGNALS = {"hang": STACKS_SIGNAL + 1, "gil": STACKS_SIGNAL + 2, "abort": STACKS_SIGNAL + 3}
+MAX_ERROR_CHARACTERS = 8000
+MAX_STEP = 2**53  # which any reader of JSON can hold
 
-_MAX_ERROR_CHARACTERS = 8000
+_ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
 _RETRY_ATTEMPTS = 50
 _RETRY_SECONDS = 0.02
 # Public package names, which tests/worker/test_compat.py holds against real waits.
@@ -33,7 +35,9 @@ def send(kind: str, *values: object, retry: bool = False) -> None:
     socket_name, _, token = os.environ.get(variables.REPORT, "").partition(":")
     if not token:
         return
-    message = json.dumps([token, kind, *values]).encode()
+    # Escaped, a character could take 12 bytes. A surrogate's backslash form is also its JSON.
+    text = json.dumps([token, kind, *values], ensure_ascii=False)
+    message = text.encode(errors="backslashreplace")
     for _ in range(_RETRY_ATTEMPTS if retry else 1):
         with contextlib.suppress(OSError):
             _socket = _socket or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -43,13 +47,20 @@ def send(kind: str, *values: object, retry: bool = False) -> None:
             time.sleep(_RETRY_SECONDS)
 
 
+def mark_for(token: str) -> int:
+    """The number by which the agent knows the processes of the worker with this token."""
+    return int(token, 16) >> 2 | 1 << 61  # positive in 64 bits, and far above any real limit
+
+
 def error(text: str) -> None:
-    send("error", text[-_MAX_ERROR_CHARACTERS:], retry=True)
+    send("error", text[-MAX_ERROR_CHARACTERS:], retry=True)
 
 
 def step(number: int | None, quorum: int | None = None) -> None:
     """Report a finished step, or with None one that was tried and discarded."""
     global _heartbeat_pid
+    if number is not None and not 0 <= number <= MAX_STEP:
+        number = _ODD_STEP
     send("step", number, quorum)
     if _heartbeat_pid != os.getpid() and variables.REPORT in os.environ:
         _heartbeat_pid = os.getpid()

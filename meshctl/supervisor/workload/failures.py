@@ -19,7 +19,7 @@ DEADLOCK_TIMEOUTS = 2  # hang_timeouts for which every worker must have waited
 
 def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.ReplicaFailed:
     """The failure of a worker that has raised or exited."""
-    if worker.error:
+    if worker.error.strip():
         error = _exception_line(worker.error)
         summary, traceback = f"raised {error}", worker.error.rstrip()
         return ev.ReplicaFailed(replica, "exit", host, rank, summary, traceback, error=error)
@@ -42,6 +42,8 @@ def first_to_fail(failed: Mapping[K, ProcState]) -> K:
 def _exception_line(traceback: str) -> str:
     last = traceback.rpartition("Traceback (most recent call last):")[2]
     lines = [line for line in last.splitlines() if line.strip()]
+    if not lines:  # the error's own message ends with those words
+        return traceback.strip().splitlines()[-1][:_MAX_ERROR]
     return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:_MAX_ERROR]
 
 
