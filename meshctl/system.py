@@ -9,6 +9,9 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE = 436, 2
+_FIRST_FREE_DESCRIPTOR, _LAST_DESCRIPTOR = 3, 2**32 - 1
+_RLIMIT_LOCKS = 10
 
 
 def _prctl(option: int, value: int) -> None:
@@ -25,6 +28,63 @@ def adopt_orphans() -> None:
 
 def die_with_parent(sig: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, sig)
+
+
+def avoid_vfork() -> None:
+    """Have `subprocess` fork, so that a start that is stuck on a disk holds up only its own thread.
+
+    Before 3.11.5, Python keeps the GIL from vfork until the child has changed folder and executed.
+    """
+    import subprocess
+
+    subprocess._USE_VFORK = False  # type: ignore[misc]
+
+
+def keep_descriptors_apart() -> None:
+    """Give this thread a table of descriptors of its own, with only the standard three.
+
+    What it opens from then on, no fork by another thread inherits. Before Linux 5.9 the table stays
+    shared.
+    """
+    import ctypes
+
+    # Python's handler writes to the event loop's descriptor, from whichever thread it runs in.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    words = _SYS_CLOSE_RANGE, _FIRST_FREE_DESCRIPTOR, _LAST_DESCRIPTOR, _CLOSE_RANGE_UNSHARE
+    ctypes.CDLL(None).syscall(*map(ctypes.c_long, words))
+
+
+def mark(number: int, pid: int = 0) -> None:
+    """Give a process, or this one, a number that all its later descendants will bear.
+
+    It is kept as the soft limit on file locks, which Linux has not enforced since 2.4. Unlike a
+    variable, a session or a parent, no way of becoming a daemon changes that.
+    """
+    with contextlib.suppress(OSError, ValueError):  # it has gone, or the site sets a hard limit
+        _, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+        resource.prlimit(pid, _RLIMIT_LOCKS, (number, hard))
+
+
+def mark_of(pid: int) -> int | None:
+    """None for a process that has gone, or is another user's."""
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except OSError:
+        return None
+
+
+def children_of(pid: int) -> list[int]:
+    """A process that has gone has none."""
+    if not Path("/proc/thread-self/children").exists():  # a kernel can be built without
+        import psutil
+
+        return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == pid]
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError):  # the thread has ended
+                found += map(int, (thread / "children").read_text().split())
+    return found
 
 
 def name_process(name: str) -> None:
@@ -61,11 +121,10 @@ def bind_to_node(pid: int, node: int) -> None:
 
 def is_stopped(pid: int) -> bool:
     """Whether a signal has stopped the process. One that is gone is not stopped."""
-    import psutil
-
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.NoSuchProcess:
+        # Not `stat`, whose reader waits for an exec that may be stuck on a disk.
+        return b"\nState:\tT" in Path(f"/proc/{pid}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
         return False
 
 

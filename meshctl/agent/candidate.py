@@ -172,7 +172,7 @@ class Candidate:
         arguments = SupervisorArgs(claim.epoch, claim.silent_host, claim.silence)
         with OutputPipe(self._folder.log("supervisor", self._host)) as output:
             command = entry.command(_SUPERVISOR, arguments)
-            pid, ended = self._children.start(command, stdout=output.fd, stderr=output.fd)
+            pid, ended = await self._children.start(command, stdout=output.fd, stderr=output.fd)
         log.info("started supervisor %d as process %d", claim.epoch, pid)
         self._own = _Started(claim.epoch, pid, ended, output)
         ended.add_done_callback(self._own_exited)

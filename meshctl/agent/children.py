@@ -6,19 +6,23 @@ import contextlib
 import gc
 import os
 import signal
-import subprocess
+import socket
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from meshctl import files, system
+from meshctl import files, system, worker
 from meshctl.errors import MeshError
 
 _MAX_UNCLAIMED = 1024
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_STDIN = 0
+_MAX_COMPLAINT = 8192
+_COULD_NOT_START = 127
 
 
 class Children:
@@ -28,38 +32,72 @@ class Children:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, asyncio.Future[int]] = {}
         self._unclaimed: dict[int, int] = {}  # a forked worker can end before we learn its pid
+        self._spared_groups: set[int] = set()
         system.adopt_orphans()
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
-    def start(
+    async def start(
         self,
         argv: Sequence[str],
         *,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
+        stdin: int | None = None,
         stdout: int | None = None,
         stderr: int | None = None,
         pass_fds: Sequence[int] = (),
+        mark: int | None = None,
     ) -> tuple[int, asyncio.Future[int]]:
-        """Start a process in a session of its own. Returns its pid and its future exit code."""
-        try:
-            process = subprocess.Popen(
-                argv,
-                cwd=cwd,
-                env={**os.environ, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise MeshError(f"could not start: {error.filename}: {error.strerror}") from None
-        process.returncode = 0  # keeps subprocess from reaping it behind our back
-        return self._own(process.pid)
+        """Start a process in a session of its own. Returns its pid and its future exit code.
+
+        Only the child touches `cwd` and the program, so a stalled disk holds up this call alone.
+        If it is cancelled, the child is killed. `mark` is for `system.mark`.
+        """
+        # Not `subprocess`. On the loop it would block. In a thread, a stuck child could not be
+        # killed and would hold all our sockets open, and PR_SET_PDEATHSIG would follow the thread.
+        streams = {_STDIN: stdin, worker.STDOUT: stdout, worker.STDERR: stderr}
+        given = {number: fd for number, fd in streams.items() if fd is not None}
+        ours, theirs = socket.socketpair()
+
+        def execute() -> None:
+            if mark is not None:
+                system.mark(mark)
+            _arrange_descriptors(given, pass_fds)
+            for number in _IGNORED_BY_PYTHON:
+                signal.signal(number, signal.SIG_DFL)
+            _enter(cwd, theirs)
+            with _complaining(theirs, argv[0] if argv else "an empty command"):
+                os.execvpe(argv[0], list(argv), {**os.environ, **(env or {})})
+
+        with ours:
+            with theirs:
+                keep = [theirs.fileno(), *given.values(), *pass_fds]
+                pid, ended = self.fork("meshctl-start", execute, keep, new_session=True)
+            return await _started(pid, ended, ours)
+
+    async def fork_in(
+        self, cwd: str, name: str, work: Callable[[], object], keep: Collection[int]
+    ) -> tuple[int, asyncio.Future[int]]:
+        """`fork`, in a folder. It waits, fails and is cancelled as `start` does."""
+        ours, theirs = socket.socketpair()
+
+        def enter_and_work() -> None:
+            with theirs:
+                _enter(cwd, theirs)
+            work()
+
+        with ours:
+            with theirs:
+                pid, ended = self.fork(name, enter_and_work, [theirs.fileno(), *keep])
+            return await _started(pid, ended, ours)
 
     def fork(
-        self, name: str, work: Callable[[], object], keep: Collection[int]
+        self,
+        name: str,
+        work: Callable[[], object],
+        keep: Collection[int],
+        *,
+        new_session: bool = False,
     ) -> tuple[int, asyncio.Future[int]]:
         """Like `start`, but call `work` in a copy of this process, which has its imports made.
 
@@ -70,14 +108,20 @@ class Children:
         try:
             pid = os.fork()
             if pid == 0:
-                _run_as_child(name, work, keep)
+                _run_as_child(name, work, keep, new_session)
         except OSError as error:
             raise MeshError(f"could not start {name}: {error.strerror}") from None
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        with contextlib.suppress(OSError):  # it does this too, and may be first
-            os.setpgid(pid, pid)
+        if not new_session:  # which the leader of a group cannot begin
+            with contextlib.suppress(OSError):  # it does this too, and may be first
+                os.setpgid(pid, pid)
         return self._own(pid)
+
+    def spare_group(self, pid: int) -> None:
+        """When this child ends, leave the killing of its process group to the caller."""
+        if pid in self._waiting:
+            self._spared_groups.add(pid)
 
     def _own(self, pid: int) -> tuple[int, asyncio.Future[int]]:
         self._unclaimed.pop(pid, None)  # that was an earlier process with this id
@@ -102,7 +146,9 @@ class Children:
             code = os.waitstatus_to_exitcode(status)
             ended = self._waiting.pop(pid, None)
             if ended is not None:
-                system.signal_group(pid, signal.SIGKILL)  # its children go with it
+                if pid not in self._spared_groups:
+                    system.signal_group(pid, signal.SIGKILL)  # its children go with it
+                self._spared_groups.discard(pid)
                 if not ended.done():
                     ended.set_result(code)
             else:
@@ -111,12 +157,61 @@ class Children:
                     del self._unclaimed[next(iter(self._unclaimed))]
 
 
-def _run_as_child(name: str, work: Callable[[], object], keep: Collection[int]) -> NoReturn:
+async def _started(
+    pid: int, ended: asyncio.Future[int], channel: socket.socket
+) -> tuple[int, asyncio.Future[int]]:
+    """The child closes its end of `channel` once it has started, or says why it cannot."""
+    channel.setblocking(False)
+    try:
+        complaint = await asyncio.get_running_loop().sock_recv(channel, _MAX_COMPLAINT)
+    except asyncio.CancelledError:
+        if not ended.done():
+            os.kill(pid, signal.SIGKILL)
+        raise
+    if complaint:
+        raise MeshError(f"could not start: {complaint.decode(errors='replace')}")
+    return pid, ended
+
+
+@contextlib.contextmanager
+def _complaining(channel: socket.socket, subject: str) -> Iterator[None]:
+    """In a child: tell the agent of an error, and end."""
+    try:
+        yield
+    except Exception as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        try:
+            channel.send(f"{subject}: {reason}".encode(errors="backslashreplace"))
+        finally:
+            os._exit(_COULD_NOT_START)
+
+
+def _enter(cwd: str | None, channel: socket.socket) -> None:
+    if cwd is not None:
+        with _complaining(channel, cwd):
+            os.chdir(cwd)
+
+
+def _arrange_descriptors(streams: Mapping[int, int], pass_fds: Sequence[int]) -> None:
+    if _STDIN not in streams:
+        os.dup2(os.open(os.devnull, os.O_RDWR), _STDIN)
+    for number, fd in streams.items():
+        os.dup2(fd, number)
+    for fd in pass_fds:
+        os.set_inheritable(fd, True)
+
+
+def _run_as_child(
+    name: str, work: Callable[[], object], keep: Collection[int], new_session: bool
+) -> NoReturn:
     """It must never return into the agent's code, so it ends as the interpreter would, by hand."""
     code = 1
     try:
         gc.freeze()  # a collected socket would close a number that has been reused
-        os.setpgid(0, 0)
+        if new_session:
+            os.setsid()
+        else:
+            os.setpgid(0, 0)
         with contextlib.suppress(OSError):  # the name is only a courtesy
             system.name_process(name)
         signal.set_wakeup_fd(-1)

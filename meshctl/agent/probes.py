@@ -17,6 +17,7 @@ from meshctl.rdma.probing import prober
 from meshctl.rdma.probing.probe import Measurement
 from meshctl.rdma.probing.prober import Step
 from meshctl.remote import protocol
+from meshctl.wire import tls
 
 _TCP_BYTES = 128 << 10
 _TCP_SIZES = (64, 64, _TCP_BYTES)  # the small ones time the latency, and the last the bandwidth
@@ -50,7 +51,8 @@ class Probes:
     async def _survey(self, request: prober.TakeSurvey) -> survey.Survey:
         self.dismiss()  # one may be left from a check that was cut short
         if not survey.has_drivers():
-            return prober.take_survey(request)
+            # It reads NCCL's settings, which may be in a home folder on the shared disk.
+            return await asyncio.to_thread(prober.take_survey, request)
         found: survey.Survey = await self._forward(request)
         return found
 
@@ -72,6 +74,7 @@ class Probes:
         return _Prober(pid, ended, asyncio.ensure_future(wire.over(ours, "its verbs prober")))
 
     async def _probe_tcp(self, request: protocol.ProbeTcp) -> Step:
+        await asyncio.to_thread(tls.context, self._key, server=False)  # which reads the key, once
         try:
             peer = await wire.connect(request.address, self._key, request.peer, self._timeout)
         except SupervisionError as error:

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import importlib
-import json
 import logging
+import math
 import os
-import secrets
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from meshctl import system, variables, wire, worker
 from meshctl.agent.children import Children
+from meshctl.agent.leftovers import Belongings, Leftovers
+from meshctl.agent.lines import LinePipe
 from meshctl.agent.output import OutputPipe
-from meshctl.agent.reports import Reported
+from meshctl.agent.reports import Reported, ReportSocket
+from meshctl.agent.tasks import in_background
 from meshctl.agent.warm import ForkServer
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
@@ -25,37 +28,50 @@ from meshctl.worker import reports
 
 log = logging.getLogger(__name__)
 _KILL_SECONDS = 10  # for a process that is stuck in the kernel
+_START_SECONDS = 1  # that a stop waits for a start, before it calls that off
 _TAIL_BYTES = 4000
 _ABANDON_SECONDS = 2  # of grace, for a process whose client has gone
 _STACKS_PAUSE, _STACKS_TRIES = 0.15, 10
-_REPORTS_PER_TURN = 256
 
 
 class Process:
-    def __init__(self, output: OutputPipe) -> None:
-        self.output = output
-        self.token = secrets.token_hex(8)
+    def __init__(
+        self,
+        spec: ProcSpec,
+        log_file: Path,
+        hear: Callable[["Process", object, list[Any]], None],
+        *,
+        supervised: bool,
+    ) -> None:
+        self.supervised = supervised
+        self.output = OutputPipe(log_file)
+        self.lines = LinePipe() if spec.reads_lines else None
+        self.reports = ReportSocket(lambda kind, values: hear(self, kind, values))
         self.reported = Reported()
+        self.belongings: Belongings | None = None  # if it is to be swept up after
         self.pid = 0
+        self.exit: asyncio.Future[int] | None = None
+        self.exit_code: int | None = None  # once its output is in, too
         self.untie: Callable[[], object] = lambda: None
-        self.exit_code: int | None = None
-        self.started = asyncio.Event()
+        self.call_off_start: Callable[[], object] = lambda: None
+        self.started = asyncio.Event()  # or failed to
         self.announced = asyncio.Event()  # a port, or its end
         self.ended = asyncio.Event()
+        self.swept = asyncio.Event()  # it has ended, and what it left has gone
+
+    def is_alive(self) -> bool:
+        return self.exit is not None and not self.exit.done()
 
     def signal(self, number: int, *, group: bool = False) -> None:
-        if self.pid and self.exit_code is None:
+        if self.is_alive():
             send = os.killpg if group else os.kill
             with contextlib.suppress(ProcessLookupError):  # its exit is about to be seen
                 send(self.pid, number)
 
-    async def end(self, grace: float) -> None:
-        await self.started.wait()
-        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _KILL_SECONDS)):
-            self.signal(number, group=True)
-            self.signal(signal.SIGCONT, group=True)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.ended.wait(), seconds)
+    def hang_up(self) -> None:
+        self.reports.close()
+        if self.lines:
+            self.lines.close()
 
 
 class Processes:
@@ -72,24 +88,49 @@ class Processes:
         self._children, self._folder, self._host, self._clock = children, folder, host, clock
         self._changed, self._loopback = changed, loopback
         self._table: dict[str, Process] = {}
-        self._by_token: dict[str, Process] = {}
         self._reserved: dict[str, socket.socket] = {}
         self._fork_server: ForkServer | None = None
-        self._tasks: set[asyncio.Future[None]] = set()
-        self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self._reports_name = f"meshctl-{secrets.token_hex(8)}"
-        self._reports.bind(f"\0{self._reports_name}")
-        asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
+        self._leftovers = Leftovers()
+        self._fenced_at: float | None = None
 
     def states(self) -> dict[str, ProcState]:
         return {key: self._state(p) for key, p in self._table.items() if p.started.is_set()}
+
+    def supervised_groups(self) -> list[int]:
+        """The live supervised processes. Each leads its process group."""
+        return [p.pid for p in self._table.values() if p.supervised and p.is_alive()]
+
+    def set_fenced(self, fenced: bool) -> None:
+        """Note whether something else holds the supervised processes with SIGSTOP.
+
+        That time is not held against them, and we do not wake them. False without an earlier True
+        stands for a fence of unknown length, and restarts their timers.
+        """
+        now = self._clock()
+        if fenced:
+            self._fenced_at = now if self._fenced_at is None else self._fenced_at
+            return
+        length = math.inf if self._fenced_at is None else now - self._fenced_at
+        self._fenced_at = None
+        for process in self._table.values():
+            if process.supervised:
+                process.reported.excuse(length, now)
+
+    def tell(self, key: str, line: str) -> None:
+        """Send a line to a process that `reads_lines`, in place of any that is yet unsent.
+
+        It never blocks. A process that has gone is no error.
+        """
+        process = self._table.get(key)
+        if process and process.lines:
+            process.lines.tell(line)
 
     def reserve(self, key: str) -> int:
         self._reserved[key] = listener = wire.listening_socket(loopback=self._loopback)
         return int(listener.getsockname()[1])
 
     async def warm(self, request: Warm) -> bool:
-        if self._fork_server and self._fork_server.exit.done():
+        if self._fork_server and self._fork_server.has_ended():
             self._fork_server.close()
             self._fork_server = None
         self._fork_server = self._fork_server or ForkServer(
@@ -97,85 +138,122 @@ class Processes:
         )
         return bool(await asyncio.shield(self._fork_server.ready))
 
-    def spawn(self, spec: ProcSpec, caller: wire.Connection) -> asyncio.Future[int]:
+    def spawn(
+        self, spec: ProcSpec, caller: wire.Connection, *, supervised: bool = False
+    ) -> asyncio.Future[int]:
         """The key is taken at once, so that a `stop` that comes next will find it."""
         if spec.key in self._table:
             raise MeshError(f"a process called {spec.key} is already running")
-        process = Process(OutputPipe(self._folder.logs / Path(spec.log).name))
-        self._table[spec.key] = self._by_token[process.token] = process
+        log_file = self._folder.logs / Path(spec.log).name
+        process = self._table[spec.key] = Process(spec, log_file, self._hear, supervised=supervised)
+        if spec.runs_workers or not spec.tied:  # what an actor leaves is its client's business
+            process.belongings = self._leftovers.track(reports.mark_for(process.reports.token))
         if spec.tied:
 
             def abandon(_: object) -> None:
-                self._keep(self.stop([spec.key], _ABANDON_SECONDS))
+                in_background(f"stop {spec.key}", self.stop([spec.key], _ABANDON_SECONDS))
 
             caller.closed.add_done_callback(abandon)
             process.untie = lambda: caller.closed.remove_done_callback(abandon)
         return asyncio.ensure_future(self._start(spec, process))
 
-    def _keep(self, work: Awaitable[None]) -> None:
-        self._tasks.add(task := asyncio.ensure_future(work))
-        task.add_done_callback(self._tasks.discard)
-
     async def _start(self, spec: ProcSpec, process: Process) -> int:
-        env = {**spec.env, variables.REPORT: f"{self._reports_name}:{process.token}"}
         listener = self._reserved.pop(spec.listener or "", None)
         fds = [listener.fileno()] if listener else []
         try:
-            process.pid, ended = await self._launch(spec, env, process.output.fd, fds)
-        except MeshError:
-            self._forget(spec.key)
-            process.ended.set()
-            raise
+            async with asyncio.timeout(None) as patience:
+                process.call_off_start = lambda: patience.reschedule(0)
+                process.pid, process.exit = await self._launch(spec, process, fds)
+        except TimeoutError:
+            raise MeshError(f"{spec.key} was stopped while its start was stuck") from None
         finally:
-            process.output.begin()
+            process.call_off_start = lambda: None
             process.started.set()
+            if process.exit is None:
+                self._give_up(spec.key, process)
             if listener:
                 listener.close()
+            if process.lines:
+                process.lines.begin()
+            process.output.begin()
+        if process.belongings:
+            system.mark(process.belongings.mark, process.pid)
+            self._children.spare_group(process.pid)
         if spec.numa is not None:
             with tolerate(log, f"bind {spec.key} to NUMA node {spec.numa}", OSError):
                 system.bind_to_node(process.pid, spec.numa)
         log.info("started %s as process %d", spec.key, process.pid)
-        self._keep(self._await_exit(process, ended))
+        in_background(f"see {spec.key} end", self._await_exit(process, process.exit))
+        in_background(f"sweep up after {spec.key}", self._sweep(process, process.exit))
+        self._changed()
         return process.pid
 
+    def _give_up(self, key: str, process: Process) -> None:
+        self._forget(key, process)
+        process.hang_up()
+        if process.belongings:
+            self._leftovers.forget(process.belongings)
+        for event in (process.announced, process.ended, process.swept):
+            event.set()
+
     async def _launch(
-        self, spec: ProcSpec, env: dict[str, str], out: int, fds: list[int]
+        self, spec: ProcSpec, process: Process, fds: list[int]
     ) -> tuple[int, asyncio.Future[int]]:
         """By the quickest way that is open: the fork server, a fork of the agent, or cold."""
-        children, server = self._children, self._fork_server
-        if spec.warm_args and server:
+        children, server, out = self._children, self._fork_server, process.output.fd
+        env = {**spec.env, variables.REPORT: process.reports.address}
+        if spec.warm_args and server and not spec.reads_lines:
             pid = await server.fork(spec.warm_args, spec.cwd, env, [out, *fds])
             if pid:
                 return pid, children.exit_of(pid)
         env |= {variables.LISTENER: str(fds[0])} if fds else {}
-        # A folder that is missing gets its error from a cold start.
         module = spec.fork_module
-        if module and os.access(spec.cwd, os.X_OK):
+        if module and not spec.reads_lines:
 
             def become() -> None:
-                worker.set_up_fork(out, spec.cwd, env)
+                worker.set_up_fork(out, ".", env)
                 importlib.import_module(module).main()
 
-            return children.fork("meshctl-actor", become, [out, *fds])
-        return children.start(
-            spec.argv, cwd=spec.cwd, env=env, stdout=out, stderr=out, pass_fds=fds
+            return await children.fork_in(spec.cwd, "meshctl-actor", become, [out, *fds])
+        return await children.start(
+            spec.argv,
+            cwd=spec.cwd,
+            env=env,
+            stdin=process.lines.fd if process.lines else None,
+            stdout=out,
+            stderr=out,
+            pass_fds=fds,
+            mark=process.belongings.mark if process.belongings else None,
         )
 
     async def _await_exit(self, process: Process, ended: asyncio.Future[int]) -> None:
         code, now = await ended, self._clock()
-        log.info("process %d %s", process.pid, system.describe_exit(code))
-        self._read_reports()
-        if code and process.reported.failed_at is None:
-            process.reported.failed_at = now
-        await process.output.drain()
-        process.exit_code = code
-        process.announced.set()
-        process.ended.set()
-        self._changed()
+        try:
+            log.info("process %d %s", process.pid, system.describe_exit(code))
+            process.hang_up()
+            if code and process.reported.failed_at is None:
+                process.reported.failed_at = now
+            await process.output.drain()
+        finally:
+            process.exit_code = code
+            process.announced.set()
+            process.ended.set()
+            self._changed()
+
+    async def _sweep(self, process: Process, ended: asyncio.Future[int]) -> None:
+        await ended
+        try:
+            if process.belongings:
+                await self._leftovers.sweep(process.belongings, process.pid)
+        finally:
+            await process.ended.wait()
+            process.swept.set()
 
     async def wait(self, key: str, *, for_port: bool) -> ProcState:
         process = self.find(key)
         await (process.announced if for_port else process.ended).wait()
+        if process.exit is None:
+            raise SupervisionError("the process did not start")
         return self._state(process)
 
     async def stacks(self, key: str) -> str:
@@ -183,7 +261,7 @@ class Processes:
         process = self.find(key)
         before = seen = process.output.total
         process.signal(reports.STACKS_SIGNAL)
-        process.signal(signal.SIGCONT)
+        self._wake(process)
         for _ in range(_STACKS_TRIES):
             await asyncio.sleep(_STACKS_PAUSE)
             has_written = process.output.total > before
@@ -197,40 +275,67 @@ class Processes:
         for key in [key for key in self._reserved if key.startswith(starts)]:
             self._reserved.pop(key).close()
         doomed = {key: process for key, process in self._table.items() if key.startswith(starts)}
-        await asyncio.gather(*(process.end(grace) for process in doomed.values()))
+        await asyncio.gather(*(self._end(process, grace) for process in doomed.values()))
         for key, process in doomed.items():
-            if self._table.get(key) is process:
-                self._forget(key)
+            self._forget(key, process)
+
+    async def _end(self, process: Process, grace: float) -> None:
+        if not await _happens(process.started, _START_SECONDS):
+            call_off, process.call_off_start = process.call_off_start, lambda: None
+            call_off()
+            await process.started.wait()
+        if process.belongings and process.is_alive():
+            await self._look_at(process.belongings)
+        process.signal(signal.SIGTERM, group=True)
+        self._wake(process, group=True)
+        await _happens(process.ended, grace)
+        # A sweep kills the rest of the group, after a moment for those that clean up.
+        process.signal(signal.SIGKILL, group=process.belongings is None)
+        if not await _happens(process.swept, _KILL_SECONDS):
+            process.signal(signal.SIGKILL, group=True)
+
+    def _look_at(self, belongings: Belongings) -> asyncio.Future[None]:
+        return in_background("note a worker's shared memory", self._leftovers.look(belongings))
+
+    def _wake(self, process: Process, *, group: bool = False) -> None:
+        if self._fenced_since(process) is None:
+            process.signal(signal.SIGCONT, group=group)
+
+    def _fenced_since(self, process: Process) -> float | None:
+        return self._fenced_at if process.supervised else None
 
     def find(self, key: str) -> Process:
         if key not in self._table:
             raise SupervisionError("the process has been stopped")
         return self._table[key]
 
-    def _forget(self, key: str) -> None:
-        self._by_token.pop(self._table.pop(key).token).untie()
+    def _forget(self, key: str, process: Process) -> None:
+        if self._table.get(key) is process:
+            self._table.pop(key).untie()
 
     def _state(self, process: Process) -> ProcState:
         reported, now, output = process.reported, self._clock(), process.output
-        if process.exit_code is not None or not system.is_stopped(process.pid):
+        if not (process.is_alive() and system.is_stopped(process.pid)):
             reported.stopped_at = None
         elif reported.stopped_at is None:
             reported.stopped_at = now
         tail = "" if process.exit_code is None else output.since(output.total - _TAIL_BYTES)
-        return reported.state(process.pid, process.exit_code, tail, now)
+        fenced_at = self._fenced_since(process)
+        return reported.state(process.pid, process.exit_code, tail, now, fenced_at)
 
-    def _read_reports(self) -> None:
-        for _ in range(_REPORTS_PER_TURN):
-            try:
-                token, kind, *values = json.loads(self._reports.recv(1 << 16))
-                process = self._by_token[token]
-            except BlockingIOError:
-                return
-            except (ValueError, TypeError, KeyError, RecursionError) as error:
-                # Any local user can write to the socket, but not guess a token.
-                log.debug("ignoring a report: %s", type(error).__name__)
-                continue
-            if process.reported.hear(kind, values, self._clock()):
-                self._changed()
-            if process.reported.port:
-                process.announced.set()
+    def _hear(self, process: Process, kind: object, values: list[Any]) -> None:
+        reported = process.reported
+        had_stepped = reported.first_step is not None
+        if reported.hear(kind, values, self._clock()):
+            self._changed()
+        if reported.port:
+            process.announced.set()
+        if process.belongings and not had_stepped and reported.first_step is not None:
+            self._look_at(process.belongings)
+
+
+async def _happens(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

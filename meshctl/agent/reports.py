@@ -1,11 +1,83 @@
-"""What a process has reported to its agent, and how long ago."""
+"""What a process has reported to its agent, and how long ago.
 
+A report comes from a user's code, so nothing in it is passed on unchecked.
+"""
+
+import asyncio
+import json
+import logging
+import secrets
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from meshctl.remote.protocol import ProcState
+from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP
+
+log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 16
+_MAX_WARNING_CHARACTERS = 2000
+_MAX_PORT = 65535
+_MAX_DATAGRAM = 1 << 17  # an earlier release spends up to 12 bytes on a character of an error
+_WINDOW_SECONDS = 0.1
+_REPORTS_PER_WINDOW = 200  # from one process; any more wait for the next window
+_MAX_QUEUED = 1024  # twice the usual net.unix.max_dgram_qlen
+_BLANK_ERROR = "an error with no text"
+_ODD_STEP = f"a step's number is not a whole number from 0 to {MAX_STEP}, so it is not shown"
+
+
+class ReportSocket:
+    """Each process has its own, so that one's flood cannot crowd out another's heartbeats."""
+
+    def __init__(self, hear: Callable[[object, list[Any]], None]) -> None:
+        self._hear = hear
+        self._loop = asyncio.get_running_loop()
+        name, self.token = f"meshctl-{secrets.token_hex(8)}", secrets.token_hex(8)
+        self.address = f"{name}:{self.token}"
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket.bind(f"\0{name}")
+        self._window_ends = 0.0
+        self._allowance = 0
+        self._listen()
+
+    def close(self) -> None:
+        """What is still queued is heard first."""
+        if self._is_open():
+            self._loop.remove_reader(self._socket)
+            with self._socket:
+                self._read(_MAX_QUEUED)
+
+    def _is_open(self) -> bool:
+        return self._socket.fileno() >= 0
+
+    def _listen(self) -> None:
+        if self._is_open():
+            self._loop.add_reader(self._socket, self._read_allowance)
+
+    def _read_allowance(self) -> None:
+        now = self._loop.time()
+        if now >= self._window_ends:
+            self._window_ends, self._allowance = now + _WINDOW_SECONDS, _REPORTS_PER_WINDOW
+        self._allowance -= self._read(self._allowance)
+        if not self._allowance:
+            self._loop.remove_reader(self._socket)
+            self._loop.call_at(self._window_ends, self._listen)
+
+    def _read(self, limit: int) -> int:
+        """Returns how many datagrams there were."""
+        for count in range(limit):
+            try:
+                token, kind, *values = json.loads(self._socket.recv(_MAX_DATAGRAM))
+            except BlockingIOError:
+                return count
+            except (ValueError, TypeError, RecursionError) as error:
+                log.debug("ignoring a report: %s", type(error).__name__)
+                continue
+            if token == self.token:  # any local user can write to the socket, but not guess that
+                self._hear(kind, values)
+        return limit
 
 
 @dataclass
@@ -18,36 +90,50 @@ class Reported:
     step: int | None = None
     first_step: int | None = None
     quorum: int | None = None
+    committed_in: int | None = None
     first_step_at: float = 0
     stepped_at: float = 0
     yielded_at: float = 0  # it last stepped or waited for a peer
     heard_at: float = 0
     stopped_at: float | None = None
 
-    def hear(self, kind: str, values: list[Any], now: float) -> bool:
+    def hear(self, kind: object, values: list[Any], now: float) -> bool:
         """Take in a report. Returns whether the supervisor should learn of it at once."""
+        before = self._urgent()
         self.heard_at = now
         match kind, values:
             case "beat", [True]:
                 self.yielded_at = now
             case "step", [step, quorum]:
-                self.stepped_at = self.yielded_at = now
-                self.quorum = quorum
-                self.step = self.step if step is None else step
-                if self.first_step is None and step is not None:
-                    self.first_step, self.first_step_at = step, now
-                    return True
-            case "error", [text]:
-                self.error, self.failed_at = text, now
-            case "warning", [text] if len(self.warnings) < _MAX_WARNINGS:
-                self.warnings.append(text)
-            case "port", [port]:
-                self.port = port
+                self._hear_step(step, quorum, now)
+            case "error", [str(text)]:
+                self.error = _encodable(text[-MAX_ERROR_CHARACTERS:])
+                if not self.error.strip():
+                    self.error = _BLANK_ERROR
+                self.failed_at = now
+            case "warning", [str(text)]:
+                self._warn(_encodable(text[:_MAX_WARNING_CHARACTERS]))
+            case "port", [port] if _is_count(port, _MAX_PORT):
+                self.port = self.port or port
             case "torch", []:
                 self.uses_torch = True
-        return kind not in ("beat", "step")
+        return self._urgent() != before
 
-    def state(self, pid: int, exit_code: int | None, tail: str, now: float) -> ProcState:
+    def excuse(self, seconds: float, now: float) -> None:
+        """Take the last `seconds` off the timers by which a hang is judged."""
+        self.stepped_at = min(now, self.stepped_at + seconds)
+        self.yielded_at = min(now, self.yielded_at + seconds)
+        self.heard_at = min(now, self.heard_at + seconds)
+        self.stopped_at = None
+
+    def state(
+        self, pid: int, exit_code: int | None, tail: str, now: float, fenced_at: float | None = None
+    ) -> ProcState:
+        """The timers by which a hang is judged stand still from `fenced_at` on."""
+
+        def unfenced_since(moment: float) -> float:
+            return max(0, (now if fenced_at is None else fenced_at) - moment)
+
         return ProcState(
             pid=pid,
             exit_code=exit_code,
@@ -61,8 +147,41 @@ class Reported:
             first_step=self.first_step,
             first_step_ago=now - self.first_step_at,
             quorum=self.quorum,
-            idle_for=now - self.stepped_at,
-            busy_for=now - self.yielded_at,
-            silent_for=now - self.heard_at,
-            stopped_for=0 if self.stopped_at is None else now - self.stopped_at,
+            committed_in=self.committed_in,
+            idle_for=unfenced_since(self.stepped_at),
+            busy_for=unfenced_since(self.yielded_at),
+            silent_for=unfenced_since(self.heard_at),
+            stopped_for=0 if self.stopped_at is None else unfenced_since(self.stopped_at),
         )
+
+    def _urgent(self) -> tuple[object, ...]:
+        counts = bool(self.error), len(self.warnings)
+        return *counts, self.port, self.uses_torch, self.first_step, self.committed_in
+
+    def _hear_step(self, step: object, quorum: object, now: float) -> None:
+        """A step of None was discarded. One with an odd number still shows progress."""
+        self.stepped_at = self.yielded_at = now
+        self.quorum = quorum if _is_count(quorum, MAX_STEP) else None
+        if step is None:
+            return
+        if self.quorum is not None:
+            self.committed_in = self.quorum
+        if not _is_count(step, MAX_STEP):
+            self._warn(_ODD_STEP)
+            return
+        self.step = step
+        if self.first_step is None:
+            self.first_step, self.first_step_at = step, now
+
+    def _warn(self, text: str) -> None:
+        if text.strip() and text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
+            self.warnings.append(text)
+
+
+def _is_count(value: object, highest: int) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value <= highest
+
+
+def _encodable(text: str) -> str:
+    """Python keeps a file name's undecodable bytes as surrogates, which UTF-8 cannot carry."""
+    return text.encode(errors="backslashreplace").decode()

@@ -14,6 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from meshctl import process_log, system, text, variables, wire
+from meshctl.agent import output
 from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
 from meshctl.agent.execute import execute
@@ -79,6 +80,7 @@ class Agent:
         grace = self._plan.config.recovery.checkpoint_time if self._draining else _SHUTDOWN_GRACE
         await self._processes.stop([""], grace)
         await self._candidate.wait_for_own(_SUPERVISOR_SECONDS)
+        await output.flush_logs()
         server.close()
 
     def drain(self) -> None:
@@ -215,7 +217,7 @@ def _log_start(where: HostArgs) -> None:
 def main() -> NoReturn:
     """It never returns: a thread may be stuck on a dead file system, and the keeper cleans up."""
     where, status = HostArgs.from_environment(), 0
-    process_log.start()
+    output.start_own_log()
     _log_start(where)
     try:
         folder = RunFolder(where.run_dir)

@@ -34,6 +34,8 @@ class ProcSpec(Struct, frozen=True):
     fork_module: str | None = None  # ours, whose main() a fork of the agent may run instead
     numa: int | None = None
     tied: bool = False  # it ends when the connection that started it does
+    reads_lines: bool = False  # its stdin is a pipe from the agent, so it starts cold
+    runs_workers: bool = False  # though tied, it is swept up after as a worker is
 
 
 class ProcState(Struct, frozen=True):
@@ -55,6 +57,7 @@ class ProcState(Struct, frozen=True):
     silent_for: float = 0  # since any of its threads ran
     stopped_for: float = 0
     warnings: list[str] = field(default_factory=list)  # for the user
+    committed_in: int | None = None  # the quorum id of its latest committed step
 
 
 class HostState(Struct, frozen=True):

@@ -4,6 +4,7 @@ Usage: python -m meshctl.worker.shim (SCRIPT | -m MODULE | -c CODE) [ARG...]
 """
 
 import builtins
+import contextlib
 import faulthandler
 import importlib.machinery
 import os
@@ -16,7 +17,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import NamedTuple
 
-from meshctl import entry, variables
+from meshctl import entry, system, variables
 from meshctl.worker import faults, hooks, reports
 
 
@@ -29,6 +30,7 @@ class ShimArgs(NamedTuple):
 
 def run(args: list[str]) -> None:
     """Run `python ARGS` in this process."""
+    _take_mark()
     faulthandler.enable()
     faulthandler.register(reports.STACKS_SIGNAL)
     faults.install_handlers()
@@ -43,10 +45,19 @@ def run(args: list[str]) -> None:
         _as_main(args)
     except Exception as error:
         error.with_traceback(_without_our_frames(error.__traceback__))
-        sys.excepthook(type(error), error, error.__traceback__)
-        if os.getpid() == pid:  # and not a child that the script forked
-            reports.error("".join(traceback.format_exception(error)))
+        try:
+            sys.excepthook(type(error), error, error.__traceback__)
+        finally:  # the script's own hook may fail
+            if os.getpid() == pid:  # and not a child that the script forked
+                reports.error("".join(traceback.format_exception(error)))
         sys.exit(1)
+
+
+def _take_mark() -> None:
+    """The agent marks a warm worker too, but the script may have started a process by then."""
+    _, _, token = os.environ.get(variables.REPORT, "").partition(":")
+    with contextlib.suppress(ValueError):  # there is no agent
+        system.mark(reports.mark_for(token))
 
 
 def _as_main(args: list[str]) -> None:

@@ -60,7 +60,8 @@ async def _remote_shell(name: str, command: str) -> int:
     key, output = f"mpi.{secrets.token_hex(4)}", folder.log("mpi", name)
     argv = ["bash", "-c", _WITHOUT_SLURM + command.replace("--daemonize", "")]
     env = {"PATH": os.environ["PATH"]}  # the daemon looks for this shell too
-    await Proc(host, key).start(ProcSpec(key, argv, output.name, str(Path.cwd()), env, tied=True))
+    spec = ProcSpec(key, argv, output.name, str(Path.cwd()), env, tied=True, runs_workers=True)
+    await Proc(host, key).start(spec)
     ended = await host.call(protocol.Wait(key), None)
     print(ended.tail, end="", file=sys.stderr)
     return abs(ended.exit_code or 0)
