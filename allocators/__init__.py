@@ -8,8 +8,16 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-JobEnd = Literal["completed", "cancelled", "preempted", "time-limit", "failed", "unknown"]
+from meshctl.errors import AllocationError
+
+JobEnd = Literal[
+    "completed", "cancelled", "preempted", "node-failure", "time-limit", "failed", "unknown"
+]
 """Why a job ended, in words that are the same for every scheduler."""
+
+
+class OtherClusterError(AllocationError):
+    """The run is on another cluster, so this one can say nothing about its jobs."""
 
 
 class JobRequest(Struct, frozen=True):
@@ -43,11 +51,16 @@ class JobStatus(Struct, frozen=True):
     seconds_left: float | None = None
     hopeless: bool = False  # it waits for something that will not come
     end: JobEnd = "unknown"
-    closing: bool = False  # it is over, but still holds its hosts
+    closing: bool = False  # it is over, but still holds its hosts; an unknown `end` may yet be read
+    forgotten: bool = False  # the scheduler has no such job, or has given its id to another
 
 
 class Allocator(Protocol):
-    """Every method blocks for a bounded time, and raises AllocationError if it cannot answer."""
+    """Every method blocks for a bounded time, and raises AllocationError if it cannot answer.
+
+    An id is no proof that a job is the run's, since ids are reused. Only a job that was provably
+    started from the allocator's folder is believed or cancelled.
+    """
 
     def prepare(self, request: JobRequest) -> Submission:
         """What would be sent for `request`. This changes nothing."""
@@ -55,14 +68,20 @@ class Allocator(Protocol):
     def submit(self, submission: Submission) -> str:
         """Start or queue a job, and return its id."""
 
-    def jobs(self) -> list[str]:
-        """The jobs started from this folder that may be live, even if `submit` never returned."""
+    def jobs(self) -> dict[str, int]:
+        """The jobs that hold hosts or wait for them, even if `submit` never returned.
+
+        Each comes with its number of hosts, or 0 if that is unknown.
+        """
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         """The status of all `jobs`, from one query."""
 
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
         """Ask for the jobs to end. Safe to repeat."""
+
+    def ping_command(self) -> list[str]:
+        """A cheap command that exits 0 only if the controller answers, or [] if there is none."""
 
     def switches(self) -> dict[str, str]:
         """Each host's leaf switch, where the scheduler knows it."""

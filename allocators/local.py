@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from meshctl.errors import AllocationError
 from meshctl.process_log import tolerate
 
 log = logging.getLogger(__name__)
+
+_EXEC_SECONDS = 5  # for a new process to show its command line
 
 
 class _Record(msgspec.Struct, frozen=True):
@@ -34,6 +37,7 @@ class LocalAllocator:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._records: dict[str, _Record] = {}  # they never change, and the disk may go
 
     def prepare(self, request: JobRequest) -> Submission:
         hosts = tuple(f"local{request.earlier_hosts + i}" for i in range(request.hosts))
@@ -55,8 +59,10 @@ class LocalAllocator:
                     stderr=output,
                     start_new_session=True,
                 )
+            _await_command_line(process)
             threading.Thread(target=process.wait, daemon=True).start()
             record = _Record(socket.gethostname(), process.pid, submission.hosts)
+            self._records[job] = record
             draft = self._path(job, "draft")  # so that no reader sees half a record
             draft.write_bytes(msgspec.json.encode(record))
             draft.replace(self._path(job, "json"))
@@ -64,20 +70,31 @@ class LocalAllocator:
             raise AllocationError(f"cannot start the hosts: {error}") from None
         return job
 
-    def jobs(self) -> list[str]:
-        return [path.stem for path in self._folder.glob("jobs/*.json")]
+    def jobs(self) -> dict[str, int]:
+        here = dict.fromkeys(self._processes(), 0)
+        for job in here:
+            with tolerate(log, f"count the hosts of job {job}", AllocationError):
+                here[job] = len(self._record(job).hosts)
+        return here or self._jobs_elsewhere()
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
-        return {job: self._status(job) for job in jobs}
+        try:
+            return {job: self._status(job) for job in jobs}
+        except OSError as error:
+            raise AllocationError(f"cannot read {self._folder}: {error.strerror}") from None
 
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
-        for job in jobs:
-            if (process := self._process(job)) is None:
+        for job, process in self._processes().items() if jobs else ():
+            if job not in jobs:
                 continue
-            self._path(job, "cancelled").touch()
+            with tolerate(log, f"mark job {job} as cancelled", OSError):
+                self._path(job, "cancelled").touch()
             if force:
                 _kill_descendants(process)
             system.signal_group(process.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+    def ping_command(self) -> list[str]:
+        return []
 
     def switches(self) -> dict[str, str]:
         return {}
@@ -98,29 +115,74 @@ class LocalAllocator:
         return self._folder / "jobs" / f"{job}.{suffix}"
 
     def _record(self, job: str) -> _Record:
-        return msgspec.json.decode(self._path(job, "json").read_bytes(), type=_Record)
+        if job not in self._records:
+            path = self._path(job, "json")
+            try:
+                self._records[job] = msgspec.json.decode(path.read_bytes(), type=_Record)
+            except (OSError, msgspec.DecodeError, UnicodeError) as error:
+                raise AllocationError(f"cannot read {path}: {error}") from None
+        return self._records[job]
 
-    def _process(self, job: str) -> psutil.Process | None:
-        """The job's process, if it runs on this machine. Its id may have gone to another."""
-        record = self._record(job)
-        with tolerate(log, f"find job {job}", psutil.Error, level=logging.DEBUG):
-            process = psutil.Process(record.pid)
-            if record.machine == socket.gethostname() and process.status() != psutil.STATUS_ZOMBIE:
-                command = process.cmdline()  # empty for a moment while bash starts
-                if not command or command[-1].endswith(f"{job}.sh"):
-                    return process
-        return None
+    def _job_of(self, pid: int) -> str | None:
+        """The job that a process is. The proof is its script, since pids are reused."""
+        try:
+            leads_session = pid > 0 and os.getsid(pid) == pid  # a job's subshells do not
+            process = psutil.Process(pid) if leads_session else None
+            command = process.cmdline() if process and process.uids().real == os.getuid() else []
+        except (OSError, OverflowError, psutil.Error):  # it has gone, or is another user's
+            return None
+        if len(command) != 2 or command[0] != "bash":
+            return None
+        script = Path(command[1])
+        return script.stem if script.parent.parts[-2:] == (self._folder.name, "jobs") else None
+
+    def _processes(self) -> dict[str, psutil.Process]:
+        """The run's jobs on this machine. This reads nothing from the run's folder."""
+        found = {}
+        for pid in psutil.pids():
+            if job := self._job_of(pid):
+                with tolerate(log, f"find job {job}", psutil.Error, level=logging.DEBUG):
+                    found[job] = psutil.Process(pid)
+        return found
+
+    def _jobs_elsewhere(self) -> dict[str, int]:
+        """Those of another machine, which count as live until the run is told to end."""
+        if any(record.machine == socket.gethostname() for record in self._records.values()):
+            return {}
+        found = {}
+        try:
+            for path in [] if self._was_told_to_end() else self._folder.glob("jobs/*.json"):
+                with tolerate(log, f"tell where job {path.stem} runs", AllocationError):
+                    record = self._record(path.stem)
+                    if record.machine != socket.gethostname():
+                        found[path.stem] = len(record.hosts)
+        except OSError as error:
+            raise AllocationError(f"cannot read {self._folder}: {error.strerror}") from None
+        return found
+
+    def _was_told_to_end(self) -> bool:
+        return (self._folder / "ended").exists()
 
     def _status(self, job: str) -> JobStatus:
         record = self._record(job)
-        # Another machine cannot see the process, only that the run was told to end.
-        unseen = record.machine != socket.gethostname() and not (self._folder / "ended").exists()
+        is_here = record.machine == socket.gethostname()
+        runs_here = is_here and self._job_of(record.pid) == job
         if self._path(job, "cancelled").exists():
-            closing = self._process(job) is not None
-            return JobStatus("ended", "CANCELLED", end="cancelled", closing=closing)
-        if unseen or self._process(job):
+            return JobStatus("ended", "CANCELLED", end="cancelled", closing=runs_here)
+        # Another machine cannot see the process, only that the run was told to end.
+        if runs_here or not (is_here or self._was_told_to_end()):
             return JobStatus("running", "RUNNING", hosts=record.hosts)
         return JobStatus("ended", "COMPLETED", end="completed")
+
+
+def _await_command_line(process: "subprocess.Popen[bytes]") -> None:
+    """It is empty for a moment after exec, during which the job would seem to have ended."""
+    deadline = time.monotonic() + _EXEC_SECONDS
+    with tolerate(log, "watch a job start", psutil.Error, level=logging.DEBUG):
+        while process.poll() is None and time.monotonic() < deadline:
+            if psutil.Process(process.pid).cmdline():
+                return
+            time.sleep(0.001)
 
 
 def _kill_descendants(process: psutil.Process) -> None:

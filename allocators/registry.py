@@ -9,6 +9,12 @@ from meshctl.allocators.slurm.steps import StepAllocator
 from meshctl.config.spec import Plan
 
 
+def possible_allocators(folder: Path, *, on_one_machine: bool) -> list[Allocator]:
+    """Between them, these find and cancel the jobs of a run whose plan cannot be read."""
+    local = LocalAllocator(folder)  # which also started any steps in an existing allocation
+    return [local] if on_one_machine else [BatchAllocator(folder, {}), local]
+
+
 def allocator_for(plan: Plan, folder: Path) -> Allocator:
     """The allocator whose jobs start in `folder`. Constructing it asks no scheduler anything."""
     slurm = plan.config.slurm

@@ -8,9 +8,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from meshctl import hostlist
 from meshctl.allocators import JobRequest, JobStatus, Submission
-from meshctl.allocators.slurm import queries
+from meshctl.allocators.slurm import job_output, queries, states
+from meshctl.allocators.slurm.cluster import HomeCluster
 from meshctl.allocators.slurm.queries import ControllerAwayError
 from meshctl.config.sbatch_options import Options, overriding_variables
 from meshctl.errors import AllocationError
@@ -24,6 +27,7 @@ _RETRY_SECONDS = 2
 class BatchAllocator:
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options = folder, options
+        self._cluster = HomeCluster(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
         from meshctl.allocators.slurm import script  # submitit is slow to import
@@ -31,10 +35,16 @@ class BatchAllocator:
         return Submission(script.write(self._folder, request, self._options), request.hosts)
 
     def submit(self, submission: Submission) -> str:
-        from meshctl.allocators.slurm import script
-
         if not shutil.which("sbatch"):
             raise queries.not_installed("sbatch")
+        self._cluster.record()
+        job = self._send(submission)
+        self._cluster.record()  # the controller may have been away the first time
+        return job
+
+    def _send(self, submission: Submission) -> str:
+        from meshctl.allocators.slurm import script
+
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
@@ -58,19 +68,43 @@ class BatchAllocator:
             for job in queued:
                 # submitit leaves this file for each job whose number it was told.
                 receipt = self._folder / "jobs" / f"{job}_submission.sh"
-                if not receipt.exists():
-                    receipt.touch()
-                    return job
+                try:
+                    receipt.touch(exist_ok=False)
+                except FileExistsError:
+                    continue
+                except OSError as error:
+                    raise AllocationError(f"cannot write {receipt}: {error.strerror}") from None
+                return job
             return None
         raise AllocationError(f"SLURM's controller does not answer; try `scontrol ping`: {cause}")
 
-    def jobs(self) -> list[str]:
-        return queries.jobs_in(str(self._folder)) if shutil.which("squeue") else []
+    def jobs(self) -> dict[str, int]:
+        found = queries.jobs_in(self._folder) if shutil.which("squeue") else {}
+        if found:
+            self._cluster.confirm()
+        self._cluster.require()
+        return found
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
-        return queries.job_status(jobs) if jobs else {}
+        if not jobs:
+            return {}
+        if not shutil.which("squeue"):
+            self._cluster.require()
+        found = queries.job_status(jobs, self._folder)
+        if not all(seen.forgotten for seen in found.values()):
+            self._cluster.confirm()
+        self._cluster.require()
+        return {job: self._with_its_end(job, seen) for job, seen in found.items()}
+
+    def _with_its_end(self, job: str, seen: JobStatus) -> JobStatus:
+        if seen.phase != "ended" or seen.end != "unknown":
+            return seen
+        state = job_output.state_in(self._folder / "jobs" / f"{job}.out", job)
+        return replace(seen, state=state, end=states.end_of(state)) if state else seen
 
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
+        ours = self.jobs() if jobs else {}
+        jobs = [job for job in jobs if job in ours]
         if not jobs:
             return
         try:
@@ -78,6 +112,9 @@ class BatchAllocator:
         except AllocationError as error:
             if not re.search("already complet|Invalid job id", str(error)):
                 raise
+
+    def ping_command(self) -> list[str]:
+        return list(queries.PING)
 
     def switches(self) -> dict[str, str]:
         return queries.switches()

@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -25,7 +26,10 @@ _TRIES = 3  # of a command that a signal ends
 _AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby", re.IGNORECASE)
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
-_JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:"
+_JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,WorkDir:"
+FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
+# The controller answers this from memory, and no SQUEUE_* or SINFO_* variable bends it.
+PING = ("scontrol", "show", "licenses")
 
 
 class Partition(Struct, frozen=True):
@@ -82,6 +86,8 @@ def _run_once(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
         )
     except FileNotFoundError:
         raise not_installed(command[0]) from None
+    except OSError as error:
+        raise AllocationError(f"cannot run {command[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise timed_out(command[0]) from None
 
@@ -97,20 +103,30 @@ def _rows(output: str) -> list[str]:
     return [line for line in output.splitlines() if "|" in line]
 
 
-def job_status(jobs: Sequence[str]) -> dict[str, JobStatus]:
-    """A job that the controller has forgotten counts as ended."""
+def job_status(jobs: Sequence[str], folder: Path | None = None) -> dict[str, JobStatus]:
+    """With `folder`, a job counts as forgotten unless it is this user's and was started there."""
+    mine = ["--me"] if folder else []
     try:
-        output = run("squeue", "-ah", "-t", "all", "-j", ",".join(jobs), "-O", _JOB_FIELDS)
+        output = run("squeue", *mine, "-ah", "-t", "all", "-j", ",".join(jobs), "-O", _JOB_FIELDS)
     except AllocationError as error:
         if "Invalid job id" not in str(error):
             raise
         output = ""
-    found = dict(map(parse_job, _rows(output)))
-    return {job: found.get(job, JobStatus("ended", "GONE")) for job in jobs}
+    rows = [row for row in _rows(output) if not folder or _ends_in(row, folder)]
+    try:
+        found = dict(map(parse_job, rows))
+    except (ValueError, IndexError):
+        raise AllocationError(f"cannot make sense of squeue's answer: {output!r:.200}") from None
+    return {job: found.get(job, FORGOTTEN) for job in jobs}
+
+
+def _ends_in(row: str, folder: Path) -> bool:
+    """A run folder's name is unique, whereas its path can differ from host to host."""
+    return row.rstrip().endswith(f"/{folder.name}")
 
 
 def parse_job(line: str) -> tuple[str, JobStatus]:
-    job, state, nodes, left, preempted, reason = (field.strip() for field in line.split("|", 5))
+    job, state, nodes, left, preempted, reason = (field.strip() for field in line.split("|")[:6])
     state = state.split()[0].rstrip("+")
     if state in states.WAITING:
         reason = "" if reason == "None" else reason
@@ -120,8 +136,8 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
         closing = state not in states.ENDED
         return job, JobStatus("ended", "PREEMPTED", end="preempted", closing=closing)
     if state in states.ENDED or state in states.CLOSING:
-        state = "TIMEOUT" if reason == "TimeLimit" else state
         closing = state in states.CLOSING
+        state = states.BEHIND_REASON.get(reason, state) if closing else state
         return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=closing)
     hosts = tuple(hostlist.expand(nodes))
     return job, JobStatus("running", state, hosts=hosts, seconds_left=_seconds_left(left))
@@ -135,10 +151,17 @@ def _seconds_left(field: str) -> float | None:
     return seconds if seconds < _NO_LIMIT_SECONDS else None
 
 
-def jobs_in(folder: str) -> list[str]:
-    """This user's live jobs whose working folder is `folder`."""
-    rows = (line.partition("|") for line in _rows(run("squeue", "--me", "-aho", "%i|%Z")))
-    return [job for job, _, workdir in rows if workdir == folder]
+def jobs_in(folder: Path) -> dict[str, int]:
+    """This user's live jobs that were started in `folder`, and their numbers of nodes."""
+    rows = _rows(run("squeue", "--me", "-aho", "%i|%D|%Z"))
+    ours = (row.split("|") for row in rows if _ends_in(row, folder))
+    return {job: int(nodes) if nodes.isdecimal() else 0 for job, nodes, *_ in ours}
+
+
+def cluster_name() -> str:
+    if found := re.search(r"(?m)^ClusterName\s*=\s*(\S+)", run("scontrol", "show", "config")):
+        return found[1]
+    raise AllocationError("`scontrol show config` names no cluster")
 
 
 def switches() -> dict[str, str]:

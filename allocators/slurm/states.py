@@ -12,9 +12,11 @@ ENDED: dict[str, JobEnd] = {
     "CANCELLED": "cancelled",
     "PREEMPTED": "preempted",
     "TIMEOUT": "time-limit",
-    **dict.fromkeys(("BOOT_FAIL", "DEADLINE", "FAILED", "NODE_FAIL"), "failed"),
-    **dict.fromkeys(("OUT_OF_MEMORY", "REVOKED"), "failed"),
+    **dict.fromkeys(("BOOT_FAIL", "NODE_FAIL"), "node-failure"),
+    **dict.fromkeys(("DEADLINE", "FAILED", "OUT_OF_MEMORY", "REVOKED"), "failed"),
 }
+# Every end shows as COMPLETING until the job's processes have gone. These reasons give it away.
+BEHIND_REASON = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL", "NonZeroExitCode": "FAILED"}
 
 _HOPELESS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints|MaxMemPerLimit"
@@ -23,8 +25,14 @@ _HOPELESS = re.compile(
 
 
 def end_of(state: str) -> JobEnd:
-    # squeue shows a cancelled job as COMPLETING until its processes have gone.
-    return "cancelled" if state == "COMPLETING" else ENDED.get(state, "unknown")
+    return ENDED.get(state, "unknown")
+
+
+def end_in_version_1(state: str) -> JobEnd:
+    """What release 0.1.0 took a state for, and so what it means in that release's journals."""
+    if state == "COMPLETING":
+        return "cancelled"
+    return "failed" if end_of(state) == "node-failure" else end_of(state)
 
 
 def is_hopeless(reason: str) -> bool:

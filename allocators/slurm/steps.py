@@ -12,6 +12,7 @@ from meshctl import text
 from meshctl.allocators import JobRequest, JobStatus, Submission
 from meshctl.allocators.local import LocalAllocator
 from meshctl.allocators.slurm import launcher, queries
+from meshctl.allocators.slurm.cluster import HomeCluster
 from meshctl.errors import AllocationError
 
 
@@ -28,6 +29,7 @@ class StepAllocator(LocalAllocator):
     def __init__(self, folder: Path, job: str) -> None:
         super().__init__(folder)
         self._job = job
+        self._cluster = HomeCluster(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
         available = hosts_of(self._job)
@@ -41,12 +43,33 @@ class StepAllocator(LocalAllocator):
         steps = launcher.with_srun(request.host_script, shlex.join(hosts), [f"--jobid={self._job}"])
         return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
 
+    def submit(self, submission: Submission) -> str:
+        self._cluster.record()
+        return super().submit(submission)
+
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
-        outer = queries.job_status([self._job])[self._job]
+        outer = self._outer()
         if outer.phase != "running":
-            return dict.fromkeys(jobs, JobStatus("ended", outer.state, end=outer.end))
+            ended = JobStatus("ended", outer.state, end=outer.end, forgotten=outer.forgotten)
+            # While the allocation closes and our steps with it, its end may yet be read.
+            live = self._processes() if outer.closing and outer.end == "unknown" else {}
+            return {job: replace(ended, closing=job in live) for job in jobs}
         own = super().status(jobs)
         return {job: replace(own[job], seconds_left=outer.seconds_left) for job in jobs}
+
+    def _outer(self) -> JobStatus:
+        self._cluster.require()
+        seen = queries.job_status([self._job])[self._job]
+        # It was running when the run began, so one that waits is another job with its number.
+        return queries.FORGOTTEN if seen.phase == "pending" else seen
+
+    def _jobs_elsewhere(self) -> dict[str, int]:
+        self._cluster.require()
+        found = super()._jobs_elsewhere()
+        return found if found and self._outer().phase == "running" else {}
+
+    def ping_command(self) -> list[str]:
+        return list(queries.PING)
 
     def switches(self) -> dict[str, str]:
         return queries.switches()

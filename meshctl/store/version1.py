@@ -24,7 +24,7 @@ _LOSSES: dict[str, ev.HostLoss] = {
 def upgrade(event: ev.Event) -> ev.Event:
     match event:
         case ev.JobEnded():
-            return replace(event, kind=states.end_of(event.outcome))
+            return replace(event, kind=states.end_in_version_1(event.outcome))
         case ev.HostLost():
             kinds = (kind for start, kind in _LOSSES.items() if event.reason.startswith(start))
             return replace(event, kind=next(kinds, "silent"))

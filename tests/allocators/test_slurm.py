@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from meshctl import AllocationError
-from meshctl.allocators.slurm import queries
+from meshctl.allocators.slurm import job_output, queries
 from meshctl.allocators.slurm.queries import parse_job, parse_partitions
 from meshctl.client.submission import prepare
 from meshctl.config.load import load
@@ -109,6 +109,31 @@ def test_every_time_format(text, seconds):
 def test_job_states(line, expected):
     _, status = parse_job(line)
     assert (status.phase, status.state, status.hopeless) == expected
+
+
+@pytest.mark.parametrize(
+    ("reason", "end"),
+    [("None", "unknown"), ("NodeDown", "node-failure"), ("TimeLimit", "time-limit")],
+)
+def test_completing_is_no_cancel(reason, end):
+    _, status = parse_job(f"7|COMPLETING|n1|5:00|N/A|{reason}|/runs/a|b")
+    assert (status.end, status.closing) == (end, True)
+
+
+@pytest.mark.parametrize(
+    ("subject", "why", "state"),
+    [
+        ("JOB 7", "", "CANCELLED"),
+        ("JOB 7", " DUE TO PREEMPTION", "PREEMPTED"),
+        ("JOB 7", " DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS", "NODE_FAIL"),
+        ("JOB 7", " DUE TO JOB REQUEUE", None),
+        ("STEP 7.0", "", None),
+    ],
+)
+def test_the_end_in_a_jobs_output(tmp_path, subject, why, state):
+    line = f"slurmstepd-n1: error: *** {subject} ON n1 CANCELLED AT 2026-01-01T00:00:00{why} ***\n"
+    (tmp_path / "7.out").write_text(line)
+    assert job_output.state_in(tmp_path / "7.out", "7") == state
 
 
 def test_a_running_jobs_hosts_and_time():
