@@ -87,6 +87,8 @@ class TimeUp(Event, frozen=True, tag="time_up"):
 class Renewing(Event, frozen=True, tag="renewing"):
     """Decision: carry on in a whole new allocation."""
 
+    by_owner: bool = False  # the old one was taken away, and the supervisor with it
+
 
 # Hosts
 

@@ -40,8 +40,11 @@ def record(run: RunFolder, host: str, reason: str) -> None:
 def offences(home: Path) -> dict[str, list[Offence]]:
     """Those that have not expired, oldest first."""
     found: dict[str, list[Offence]] = {}
-    for path in sorted(home.glob("history/*/[!.]*.json"), key=lambda p: text.natural(str(p))):
-        with tolerate(log, f"read {path}", OSError, msgspec.DecodeError):
+    paths: list[Path] = []
+    with tolerate(log, "list the hosts' history", OSError):
+        paths.extend(home.glob("history/*/[!.]*.json"))
+    for path in sorted(paths, key=lambda p: text.natural(str(p))):
+        with tolerate(log, f"read {path}", OSError, msgspec.DecodeError, UnicodeError):
             offence = msgspec.json.decode(path.read_bytes(), type=Offence)
             if time.time() - offence.time < EXPIRY_SECONDS:
                 found.setdefault(path.parent.name, []).append(offence)

@@ -48,7 +48,7 @@ class JournalReader:
     def _parse(self, line: bytes) -> Event | None:
         try:
             event: Event = _decode(line)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError) as error:
             log.warning("skipping a damaged line of %s: %s", self._path, error)
             return None
         if isinstance(event, events.Created) and event.version > events.VERSION:

@@ -1,8 +1,10 @@
 """A run is a folder on the shared file system. This module knows its layout."""
 
+import logging
 import os
 import re
 import secrets
+import time
 from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,9 +14,20 @@ import msgspec
 from meshctl import text, variables
 from meshctl.config.spec import PLAN_VERSION, Plan
 from meshctl.errors import ConfigError
+from meshctl.process_log import tolerate
 from meshctl.store import atomic
 
+log = logging.getLogger(__name__)
+
+OUTCOME_BYTES = 4096
+_NO_OUTCOME = b'{"version":1}'.ljust(OUTCOME_BYTES)
 _ACTOR = "proc"
+_STAMP = "%Y%m%d-%H%M%S"  # how a run folder's name begins, in UTC
+_DELETED_SECONDS = 5  # for which a folder must stay missing
+
+
+class DamagedRunError(ConfigError):
+    """A run's plan cannot be read."""
 
 
 def home() -> Path:
@@ -24,6 +37,9 @@ def home() -> Path:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._device: int | None = None  # on which the folder was first seen
+        self.plan_file = path / "run.json"
+        self.outcome = path / "outcome"
         self.key = path / "key.pem"
         self.journal = path / "events.jsonl"
         self.lease = path / "lease"  # there while an owner holds the run
@@ -56,18 +72,49 @@ class RunFolder:
 
     def plan(self) -> Plan:
         try:
-            data = (self.path / "run.json").read_bytes()
+            data = self.plan_file.read_bytes()
+            self._note_device()
             if msgspec.json.decode(data)["version"] > PLAN_VERSION:
                 raise ConfigError(f"{self.path} was made by a newer meshctl; upgrade to read it")
             return msgspec.json.decode(data, type=Plan)
-        except (OSError, KeyError, msgspec.DecodeError) as error:
-            raise ConfigError(f"cannot read the run in {self.path}: {error}") from None
+        except (OSError, KeyError, TypeError, UnicodeError, msgspec.DecodeError) as error:
+            raise DamagedRunError(f"cannot read the run in {self.path}: {error}") from None
+
+    def created_at(self) -> float:
+        """To the second, from the folder's name. Now, if it was given another."""
+        try:
+            stamp = self.path.name.rpartition("-")[0]
+            return datetime.strptime(stamp, _STAMP).replace(tzinfo=UTC).timestamp()
+        except ValueError:
+            return time.time()
+
+    def is_deleted(self) -> bool:
+        """Whether the run is gone from a disk that is still mounted. Raises OSError.
+
+        False unless this object has seen the run, in `plan` or in an earlier call.
+        """
+        if _device_of(self.plan_file) is not None:
+            self._note_device()
+            return False
+        devices = map(_device_of, (self.path, *self.path.parents))
+        nearest = next((device for device in devices if device is not None), None)
+        return self._device is not None and nearest == self._device
+
+    def _note_device(self) -> None:
+        if self._device is None:
+            self._device = _device_of(self.path)
+
+    def has_only_local_jobs(self) -> bool:
+        """For a run whose plan cannot say. False if its folder cannot either."""
+        with tolerate(log, "list the run's jobs", OSError):
+            return any(self.path.glob("jobs/local-*"))
+        return False
 
     @classmethod
     def create(cls, plan: Plan) -> "RunFolder":
         from meshctl.wire import tls
 
-        stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]  # to the millisecond
+        stamp = datetime.now(UTC).strftime(f"{_STAMP}-%f")[:-3]  # to the millisecond
         folder = cls(home() / "runs" / plan.config.name / f"{stamp}{secrets.token_hex(1)}")
         try:
             home().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -75,13 +122,39 @@ class RunFolder:
             for name in ("checks", "epochs", "hosts", "jobs", "logs"):
                 (folder.path / name).mkdir()
             atomic.replace(folder.key, tls.new_key())
-            atomic.replace(folder.path / "run.json", msgspec.json.format(msgspec.json.encode(plan)))
+            atomic.replace(folder.outcome, _NO_OUTCOME)
+            atomic.replace(folder.plan_file, msgspec.json.format(msgspec.json.encode(plan)))
+            folder._note_device()
         except OSError as error:
             raise ConfigError(
                 f"cannot make a run folder under {home()}: {error.strerror}; "
                 "set MESHCTL_HOME to a writable folder that all hosts share"
             ) from None
         return folder
+
+
+def _device_of(path: Path) -> int | None:
+    """None if there is no such file."""
+    try:
+        return path.stat().st_dev
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+class DeletionWatch:
+    """A folder that is missing for a moment may only have been moved aside and back."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._missing_since: float | None = None
+
+    def is_certain(self) -> bool:
+        """Whether every call for some seconds has found the folder deleted. Raises OSError."""
+        since, self._missing_since = self._missing_since, None
+        if not self._folder.is_deleted():
+            return False
+        self._missing_since = time.monotonic() if since is None else since
+        return time.monotonic() - self._missing_since >= _DELETED_SECONDS
 
 
 def current() -> RunFolder:
@@ -91,8 +164,25 @@ def current() -> RunFolder:
 
 def all_runs() -> list[RunFolder]:
     """Oldest first."""
-    found = (home() / "runs").glob("*/*/run.json")
-    return [RunFolder(path.parent) for path in sorted(found, key=lambda path: path.parent.name)]
+    found = [RunFolder(path) for name in _entries(home() / "runs") for path in _entries(name)]
+    return sorted(filter(_may_be_a_run, found), key=lambda run: run.path.name)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    except OSError as error:
+        raise ConfigError(f"cannot list the runs in {folder}: {error.strerror}") from None
+
+
+def _may_be_a_run(folder: RunFolder) -> bool:
+    """True also for a damaged one, so that opening it says what is wrong."""
+    try:
+        return folder.plan_file.exists() or folder.journal.exists()
+    except OSError:
+        return True
 
 
 def find(name: str | None) -> RunFolder:

@@ -39,6 +39,7 @@ class State:
         self.finished: ev.ReplicaFinished | None = None
         self.time_up: ev.TimeUp | None = None
         self.renewals = 0
+        self.resubmissions = 0  # by the owner
         self.notices: set[str] = set()
         self.ending: ev.Ending | None = None
         self.ended: ev.Ended | None = None
@@ -133,7 +134,11 @@ class State:
                 self.time_up = self.lighthouse = self.check = self.checking = self.backend = None
                 self.ready = self.model_in_memory = self.preparing = False
                 self.submitting = True
-                self.renewals += 1
+                if event.by_owner:
+                    self.supervisor = None  # so the next one waits until all jobs are recorded
+                    self.resubmissions += 1
+                else:
+                    self.renewals += 1
 
     def _lose_job(self, job: Job, reason: str, when: float) -> None:
         for host in self.hosts.values():

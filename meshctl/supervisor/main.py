@@ -14,7 +14,7 @@ from meshctl import entry, process_log, wire
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import HostArgs, SupervisorArgs
-from meshctl.store import epochs, lease
+from meshctl.store import epochs, lease, outcome
 from meshctl.store import events as ev
 from meshctl.supervisor import actions, inject
 from meshctl.supervisor.checks import Checks
@@ -196,6 +196,9 @@ class Supervisor:
         """Shut the agents down, which ends their jobs. Cancel the jobs that would stay."""
         context = self._context
         context.flush()
+        with tolerate(log, "write the run's outcome", OSError):
+            assert context.state.ended
+            outcome.write(context.folder, context.state.ended)
         with tolerate(log, "mark the run as ended", OSError):
             context.folder.ended.touch()
         shut_down: Counter[str] = Counter()
