@@ -1,4 +1,8 @@
-"""The supervisor's dealings with the scheduler."""
+"""The supervisor's dealings with the scheduler.
+
+Each call has a thread of its own, and its failure changes nothing: the controller or the disk may
+be away, which ends no job.
+"""
 
 import asyncio
 import logging
@@ -6,10 +10,9 @@ import os
 import time
 from collections.abc import Sequence
 
-from meshctl import provision, variables
-from meshctl.allocators import JobStatus
+from meshctl import future, provision, variables
+from meshctl.allocators import JobStatus, Submission
 from meshctl.errors import AllocationError
-from meshctl.process_log import tolerate
 from meshctl.store import events as ev
 from meshctl.store.records import Job
 from meshctl.supervisor import policy
@@ -19,50 +22,97 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 30
 _MIN_POLL_SECONDS = 0.5
 _DEADLINE_SLACK = 30  # an end time that moves by less is rounding
+_ENDING_POLL_SECONDS = 0.1
+_RETRY_SECONDS = 2  # while a submission waits for the scheduler's word
+_UNREAD_SECONDS = 120  # that it waits to learn whether a closing job was cancelled
+_FAILURES = (AllocationError, OSError)
 
 
 class Scheduler:
     def __init__(self, context: Context) -> None:
+        self.dropped: set[str] = set()  # hosts taken out of a job of ours that still runs
         self._context = context
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._switches: dict[str, str] | None = None
         self._hopeless: set[str] = set()
+        self._closing: dict[str, float] = {}  # jobs whose end is yet to be read, and since when
+        self._closed: set[str] = set()  # jobs of whose end no more can be read
+        self._uncancelled: set[str] = set()
+        self._may_lack_jobs = context.epoch > 1  # ones that were submitted, but not recorded
 
     def ask_soon(self) -> None:
         """Something suggests that a job has changed."""
         self._news.set()
 
     async def watch(self) -> None:
-        await self.cancel_released()  # the last supervisor may have gone before it could
+        self._context.spawn(self.cancel_released())  # the last supervisor may not have got to it
         pause = _MIN_POLL_SECONDS
         while True:
             self._news.clear()
-            await self.refresh()
+            if await self.refresh() and self._uncancelled:
+                await self.cancel(sorted(self._uncancelled))
             await asyncio.sleep(_MIN_POLL_SECONDS)
             try:
                 await asyncio.wait_for(self._news.wait(), pause)
                 pause = _MIN_POLL_SECONDS
             except TimeoutError:
-                pause = min(2 * pause, _POLL_SECONDS)
+                pause = min(2 * pause, _RETRY_SECONDS if self._awaits_an_end() else _POLL_SECONDS)
 
-    async def refresh(self) -> None:
-        context = self._context
+    async def refresh(self) -> bool:
+        """Record what has become of the jobs. False if the scheduler gave no answer."""
         async with self._turn:
-            jobs = [job for job in context.state.jobs.values() if job.live]
             try:
-                found = await asyncio.to_thread(context.allocator.status, [job.id for job in jobs])
-            except AllocationError as error:  # the controller is away, which ends no job
+                if self._may_lack_jobs:
+                    await self._adopt()
+                await self._read_jobs()
+            except _FAILURES as error:
                 log.warning("the scheduler gave no answer: %s", error)
-                return
-            if self._switches is None:
-                self._switches = await asyncio.to_thread(context.allocator.switches)
-            for job in jobs:
-                if job.live:
-                    await self._note(job, found[job.id])
+                return False
+            return True
 
-    async def _note(self, job: Job, seen: JobStatus) -> None:
+    async def _adopt(self) -> None:
+        context = self._context
+        found = await future.in_thread(context.allocator.jobs)
+        for job, size in found.items():
+            if job in context.state.jobs:
+                continue
+            log.info("found job %s, which was submitted but not recorded", job)
+            if size:
+                context.record(ev.JobSubmitted(job, size))
+            else:
+                self._uncancelled.add(job)
+        self._may_lack_jobs = False
+
+    async def _read_jobs(self) -> None:
+        context, state = self._context, self._context.state
+        jobs = [job for job in state.jobs.values() if self._is_open(job)]
+        found = await future.in_thread(context.allocator.status, [job.id for job in jobs])
+        starting = any(job.phase == "pending" and found[job.id].phase == "running" for job in jobs)
+        if starting and self._switches is None:
+            self._switches = await future.in_thread(context.allocator.switches)
+        for job in jobs:
+            if self._is_open(job):
+                self._note(job, found[job.id])
+        kept = {job: set(seen.hosts) for job, seen in found.items() if seen.phase == "running"}
+        self.dropped = {
+            host.name
+            for host in state.hosts.values()
+            if kept.get(host.job) and host.name not in kept[host.job]
+        }
+
+    def _is_open(self, job: Job) -> bool:
+        """Whether there is more to learn about it."""
+        unread = job.end == "unknown" and not job.released and job.id not in self._closed
+        return job.live or unread
+
+    def _note(self, job: Job, seen: JobStatus) -> None:
         record = self._context.record
+        if seen.phase == "ended":
+            self._note_end(job, seen)
+            return
+        if job.phase == "ended":
+            return
         if seen.phase == "running" and job.phase == "pending":
             known = self._switches or {}
             record(
@@ -74,30 +124,63 @@ class Scheduler:
             ends_at = None if seen.seconds_left is None else round(time.time() + seen.seconds_left)
             if abs((ends_at or 0) - (job.ends_at or 0)) > _DEADLINE_SLACK:
                 record(ev.JobDeadline(job.id, ends_at))
-        elif seen.phase == "ended":
-            if job.phase == "pending":
-                record(ev.HostsRefused(f"job {job.id} ended ({seen.state}) before it was used"))
-            record(ev.JobEnded(job.id, seen.state, seen.end))
         elif seen.hopeless and job.id in self._hopeless:  # once may be a stale reason
             record(ev.HostsRefused(f"job {job.id} can never start: SLURM says {seen.reason}"))
             record(ev.JobReleased(job.id))
-            await self.cancel([job.id])
+            self._context.spawn(self.cancel([job.id]))
         elif seen.hopeless:
             self._hopeless.add(job.id)
 
+    def _note_end(self, job: Job, seen: JobStatus) -> None:
+        """An end that cannot be read yet is recorded as unknown, and again once it can."""
+        record = self._context.record
+        if job.phase == "pending":
+            record(ev.HostsRefused(f"job {job.id} ended ({seen.state}) before it was used"))
+        if job.end != seen.end:
+            record(ev.JobEnded(job.id, seen.state, seen.end))
+        if seen.end == "unknown" and seen.closing:
+            self._closing.setdefault(job.id, time.monotonic())
+        else:
+            self._closing.pop(job.id, None)
+            self._closed.add(job.id)
+
+    def _awaits_an_end(self) -> bool:
+        return any(time.monotonic() - since < _UNREAD_SECONDS for since in self._closing.values())
+
+    def _may_be_cancelled(self) -> bool:
+        """Whether an end that is yet to be read could be the user's word to stop the run."""
+        state = self._context.state
+        others_run = any(job.live and job.started_at for job in state.jobs.values())
+        return self._awaits_an_end() and not (state.plan.job_per_group and others_run)
+
+    async def _know_the_jobs(self) -> bool:
+        """Wait until the state has every job and its end. False if the run is to end instead."""
+        state = self._context.state
+
+        async def ask() -> None:
+            # A user's scancel looks like lost hosts until the scheduler is asked.
+            while not await self.refresh() or self._may_be_cancelled():
+                await asyncio.sleep(_RETRY_SECONDS)
+
+        asking = self._context.spawn(ask())
+        while not (asking.done() or state.ending):
+            await asyncio.wait([asking], timeout=_ENDING_POLL_SECONDS)
+        asking.cancel()
+        return not (state.ending or policy.cancelled_job(state))
+
     async def grow(self) -> None:
         state = self._context.state
-        await self.refresh()  # a user's scancel looks like lost hosts until the scheduler is asked
+        wanted = await self._know_the_jobs()
         in_use = [
             host.name
             for host in state.hosts.values()
             if state.jobs[host.job].live or host.health == "excluded"
         ]
-        wanted = not (policy.cancelled_job(state) or state.ending)
         await self._submit(policy.shortfall(state) if wanted else [], in_use)
 
     async def renew(self) -> None:
-        await self._submit(self._context.plan.job_sizes, [])
+        wanted = await self._know_the_jobs()
+        await self._submit(policy.shortfall(self._context.state) if wanted else [], [])
 
     async def cancel_released(self) -> None:
         jobs = self._context.state.jobs.values()
@@ -106,27 +189,36 @@ class Scheduler:
     async def _submit(self, sizes: Sequence[int], exclude: Sequence[str]) -> None:
         context = self._context
         earlier = sum(job.size for job in context.state.jobs.values())
-        try:
-            submissions = await asyncio.to_thread(
-                provision.submissions,
+
+        def prepare() -> list[Submission]:
+            agent = os.environ[variables.AGENT]
+            return provision.submissions(
                 context.plan,
                 context.allocator,
-                os.environ[variables.AGENT],
+                agent,
                 sizes,
                 earlier_hosts=earlier,
                 exclude=exclude,
             )
-            for submission in submissions:
-                job = await asyncio.to_thread(context.allocator.submit, submission)
+
+        try:
+            for submission in await future.in_thread(prepare) if sizes else ():
+                job = await future.in_thread(context.allocator.submit, submission)
                 context.record(ev.JobSubmitted(job, submission.size))
                 context.flush()
             context.record(ev.Queued())
-        except AllocationError as error:
+        except _FAILURES as error:
+            self._may_lack_jobs = True  # it can have failed after the job was queued
             context.record(ev.HostsRefused(str(error)))
         context.flush()
         self.ask_soon()
 
     async def cancel(self, jobs: Sequence[str]) -> None:
-        # `down` and the run's end try again.
-        with tolerate(log, f"cancel job {', '.join(jobs)}", AllocationError):
-            await asyncio.to_thread(self._context.allocator.cancel, jobs)
+        """If this fails, `watch` tries again."""
+        try:
+            await future.in_thread(self._context.allocator.cancel, jobs)
+        except _FAILURES as error:
+            log.warning("could not cancel job %s: %s", ", ".join(jobs), error)
+            self._uncancelled.update(jobs)
+        else:
+            self._uncancelled.difference_update(jobs)
