@@ -50,6 +50,13 @@ def _log_to_stderr_on_request() -> None:
         raise ConfigError(f"{variables.LOG} is {wanted!r}; use debug or info")
 
 
+def _is_under_home(path: object) -> bool:
+    """An error there is the shared disk's, and no bug."""
+    from meshctl.store import runfolder
+
+    return str(path).startswith(str(runfolder.home()))
+
+
 def main() -> None:
     try:
         _log_to_stderr_on_request()
@@ -60,5 +67,10 @@ def main() -> None:
     except MeshError as error:
         click.echo(f"meshctl: {error}", err=True)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if not _is_under_home(error.filename):
+            raise
+        click.echo(f"meshctl: cannot use {error.filename}: {error.strerror}", err=True)
+        sys.exit(MeshError.exit_code)
     except click.Abort:
         sys.exit(INTERRUPTED)

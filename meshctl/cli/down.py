@@ -3,16 +3,26 @@
 import click
 
 from meshctl.cli import options
-from meshctl.errors import ConfigError
+from meshctl.errors import MeshError
 
 
 @click.command(epilog=options.examples("down llama"))
 @options.name
 def down(name: str) -> None:
     """Stop a run, and wait until the scheduler agrees that it is gone."""
-    from meshctl.client.run import attach
+    from meshctl.client import release
+    from meshctl.client.control import RunControl
+    from meshctl.client.run import Run
+    from meshctl.store import runfolder
 
-    run = attach(name)
+    folder = runfolder.find(name)
+    try:
+        run = Run(RunControl(folder))
+    except runfolder.DamagedRunError as error:
+        click.echo(f"meshctl: {error}", err=True)
+        release.release_damaged(folder)
+        click.echo(f"the jobs of {folder.id} are gone; its folder can be deleted", err=True)
+        return
     before = run.status()  # a run whose jobs have gone keeps the end that they gave it
     run.kill()
     outcome = f"had already {before.state}" if before.ended_at else "is stopped"
@@ -39,11 +49,13 @@ def prune(older_than: str, dry_run: bool) -> None:
             ended = status.current(control.view).ended_at
             if ended is None or ended > cutoff:
                 continue
+            lingering = control.view.allocator.jobs()  # raises on another cluster
             if not dry_run:
-                control.release()  # the folder is the only record of a job that lingers
+                if lingering:  # the folder is the only proof that they are the run's
+                    control.release()
                 shutil.rmtree(folder.path)
                 with contextlib.suppress(OSError):  # other runs have the same name
                     folder.path.parent.rmdir()
             click.echo(folder.id)
-        except (ConfigError, OSError) as error:
+        except (MeshError, OSError) as error:
             click.echo(f"meshctl: keeping {folder.id}: {error}", err=True)

@@ -3,6 +3,7 @@
 import click
 
 from meshctl.cli import options
+from meshctl.errors import MeshError
 
 
 @click.command(epilog=options.examples("events llama", "events --json"))
@@ -19,6 +20,9 @@ def events(name: str | None, as_json: bool) -> None:
     from meshctl.store import runfolder
 
     view = RunView(runfolder.find(name))
+    view.refresh()
+    if view.disk_error:
+        raise MeshError(f"cannot read {view.folder.journal}: {view.disk_error.strerror}")
     if as_json:
         options.print_json({"version": 1, "events": view.take_events()})
         return

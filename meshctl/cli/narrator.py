@@ -30,6 +30,7 @@ class Narrator:
         self._err = terminal.console(stderr=True)
         self._logs = Follower()
         self._said: dict[str, str] = {}
+        self._disk_is_away = False
 
     @property
     def state(self) -> State:
@@ -44,8 +45,9 @@ class Narrator:
             print_lines(self._logs.lines())
             if self.state.checking:
                 with tolerate(log, "read the check's progress", OSError, level=logging.DEBUG):
-                    self._once("check", view.folder.check_progress.read_text())
+                    self._once("check", view.folder.check_progress.read_text(errors="replace"))
             self._once("pending", view.waiting_for and f"SLURM's reason: {view.waiting_for}")
+            self._tell_of_the_disk()
             if until(self.state):
                 break
         print_lines(self._logs.rest())
@@ -100,6 +102,14 @@ class Narrator:
         if message and slow and self._said.get(topic) != message:
             self._said[topic] = message
             self._say(Remark(topic, message))
+
+    def _tell_of_the_disk(self) -> None:
+        """Once for each spell of trouble."""
+        error = self._view.disk_error
+        if error and not self._disk_is_away and not self.state.ended:
+            message = f"cannot read the run's folder ({error.strerror}); still trying"
+            self._say(Remark("note", message, "warn"))
+        self._disk_is_away = error is not None
 
     def _tell(self, event: ev.Event) -> None:
         if isinstance(event, ev.ReplicaStarted):

@@ -10,17 +10,20 @@ from meshctl.errors import ConfigError
 @options.as_json
 def ls(as_json: bool) -> None:
     """List runs, oldest first."""
-    from meshctl.client.status import current
+    from meshctl.client.status import current_of_all
     from meshctl.client.view import RunView
     from meshctl.report import runs, terminal
     from meshctl.store import runfolder
 
-    statuses = []
+    views = []
     for folder in runfolder.all_runs():
         try:
-            statuses.append(current(RunView(folder)))
+            view = RunView(folder)
+            view.refresh()
+            views.append(view)
         except ConfigError as error:
             click.echo(f"meshctl: {error}", err=True)
+    statuses = current_of_all(views)
     if as_json:
         options.print_json({"version": 1, "runs": statuses})
     elif statuses:

@@ -1,99 +1,113 @@
-"""Ending a run from outside, and releasing its jobs. No other client code writes to a live run."""
+"""Acting on a run from outside. No other client code writes to a live run."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 
-from meshctl.allocators.registry import allocator_for
-from meshctl.client import requests
+from meshctl import provision
+from meshctl.allocators import OtherClusterError
+from meshctl.client import job_ends, release, requests, resubmission
 from meshctl.client.view import RunView
 from meshctl.errors import AllocationError, MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.store import events as ev
+from meshctl.store import outcome
 from meshctl.store.journal import JournalWriter
 from meshctl.store.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
 
+AGENT = "meshctl.agent"
 _ASK_SECONDS = 5
 _ORDERLY_STOP_SECONDS = 30
 _SELF_RELEASE_SECONDS = 3  # jobs that complete by themselves read better in sacct
-_CANCEL_AGAIN_SECONDS = 5
-_FORCE_AFTER_SECONDS = 20
-_RELEASE_SECONDS = 120
+_DISK_SECONDS = 900  # for a disk to come back, when a run is to be left without an owner
 
 
 class RunControl:
-    """`give_up_lease` is given if the run ends when this process does."""
+    """`give_up_lease` is given if the run ends when this process does.
 
-    def __init__(self, folder: RunFolder, give_up_lease: Callable[[], None] | None = None) -> None:
+    Its argument is for how many seconds to keep trying.
+    """
+
+    def __init__(
+        self, folder: RunFolder, give_up_lease: Callable[[float], None] | None = None
+    ) -> None:
         self.view = RunView(folder)
-        self._allocator = allocator_for(self.view.plan, folder.path)
-        self._journal = JournalWriter(folder.journal)
+        self.journal = JournalWriter(folder.journal)
         self._give_up_lease = give_up_lease
 
     def follow(self) -> Iterator[list[ev.Event]]:
-        """As the view does, but end a run that has no supervisor to end it."""
+        """As the view does, but act for a run that has no supervisor to act for it."""
         for events in self.view.follow():
+            self.journal.flush()  # whatever the disk refused earlier
             if failure := self.view.stuck():
                 self.stop(failure)
+            elif self.view.lost_jobs and self._give_up_lease:
+                self._resubmit()
             self._record_end()
             yield events
 
     def stop(self, ending: ev.Ending) -> None:
         """End the run, and return once the scheduler agrees that its jobs are gone."""
         view = self.view
+        if not self._give_up_lease:
+            view.ask_scheduler()
+            if isinstance(view.scheduler_error, OtherClusterError):
+                raise release.go_there(view.folder, view.scheduler_error)
         log.info("stopping %s: %s", view.folder.id, ending.cause)
         with tolerate(log, "have the supervisor stop the run", MeshError, level=logging.INFO):
             requests.ask(view, protocol.StopRun(ending.cause), _ASK_SECONDS)
             deadline = time.monotonic() + _ORDERLY_STOP_SECONDS
             while not view.refresh().ended and time.monotonic() < deadline:
                 time.sleep(0.05)
-        with tolerate(log, "mark the run as ended", OSError):
-            view.folder.ended.touch()
+        release.mark_ended(view.folder)
         self.release()
-        if not view.refresh().ended:
-            view.presume_ended(view.state.ending or ending, round(time.time(), 3))
+        if not view.refresh(thorough=True).ended:
+            view.presume_ended(view.state.ending or ending, time.time())
         self._record_end()
         self.detach()
 
     def detach(self) -> None:
-        if self._give_up_lease:
-            self._give_up_lease()
-            self._give_up_lease = None
+        if not self._give_up_lease:
+            return
+        self._give_up_lease(0 if self.view.state.ended else _DISK_SECONDS)
+        self._give_up_lease = None
 
     def release(self) -> None:
         """Wait for the jobs of a run that is over to go, and cancel those that stay."""
-        start, pause, problem = time.monotonic(), 0.05, ""
-        cancel_at = start + (_SELF_RELEASE_SECONDS if self.view.refresh().ended else 0)
-        left = list(self.view.state.jobs)
-        while time.monotonic() < start + _RELEASE_SECONDS:
-            try:
-                left = self._jobs_left()
-                if not left:
-                    return
-                if time.monotonic() >= cancel_at:
-                    log.info("cancelling job %s", ", ".join(left))
-                    cancel_at = time.monotonic() + _CANCEL_AGAIN_SECONDS
-                    force = time.monotonic() > start + _FORCE_AFTER_SECONDS
-                    self._allocator.cancel(left, force=force)
-            except AllocationError as error:
-                log.warning("the scheduler gave no answer: %s", error)
-                problem = f" ({error})"
-            pause = min(1, pause * 1.5)
-            time.sleep(pause)
-        raise AllocationError(
-            f"job {', '.join(left)} has not ended after {_RELEASE_SECONDS} s{problem}; "
-            f"repeat `meshctl down {self.view.folder.id}`"
-        )
+        grace = _SELF_RELEASE_SECONDS if self.view.refresh().ended else 0
+        release.release(self.view.folder, self.view.allocator, grace=grace)
 
-    def _jobs_left(self) -> list[str]:
-        unrecorded = self._allocator.jobs() if self.view.state.submitting else []
-        found = self._allocator.status([*{*self.view.refresh().jobs, *unrecorded}])
-        return [job for job, seen in found.items() if seen.phase != "ended" or seen.closing]
+    def _resubmit(self) -> None:
+        view = self.view
+        lost, view.lost_jobs = view.lost_jobs, {}
+        if not (self.journal.is_behind or resubmission.is_under_way(view.state)):
+            for event in list(resubmission.events(view.state, lost)):
+                self.journal.append(event)
+        if self.journal.is_behind:  # the scheduler's next answer brings us back here
+            return
+        earlier = sum(job.size for job in view.state.jobs.values())
+        try:
+            for submission in provision.submissions(
+                view.plan, view.allocator, AGENT, view.plan.job_sizes, earlier_hosts=earlier
+            ):
+                job = view.allocator.submit(submission)
+                log.info("submitted job %s in place of %s", job, ", ".join(lost))
+                self.journal.append(ev.JobSubmitted(job, submission.size))
+        except (AllocationError, OSError) as error:
+            cause = f"{job_ends.in_words(lost)}, and no new job could be submitted: {error}"
+            self.stop(ev.Ending("failed", AllocationError.exit_code, cause))
+        else:
+            self.journal.append(ev.Queued())
 
     def _record_end(self) -> None:
-        if self.view.unrecorded_end:
-            self._journal.append(self.view.unrecorded_end)
-            self.view.unrecorded_end = None
+        ended, self.view.unrecorded_end = self.view.unrecorded_end, None
+        if ended is None:
+            return
+        self.journal.append(ended)
+        if self.journal.is_behind:
+            with tolerate(log, "record the run's end", OSError):
+                if outcome.read(self.view.folder) is None:
+                    outcome.write(self.view.folder, ended)

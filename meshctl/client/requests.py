@@ -36,7 +36,10 @@ def ask(view: RunView, request: wire.Request[R], timeout: float = 30) -> R:
         with contextlib.closing(connection):
             return await connection.call(request, timeout)
 
-    return future.start(call()).get()
+    try:
+        return future.start(call()).get()
+    except OSError as error:  # the run's key is on the shared disk
+        raise wire.UnreachableError(f"cannot call the supervisor: {error}") from None
 
 
 def ask_with_failover(view: RunView, request: wire.Request[R], timeout: float = 30) -> R:

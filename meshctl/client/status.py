@@ -1,24 +1,31 @@
 """A run's status: the JSON document of `meshctl status`."""
 
 import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from msgspec import Struct
 
 from meshctl import text
-from meshctl.client import requests
-from meshctl.client.view import RunView
+from meshctl.client import job_ends, requests
+from meshctl.client.view import SCHEDULER_SECONDS, RunView
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.store import events as ev
-from meshctl.store.runfolder import RunFolder
+from meshctl.store import lease
 from meshctl.store.state import State
 
 log = logging.getLogger(__name__)
 _STEPS_SECONDS = 2
+_RUNS_AT_ONCE = 16
+_HUNG_SCHEDULER_SECONDS = 0.1  # for each further run, once the scheduler has kept one waiting
 
-Phase = Literal["pending", "checking", "ready", "running", "succeeded", "failed", "stopped"]
+Phase = Literal[
+    "pending", "checking", "ready", "running", "succeeded", "failed", "stopped", "unknown"
+]
 
 
 class Service(Struct, frozen=True):
@@ -60,7 +67,7 @@ class Status(Struct, frozen=True, kw_only=True):
     ended_at: float | None
     time_limit_at: float | None
     exit_code: int | None
-    cause: str  # why it ended, or SLURM's reason while it is pending
+    cause: str  # why it ended, why its state is unknown, or SLURM's reason while it is pending
     jobs: list[str]
     supervisor: Service | None
     lighthouse: Service | None
@@ -77,30 +84,91 @@ def phase_of(state: State) -> Phase:
     return "checking" if state.checking or state.check else "pending"
 
 
-def current(view: RunView, *, if_due: bool = False) -> Status:
-    """From the journal, the scheduler and the supervisor. `if_due` spares the scheduler."""
-    view.ask_scheduler(if_due=if_due)
-    if not view.state.ended and any(replica.active for replica in view.state.replicas):
-        # The journal's steps are only a little older.
+def current(view: RunView, *, if_due: bool = False, patience: float = SCHEDULER_SECONDS) -> Status:
+    """From the journal, the supervisor and the scheduler, for which it waits `patience` seconds.
+
+    `if_due` spares the scheduler.
+    """
+    answered = _ask_supervisor(view)
+    has_queued_jobs = any(job.live and job.phase == "pending" for job in view.state.jobs.values())
+    if has_queued_jobs or not answered:
+        view.ask_scheduler(if_due=if_due, patience=patience)
+    state = view.state
+    if state.ended:
+        return _status(view, state.ended.state, state.ended.cause)
+    if answered:
+        return _status(view, phase_of(state), view.waiting_for)
+    try:
+        return _status(view, *_without_an_answer(view))
+    except OSError as error:
+        return _status(view, "unknown", f"cannot read the run's folder: {error.strerror}")
+
+
+def current_of_all(views: Sequence[RunView]) -> list[Status]:
+    """A scheduler that hangs is waited for once, and not once for each run."""
+    hung = threading.Event()
+
+    def one(view: RunView) -> Status:
+        found = current(
+            view, patience=_HUNG_SCHEDULER_SECONDS if hung.is_set() else SCHEDULER_SECONDS
+        )
+        if view.is_asking:
+            hung.set()
+        return found
+
+    with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
+        return list(pool.map(one, views))
+
+
+def _ask_supervisor(view: RunView) -> bool:
+    """Whether it answers. Its steps are a little newer than the journal's."""
+    state = view.refresh(thorough=True)
+    if state.supervisor and not state.ended:
         with tolerate(log, "ask for the latest steps", MeshError, level=logging.INFO):
-            view.state.apply(ev.Progress(requests.ask(view, protocol.Steps(), _STEPS_SECONDS)))
-    return _status(view.folder, view.state, view.waiting_for)
+            state.apply(ev.Progress(requests.ask(view, protocol.Steps(), _STEPS_SECONDS)))
+            return True
+    return False
 
 
-def _status(folder: RunFolder, state: State, waiting_for: str) -> Status:
+def _without_an_answer(view: RunView) -> tuple[Phase, str]:
+    """The state and its cause, for a run that has not been seen to end. Raises OSError."""
+    state = view.state
+    if view.disk_error:
+        raise view.disk_error
+    if view.lost_jobs:
+        return "pending", f"{job_ends.in_words(view.lost_jobs)}; its owner is to submit another"
+    phases = {job.phase for job in view.jobs.values()}
+    if "pending" in phases and "running" not in phases and not view.scheduler_error:
+        return "pending", view.waiting_for
+    if view.epoch_is_fresh():
+        return phase_of(state), view.waiting_for
+    if not state.jobs and not lease.is_fresh(view.folder):
+        return "unknown", f"its journal names no job; `meshctl down {view.folder.id}` ends it"
+    doubts = []
+    if phase_of(state) != "pending":
+        doubts.append("no supervisor answers, or has written to the run's folder lately")
+    if view.scheduler_error:
+        doubts.append(str(view.scheduler_error))
+    elif view.is_asking and state.jobs and not view.jobs:
+        doubts.append("the scheduler gives no answer")
+    return ("unknown", "; ".join(doubts)) if doubts else ("pending", view.waiting_for)
+
+
+def _status(view: RunView, phase: Phase, cause: str) -> Status:
+    folder, state = view.folder, view.state
     ended, supervisor, lighthouse = state.ended, state.supervisor, state.lighthouse
     limits = [job.ends_at for job in state.jobs.values() if job.live and job.ends_at]
     pid = getattr(lighthouse, "pid", None)
     return Status(
-        state=phase_of(state),
+        state=phase,
         name=state.plan.config.name,
         id=folder.id,
         run_dir=str(folder.path),
         created_at=state.created_at,
-        ended_at=ended.time if ended else None,
+        ended_at=max(ended.time, state.created_at) if ended else None,  # clocks can differ
         time_limit_at=None if ended else min(limits, default=None),
         exit_code=ended.exit_code if ended else None,
-        cause=ended.cause if ended else waiting_for,
+        cause=cause,
         jobs=list(state.jobs),
         supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
         lighthouse=Service(lighthouse.host, pid) if lighthouse and pid else None,

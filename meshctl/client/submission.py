@@ -10,18 +10,15 @@ from typing import NamedTuple
 from meshctl import hostlist, process_log, provision
 from meshctl.allocators import Submission
 from meshctl.allocators.registry import allocator_for
-from meshctl.client.control import RunControl
+from meshctl.client.control import AGENT, RunControl
 from meshctl.client.lease import Lease
 from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError, ConfigError
 from meshctl.store import events as ev
 from meshctl.store import runfolder
-from meshctl.store.journal import JournalWriter
 from meshctl.store.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_AGENT = "meshctl.agent"
 
 
 class FirstJobs(NamedTuple):
@@ -36,7 +33,7 @@ def prepare(plan: Plan, folder: Path) -> FirstJobs:
     if avoided := provision.hosts_to_avoid(plan, allocator, runfolder.home()):
         hosts = hostlist.fold(avoided)
         notices.append(f"avoiding {hosts}, which failed in earlier runs; see `meshctl hosts`")
-    jobs = provision.submissions(plan, allocator, _AGENT, plan.job_sizes, exclude=avoided)
+    jobs = provision.submissions(plan, allocator, AGENT, plan.job_sizes, exclude=avoided)
     return FirstJobs(jobs, notices)
 
 
@@ -60,13 +57,15 @@ def submit(
     folder = RunFolder.create(plan)
     if keep_log:
         process_log.start(folder.log("client"))
-    for name, data in (attachments or {}).items():
-        (folder.path / name).write_bytes(data)
-    journal = JournalWriter(folder.journal)
-    journal.append(ev.Created(plan.config.name))
-    control = RunControl(folder, Lease(folder).give_up)
     try:
-        _send(plan, folder, journal)
+        for name, data in (attachments or {}).items():
+            (folder.path / name).write_bytes(data)
+        control = RunControl(folder, Lease(folder, on_one_machine=plan.on_one_machine).give_up)
+    except OSError as error:
+        raise ConfigError(f"cannot write to {folder.path}: {error.strerror}") from None
+    control.journal.append(ev.Created(plan.config.name))
+    try:
+        _send(control)
     except BaseException as error:
         refusal = ev.Ending("failed", AllocationError.exit_code, str(error))
         control.stop(refusal if isinstance(error, Exception) else ev.stopped("interrupted"))
@@ -76,13 +75,13 @@ def submit(
     return control
 
 
-def _send(plan: Plan, folder: RunFolder, journal: JournalWriter) -> None:
-    submissions, notices = prepare(plan, folder.path)
+def _send(control: RunControl) -> None:
+    view, journal = control.view, control.journal
+    submissions, notices = prepare(view.plan, view.folder.path)
     for notice in notices:
         journal.append(ev.Notice(notice))
-    allocator = allocator_for(plan, folder.path)
     for submission in submissions:
-        job = allocator.submit(submission)
+        job = view.allocator.submit(submission)
         log.info("submitted job %s for %d hosts, with %s", job, submission.size, sys.executable)
         journal.append(ev.JobSubmitted(job, submission.size))
     journal.append(ev.Queued())

@@ -225,6 +225,25 @@ def test_a_controller_that_is_away_for_a_while(slurm):
     assert slurm.status("first")["state"] == "running"
 
 
+def test_only_the_runs_own_jobs_on_its_own_cluster_are_touched(slurm):
+    slurm.cli("up", slurm.config())
+    (ours,) = slurm.jobs()
+    sbatch = ("sbatch", "--parsable", "-o", "/dev/null", "--wrap", "sleep 1000")
+    other = slurm.run(*sbatch).stdout.strip()
+    journal, cluster = slurm.run_dir() / "events.jsonl", slurm.run_dir() / "jobs" / "cluster"
+    # As if the number had been reused, and the run's real job had never been recorded.
+    journal.write_text(journal.read_text().replace(f'"job":"{ours}"', f'"job":"{other}"'))
+    assert cluster.read_text() == "lab\n"
+
+    cluster.write_text("west\n")
+    assert "runs on cluster west" in slurm.cli("down", "mesh", status=3).stderr
+    assert slurm.status()["state"] == "ready"
+
+    cluster.write_text("lab\n")
+    slurm.cli("down", "mesh")
+    assert slurm.jobs() == [other]
+
+
 def test_repeat_offenders_are_avoided_until_cleared(slurm):
     for run in ("a", "b"):
         for host in ("node1", "node2"):

@@ -1,0 +1,72 @@
+"""What the ends of its jobs say about a run that no supervisor has ended."""
+
+import logging
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from meshctl.allocators import JobStatus
+from meshctl.errors import AllocationError
+from meshctl.process_log import tolerate
+from meshctl.store import events as ev
+from meshctl.store import logs
+from meshctl.store.runfolder import RunFolder
+from meshctl.store.state import State
+
+log = logging.getLogger(__name__)
+
+_MAX_LOGS_TRIED = 50
+_WORDS = {
+    "cancelled": "was cancelled",
+    "time-limit": "reached its time limit",
+    "preempted": "was preempted",
+    "node-failure": "was ended by a node's failure",
+    "unknown": "has ended, for an unknown reason",
+}
+
+
+def last_jobs(state: State, found: Mapping[str, JobStatus]) -> dict[str, JobStatus]:
+    """Of jobs that have all ended, those on which the run rested last. Never empty."""
+    kept = [job for job in state.jobs.values() if not job.released] or list(state.jobs.values())
+    last = [job for job in kept if job.live] or kept[-1:]
+    return {
+        # The journal remembers an end for longer than the scheduler does.
+        job.id: replace(found[job.id], end=job.end)
+        if job.end and found[job.id].end == "unknown"
+        else found[job.id]
+        for job in last
+    }
+
+
+def in_words(last: Mapping[str, JobStatus]) -> str:
+    job, seen = _decisive(last)
+    return f"job {job} {_WORDS.get(seen.end, f'ended ({seen.state})')}"
+
+
+def ending(folder: RunFolder, state: State, last: Mapping[str, JobStatus]) -> ev.Ending:
+    cause, code = in_words(last), AllocationError.exit_code
+    if _decisive(last)[1].end in ("cancelled", "time-limit"):
+        return ev.Ending("stopped", code, cause)
+    detail = host_logs(folder)
+    if not state.supervisor:
+        cause += " before any supervisor came up"
+        if not detail:
+            cause += f" and left no log; can the nodes see {folder.path}? Set MESHCTL_HOME"
+    return ev.Ending("failed", code, cause, detail)
+
+
+def _decisive(last: Mapping[str, JobStatus]) -> tuple[str, JobStatus]:
+    """A cancelled job, since that is what the user wanted, or else the newest."""
+    cancelled = [item for item in last.items() if item[1].end == "cancelled"]
+    return (cancelled or list(last.items()))[-1]
+
+
+def host_logs(folder: RunFolder) -> str:
+    """The end of the first log that says anything."""
+    patterns = ("logs/supervisor.*", "logs/agent.*", "jobs/*.out")
+    with tolerate(log, "list the run's logs", OSError):
+        paths = [path for pattern in patterns for path in sorted(folder.path.glob(pattern))]
+        for path in paths[:_MAX_LOGS_TRIED]:
+            if end := logs.tail(path):
+                return f"{path}:\n{end}"
+    return ""
