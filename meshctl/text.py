@@ -14,6 +14,7 @@ def count(number: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    seconds = max(0, seconds)  # two hosts' clocks can differ
     if seconds < 60:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(int(seconds), 60)

@@ -24,6 +24,9 @@ def _of_jobs(event: ev.Event) -> Remark | None:
             return Remark("submit", f"job {event.job} for {text.count(event.size, 'host')}")
         case ev.JobStarted():
             return Remark("allocate", f"job {event.job} has {terminal.hosts(event.hosts, 40)}")
+        case ev.JobEnded(kind="unknown"):
+            message = f"job {event.job} ended ({event.outcome}), for a reason that is not known"
+            return Remark("allocate", message, "warn")
         case ev.JobEnded():
             return Remark("allocate", f"job {event.job} ended ({event.outcome})", "warn")
         case ev.JobReleased():

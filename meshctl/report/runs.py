@@ -46,7 +46,7 @@ def one(status: Status) -> RenderableType:
     if status.time_limit_at:
         seconds_left = max(0, status.time_limit_at - time.time())
         title.append(f", {text.duration(seconds_left)} left")
-    cause_label = "cause" if status.ended_at else "waiting"
+    cause_label = "cause" if status.ended_at or status.state == "unknown" else "waiting"
     facts = {
         cause_label: status.cause,
         "jobs": " ".join(status.jobs[-_MAX_JOBS:]),

@@ -11,7 +11,7 @@ from meshctl import hostlist
 
 _WORDS_BY_STYLE = {
     "green": "pass ok succeeded ready running finished",
-    "yellow": "warn untested pending checking stopped starting stopping",
+    "yellow": "warn untested pending checking stopped starting stopping unknown",
     "bold red": "fail failed lost excluded",
     "dim": "info spare",
 }

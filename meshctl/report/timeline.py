@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from meshctl.store import events as ev
 
 _RELATED_SECONDS = 30  # an event this close to a failure may explain it
+_CLOCK_STEP_SECONDS = 60  # one writer's time that goes back by more had its clock set
 
 Activity = Literal["starting", "training", "down"]
 
@@ -55,12 +58,34 @@ class Timeline:
         return trained / available if available else None
 
 
+def _on_one_clock(events: Sequence[ev.Event]) -> list[ev.Event]:
+    """Each writer has its host's clock. Where time would go back, that writer's is moved on."""
+    shifts: dict[int, float] = {}  # by epoch
+    latest = next((event.time for event in events if event.time), 0)
+    moved: list[ev.Event] = []
+    for event in events:
+        behind = latest - (event.time + shifts.get(event.epoch, 0))
+        if event.epoch not in shifts or behind > _CLOCK_STEP_SECONDS:
+            shifts[event.epoch] = shifts.get(event.epoch, 0) + max(0, behind)
+        shift = shifts[event.epoch]
+        when = max(event.time + shift, moved[0].time) if moved else latest
+        latest = max(latest, when)
+        if isinstance(event, ev.ReplicaFailed) and event.since:
+            moved.append(replace(event, time=when, since=event.since + shift))
+        else:
+            moved.append(replace(event, time=when))
+    return moved
+
+
 def build(events: Sequence[ev.Event], now: float) -> Timeline:
+    events = _on_one_clock(events)
+    now = max(now, events[-1].time) if events else now
     ended = next((event.time for event in events if isinstance(event, ev.Ending)), now)
     timeline = Timeline(events[0].time if events else now, ended)
     # A script that reports no steps counts as training from the moment that it starts.
     reports_steps = any(isinstance(event, ev.ReplicaJoined) for event in events)
     open_failures: dict[str, list[Failure]] = {}
+    started_at: dict[int, float] = {}
 
     def enter(replica: int, activity: Activity | None, when: float) -> None:
         """End the replica's current span and, unless it has finished, begin the next."""
@@ -86,6 +111,7 @@ def build(events: Sequence[ev.Event], now: float) -> Timeline:
     for event in events:
         match event:
             case ev.ReplicaStarting():
+                started_at[event.replica] = event.time
                 enter(event.replica, "starting", event.time)
             case ev.ReplicaStarted() if not reports_steps:
                 enter(event.replica, "training", event.time)
@@ -95,12 +121,13 @@ def build(events: Sequence[ev.Event], now: float) -> Timeline:
             case ev.Progress(steps=steps) if steps:
                 timeline.steps = max(timeline.steps or 0, *steps.values())
             case ev.ReplicaFailed():
-                failure = _replica_failure(event)
+                failure = _replica_failure(event, started_at.get(event.replica, timeline.start))
                 enter(event.replica, "down", failure.began)
                 fail(failure)
-            case ev.ReplicaStopped() if timeline.spans[event.replica][-1].activity != "down":
-                enter(event.replica, "down", event.time)
-            case ev.ReplicaFinished():
+            case ev.ReplicaStopped() if event.replica in timeline.spans:
+                if timeline.spans[event.replica][-1].activity != "down":
+                    enter(event.replica, "down", event.time)
+            case ev.ReplicaFinished() if event.replica in timeline.spans:
                 enter(event.replica, None, event.time)
             case ev.LighthouseLost():
                 fail(Failure("lighthouse", event.reason, began=event.time, noticed=None))
@@ -113,12 +140,14 @@ def build(events: Sequence[ev.Event], now: float) -> Timeline:
     return timeline
 
 
-def _replica_failure(event: ev.ReplicaFailed) -> Failure:
+def _replica_failure(event: ev.ReplicaFailed, started_at: float) -> Failure:
+    # `since` can be by the failed host's clock, so it is believed only where it is possible.
+    is_dated = started_at <= event.since <= event.time and event.since
     where = event.host if event.rank is None else f"rank {event.rank} on {event.host}"
     return Failure(
         subject=f"replica {event.replica}",
         cause=f"{where} {event.summary}",
-        began=min(event.since or event.time, event.time),
+        began=event.since if is_dated else event.time,
         noticed=event.time,
         host=event.host,
         detail=event.detail,
