@@ -97,7 +97,8 @@ class BatchAllocator:
         return {job: self._with_its_end(job, seen) for job, seen in found.items()}
 
     def _with_its_end(self, job: str, seen: JobStatus) -> JobStatus:
-        if seen.phase != "ended" or seen.end != "unknown":
+        is_inferred = seen.closing and seen.end == "node-failure"
+        if seen.phase != "ended" or not (seen.end == "unknown" or is_inferred):
             return seen
         state = job_output.state_in(self._folder / "jobs" / f"{job}.out", job)
         return replace(seen, state=state, end=states.end_of(state)) if state else seen

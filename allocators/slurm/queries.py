@@ -26,7 +26,7 @@ _TRIES = 3  # of a command that a signal ends
 _AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby", re.IGNORECASE)
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
-_JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,WorkDir:"
+_JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,WorkDir:"
 FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
 # The controller answers this from memory, and no SQUEUE_* or SINFO_* variable bends it.
 PING = ("scontrol", "show", "licenses")
@@ -126,7 +126,7 @@ def _ends_in(row: str, folder: Path) -> bool:
 
 
 def parse_job(line: str) -> tuple[str, JobStatus]:
-    job, state, nodes, left, preempted, reason = (field.strip() for field in line.split("|")[:6])
+    job, state, nodes, left, preempted, reason, *rest = (part.strip() for part in line.split("|"))
     state = state.split()[0].rstrip("+")
     if state in states.WAITING:
         reason = "" if reason == "None" else reason
@@ -137,7 +137,7 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
         return job, JobStatus("ended", "PREEMPTED", end="preempted", closing=closing)
     if state in states.ENDED or state in states.CLOSING:
         closing = state in states.CLOSING
-        state = states.BEHIND_REASON.get(reason, state) if closing else state
+        state = states.behind_closing(state, reason, rest[0] if rest else "") if closing else state
         return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=closing)
     hosts = tuple(hostlist.expand(nodes))
     return job, JobStatus("running", state, hosts=hosts, seconds_left=_seconds_left(left))

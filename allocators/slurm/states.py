@@ -16,7 +16,7 @@ ENDED: dict[str, JobEnd] = {
     **dict.fromkeys(("DEADLINE", "FAILED", "OUT_OF_MEMORY", "REVOKED"), "failed"),
 }
 # Every end shows as COMPLETING until the job's processes have gone. These reasons give it away.
-BEHIND_REASON = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL", "NonZeroExitCode": "FAILED"}
+_BEHIND_REASON = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL", "NonZeroExitCode": "FAILED"}
 
 _HOPELESS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints|MaxMemPerLimit"
@@ -26,6 +26,14 @@ _HOPELESS = re.compile(
 
 def end_of(state: str) -> JobEnd:
     return ENDED.get(state, "unknown")
+
+
+def behind_closing(state: str, reason: str, exit_code: str) -> str:
+    """The state that a closing job will end in, where squeue's other fields give it away."""
+    # When the batch host has rebooted, slurmctld sets no reason, and a raw wait status of 1.
+    if reason == "None" and exit_code in ("1", "0:1"):
+        return "NODE_FAIL"
+    return _BEHIND_REASON.get(reason, state)
 
 
 def end_in_version_1(state: str) -> JobEnd:

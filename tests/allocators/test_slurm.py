@@ -113,7 +113,12 @@ def test_job_states(line, expected):
 
 @pytest.mark.parametrize(
     ("reason", "end"),
-    [("None", "unknown"), ("NodeDown", "node-failure"), ("TimeLimit", "time-limit")],
+    [
+        ("None|0", "unknown"),
+        ("None|1", "node-failure"),
+        ("NodeDown", "node-failure"),
+        ("TimeLimit", "time-limit"),
+    ],
 )
 def test_completing_is_no_cancel(reason, end):
     _, status = parse_job(f"7|COMPLETING|n1|5:00|N/A|{reason}|/runs/a|b")
