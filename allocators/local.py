@@ -172,7 +172,7 @@ class LocalAllocator:
         # Another machine cannot see the process, only that the run was told to end.
         if runs_here or not (is_here or self._was_told_to_end()):
             return JobStatus("running", "RUNNING", hosts=record.hosts)
-        return JobStatus("ended", "COMPLETED", end="completed")
+        return JobStatus("ended", "GONE")  # nothing records how
 
 
 def _await_command_line(process: "subprocess.Popen[bytes]") -> None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import meshctl
 from tests.labs.clusters import RoceLab, SlurmLab
+from tests.labs.disks import SharedDisk
 from tests.site import ROOT, Site
 
 settings.register_profile(
@@ -110,6 +112,13 @@ def slurm(slurm_lab):
     site = slurm_lab.site()
     yield site
     site.close()
+
+
+@pytest.fixture
+def disk(slurm):
+    require(not (shutil.which("bindfs") and Path("/dev/fuse").exists()) and "no bindfs or FUSE")
+    with SharedDisk(slurm) as shared:
+        yield shared
 
 
 @pytest.fixture

@@ -2,9 +2,11 @@
 
 import compileall
 import contextlib
+import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -29,6 +31,20 @@ def eventually(check, what="the condition", timeout=90):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.05)
     return result
+
+
+@contextlib.contextmanager
+def frozen(*pids):
+    def send(number):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def supervisor_on(host):
@@ -200,6 +216,18 @@ class Training:
             )
 
         eventually(full, "full strength", timeout)
+
+    def longest_pause(self, since):
+        """Between two commits of any replica, from then until now."""
+        commits = (c for replica in range(self.mesh["replicas"]) for c in self.commits(replica))
+        times = sorted([since, *(c["time"] for c in commits if c["time"] > since), time.time()])
+        return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+    def train_for(self, seconds):
+        """Until every replica has committed a step, with all others, that many seconds from now."""
+        until = time.time() + seconds
+        while time.time() < until:
+            self.wait_full_strength()
 
     def kill_and_heal(self, timeout=90):
         """Ends the run, and returns the channel over which replica 0 got its state back."""

@@ -42,3 +42,14 @@ def test_a_run_folder_without_hard_links_says_so(local):
     said = local.cli("up", config, env={"PYTHONPATH": local.folder / "site"}, status=3).stderr
     assert "no supervisor came up" in said
     assert "needs hard links" in said
+
+
+def test_a_supervisor_that_is_killed_at_every_start_is_given_up(local):
+    (local.folder / "site").mkdir()
+    local.write(
+        "site/sitecustomize.py",
+        "import os, sys\nif 'meshctl.supervisor' in sys.orig_argv: os.kill(os.getpid(), 9)\n",
+    )
+    done = local.cli("up", local.config(), env={"PYTHONPATH": local.folder / "site"}, status=3)
+    assert "supervisor was killed by SIGKILL" in done.stderr
+    assert len(list(local.run_dir().glob("epochs/*"))) == 3

@@ -1,5 +1,6 @@
 """The keeper: a small parent that outlives the agent, to kill whatever the agent leaves behind.
 
+It also freezes the workers when their lease runs out.
 A job's script starts it as `python -m meshctl.agent`, with `HostArgs` in the environment.
 """
 
@@ -10,6 +11,7 @@ import sys
 import time
 
 from meshctl import system, variables
+from meshctl.agent import fence
 
 TYPE_CHECKING = False  # the keeper stays on every host, so it imports little until its end
 if TYPE_CHECKING:
@@ -64,13 +66,18 @@ def _log_death(code: int) -> None:
 def main() -> int:
     system.raise_limits()
     system.adopt_orphans()
+    leases, to_keeper = os.pipe()
     agent = os.fork()
     if agent == 0:
+        os.close(leases)
+        os.set_blocking(to_keeper, False)
         system.die_with_parent(signal.SIGTERM)
         from meshctl.agent import server
 
-        server.main()
+        server.main(to_keeper)
+    os.close(to_keeper)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, signal.SIGTERM))
+    fence.enforce(leases)
     code = _wait_for(agent)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _kill_descendants()

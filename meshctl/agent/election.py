@@ -1,123 +1,259 @@
-"""When an agent starts a supervisor, and what it does with its workers while it has none. Pure.
+"""What an agent does when it hears no supervisor: keep its workers' lease, and elect one. Pure.
 
-Each supervisor owns an epoch, and keeps rewriting that epoch's file. An agent that stops hearing
-from it claims the next epoch if the file has stopped changing, or if most other agents have stopped
-hearing too. An agent that is itself cut off finds neither, and waits.
+It canvasses the voters. If most of them hear none either, it asks for their votes on the next
+epoch. Where too few voters are left, the shared disk decides instead: a supervisor keeps rewriting
+its epoch's file, and of all who find that standing still, one can create the next.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
+from meshctl.remote import witnesses
+from meshctl.remote.protocol import Standing
+from meshctl.remote.witnesses import DEAF, LEASE, OVERDUE, POLL, STALE, Witnesses
 from meshctl.store.epochs import EpochFile
 
-STARTUP_SECONDS = 60  # for a new supervisor to rewrite its file for the first time
-MAX_CRASHES = 3  # of this host's supervisors in a row; that is a bug, which any other would meet
+STARTUP_SECONDS = 60  # for a new supervisor to be heard
 TURN_SECONDS = 0.5  # each doubling of an agent's place in line waits this much longer
-
-# Shares of host_timeout. A supervisor polls its agents, and rewrites its file, ten times in one.
-HEARING = 0.3  # an agent that was polled this recently has a supervisor
-FILE_STALE = 0.5  # a file that has stood still this long has none behind it
-DEAF = 0.5  # an agent that has not been polled this long asks the witnesses
-DISCONNECTED = 0.1  # and one whose connection has closed asks after this long
+CRASH_SECONDS = 10  # a supervisor that dies younger has crashed
+MAX_CRASHES = 3  # in a row; after that, this host tries only now and then
+RETRY_SECONDS = 30
 
 
-@dataclass(frozen=True)
+@dataclass
 class OwnSupervisor:
     """The last one that this agent started."""
 
     epoch: int
-    exited: bool
+    started_at: float
+    exited_at: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class ElectionView:
+    """All that an agent knows. Its methods take in what the agent observes."""
+
     host: str
     timeout: float  # host_timeout
-    place: int  # in the line of candidates, from 0
-    # From the network
-    heard_epoch: int
-    heard_at: float
-    connected: bool
+    witnesses: Witnesses
+    awake_since: float
+    # From the last supervisor
+    place: int = witnesses.MAX_VOTERS + 1  # in the line of candidates, from 0
+    voters: Collection[str] = ()
+    lost: Collection[str] = ()
+    heard_epoch: int = 0
+    heard_at: float = -math.inf
+    connected: bool = False
+    lease_until: float | None = None  # None until a supervisor has granted one
+    # From the voters
+    epoch: int = 0  # the highest that it has heard or voted for; older ones are refused
+    answers: Mapping[str, Standing] = field(default_factory=dict)
+    canvassed_at: float = -math.inf
+    vouched_at: dict[str, float] = field(default_factory=dict)  # for other hosts' leases
+    disowned: bool = False  # somebody has said that this host was given up
     # From the shared disk
-    run_ended: bool
-    epoch: int  # the newest that was claimed
-    file: EpochFile | None
-    file_changed_at: float
+    run_ended: bool = False
+    file_epoch: int | None = None  # the newest that was claimed there
+    file: EpochFile | None = None
+    file_changed_at: float = 0
     # From this host
     own: OwnSupervisor | None = None
     crashes: int = 0
-    witnesses_agree: bool | None = None  # that the supervisor is gone; None until they are asked
+    has_workers: bool = False
+
+    def admit(self, epoch: int, now: float) -> bool:
+        """A supervisor has called. False if it has been replaced."""
+        if epoch < self.epoch:
+            return False
+        self.epoch = self.heard_epoch = epoch
+        self.heard_at, self.connected = now, True
+        return True
+
+    def granted(self, in_touch_at: float) -> None:
+        """The supervisor counts this host as a member, and was in touch at that moment."""
+        self.disowned = False
+        self._renew(in_touch_at)
+
+    def canvassed(self, asked_at: float, answers: Mapping[str, Standing], now: float) -> None:
+        self.answers, self.canvassed_at = answers, asked_at
+        if asked_at > self.heard_at and any(answer.disowns for answer in answers.values()):
+            self.disowned = True
+        self.renew_by_voters(now)
+
+    def read_disk(self, asked_at: float, epoch: int, file: EpochFile | None, now: float) -> None:
+        if (epoch, file) != (self.file_epoch, self.file):
+            self.file_epoch, self.file, self.file_changed_at = epoch, file, now
+        is_news = asked_at > self.heard_at and epoch >= self.heard_epoch
+        if is_news and file and self.host in (*file.lost, *file.fenced):
+            self.disowned = True
+
+    def renew_by_voters(self, now: float) -> None:
+        if self.voters and self.lease_until is not None and not self.disowned:
+            vouching = {name for name, answer in self.answers.items() if answer.vouches}
+            self._renew(self.witnesses.in_touch_at(_times(self, vouching), now))
+
+    def own_exited(self, now: float) -> None:
+        assert self.own
+        self.own.exited_at = now
+        self.crashes = self.crashes + 1 if now - self.own.started_at < CRASH_SECONDS else 0
+
+    def _renew(self, in_touch_at: float) -> None:
+        until = in_touch_at + LEASE * self.timeout
+        self.lease_until = until if self.lease_until is None else max(self.lease_until, until)
+
+
+# As a voter
+
+
+def hears(view: ElectionView, now: float) -> bool:
+    return view.connected and now - view.heard_at < OVERDUE * view.timeout
+
+
+def standing(view: ElectionView, asker: str, now: float) -> Standing:
+    """The answer to a canvass. If it vouches, the next supervisor will be told so."""
+    disowns = asker in view.lost
+    silence = now - view.heard_at
+    vouches = not disowns and not view.disowned and silence > DEAF * view.timeout
+    if vouches:
+        view.vouched_at[asker] = now
+    return Standing(
+        epoch=view.epoch,
+        heard_epoch=view.heard_epoch,
+        silence=silence,
+        would_vote=_would_vote(view, now),
+        starting=_is_starting(view, now),
+        vouches=vouches,
+        disowns=disowns,
+    )
+
+
+def vote(view: ElectionView, epoch: int, now: float) -> bool:
+    """One vote for each epoch. From then on, older supervisors are refused."""
+    if epoch <= view.epoch or not _would_vote(view, now):
+        return False
+    view.epoch = epoch
+    return True
+
+
+def _would_vote(view: ElectionView, now: float) -> bool:
+    """A supervisor whose connection has closed is most likely dead, so it gets less time."""
+    silence = now - max(view.heard_at, view.awake_since)
+    return silence > view.timeout * (STALE if view.connected else POLL)
+
+
+def _is_starting(view: ElectionView, now: float) -> bool:
+    own = view.own
+    if own is None or own.exited_at is not None or view.heard_epoch >= own.epoch:
+        return False
+    return now - own.started_at < STARTUP_SECONDS
+
+
+# As a candidate
 
 
 @dataclass(frozen=True)
 class Claim:
-    """Try to create the epoch's file, and start a supervisor if that works."""
+    """Start a supervisor, if the epoch is won: by most votes, or else by creating its file."""
 
     epoch: int
-    silent_host: str = ""
+    by: Literal["votes", "disk"]
+    silent_host: str = ""  # the last supervisor's, if that does not answer either
     silence: float = 0
 
 
-Action = Claim | Literal["wait", "ask-witnesses", "kill-own", "shut-down"]
+Action = Claim | Literal["wait", "kill-own", "shut-down"]
 
 
-def decide(view: ElectionView, now: float) -> Action:
-    if view.run_ended or view.crashes >= MAX_CRASHES:
+def decide(view: ElectionView, now: float, supervisor_host: str = "") -> Action:
+    """`supervisor_host` is where the last supervisor that this agent heard ran."""
+    broken = view.crashes >= MAX_CRASHES
+    if view.run_ended or (broken and not view.has_workers and not hears(view, now)):
         return "shut-down"
-    if view.epoch == 0:
-        return Claim(1)
-    if view.file is None:
+    own = view.own
+    if own and own.exited_at is None:
+        return "kill-own" if _own_is_useless(view, own, now) else "wait"
+    if view.file_epoch == 0 and view.epoch == 0:
+        return Claim(1, "disk")
+    if now < _next_try_at(view) or any(answer.starting for answer in view.answers.values()):
         return "wait"
-    if view.own and view.own.epoch == view.epoch:
-        return _about_own(view, view.own, view.file, now)
-    return _about_another(view, view.file, now)
-
-
-def _about_own(view: ElectionView, own: OwnSupervisor, file: EpochFile, now: float) -> Action:
-    if file.resigned:  # which it does only when this host is going
+    by = "votes" if _voters_agree(view, now) else "disk" if _disk_agrees(view, now) else None
+    if by is None:
         return "wait"
-    if own.exited:
-        return Claim(view.epoch + 1)
-    # The other agents have had as long again to replace it, so there may be none.
-    frozen = now - view.file_changed_at > 2 * _patience(view, file)
-    return "kill-own" if frozen else "wait"
+    known = [view.epoch, view.file_epoch or 0, *(a.epoch for a in view.answers.values())]
+    if supervisor_host in view.answers or supervisor_host == view.host:
+        return Claim(max(known) + 1, by)
+    silences = [now - view.heard_at, *(answer.silence for answer in view.answers.values())]
+    return Claim(max(known) + 1, by, supervisor_host, min(silences))
 
 
-def _about_another(view: ElectionView, file: EpochFile, now: float) -> Action:
+def _own_is_useless(view: ElectionView, own: OwnSupervisor, now: float) -> bool:
+    """Whether it has been replaced, or is frozen."""
+    if max(view.epoch, view.file_epoch or 0) > own.epoch:
+        return True
+    signs = [view.heard_at, view.awake_since]
+    if view.file_epoch == own.epoch:  # it may have given up this host, and be well
+        signs.append(view.file_changed_at)
+    return not _is_starting(view, now) and now - max(signs) > view.timeout
+
+
+def _next_try_at(view: ElectionView) -> float:
     turn = TURN_SECONDS * math.log2(1 + view.place)
-    unchanged = now - view.file_changed_at
-    if unchanged > _patience(view, file) + turn:
-        return Claim(view.epoch + 1, file.host, unchanged)
-
-    # The file may be live, and its supervisor cut off from the network.
-    silence = now - view.heard_at
-    was_its_member = view.heard_epoch == view.epoch and view.host not in file.lost
-    deaf_after = view.timeout * (DEAF if view.connected else DISCONNECTED)
-    if not was_its_member or silence <= max(deaf_after, view.timeout * DISCONNECTED + turn):
-        return "wait"
-    if view.witnesses_agree is None:
-        return "ask-witnesses"
-    return Claim(view.epoch + 1, file.host, silence) if view.witnesses_agree else "wait"
+    own = view.own
+    if own and own.exited_at is not None and own.epoch >= view.epoch:
+        resigned = view.file_epoch == own.epoch and view.file is not None and view.file.resigned
+        if resigned or view.crashes >= MAX_CRASHES:
+            return own.exited_at + RETRY_SECONDS
+        return own.exited_at  # nobody knows better that it is dead
+    patience = view.timeout * (STALE if view.connected else POLL)
+    return max(view.heard_at, view.awake_since) + patience + turn
 
 
-def _patience(view: ElectionView, file: EpochFile) -> float:
-    """How long the file may stand still."""
+def _willing(view: ElectionView, now: float) -> set[str]:
+    if not view.witnesses.is_fresh(view.canvassed_at, now):
+        return set()
+    return {name for name, answer in view.answers.items() if answer.would_vote}
+
+
+def _times(view: ElectionView, chosen: Collection[str]) -> list[float]:
+    """For each voter, the time of the canvass if it is among `chosen`, and else never."""
+    return [view.canvassed_at if name in chosen else -math.inf for name in view.voters]
+
+
+def _voters_agree(view: ElectionView, now: float) -> bool:
+    seen, willing = view.witnesses, _times(view, _willing(view, now))
+    if view.disowned or not view.voters or not view.heard_epoch:
+        return False
+    if any(answer.heard_epoch > view.heard_epoch for answer in view.answers.values()):
+        return False  # they know the voters better
+    in_touch = seen.in_touch_at(_times(view, view.answers), now)
+    return seen.is_fresh(min(witnesses.majority_at(willing), in_touch), now)
+
+
+def _disk_agrees(view: ElectionView, now: float) -> bool:
+    seen, file = view.witnesses, view.file
+    if file is None or not seen.is_fresh(seen.disk_at, now):
+        return False
+    willing = _willing(view, now)
+    if view.voters and not seen.is_fresh(view.canvassed_at, now):
+        return False
+    if view.answers.keys() - willing:  # somebody still hears it
+        return False
     if file.resigned:
-        return 0
-    return view.timeout * FILE_STALE if file.count else STARTUP_SECONDS
+        return True
 
+    def has_stopped(changed_at: float) -> bool:
+        return seen.disk_at - max(changed_at, seen.disk_since) > STALE * view.timeout
 
-def witnesses_agree(deaf: int, asked: int) -> bool:
-    """Whether those that hear no supervisor are a majority, counting the agent that asks."""
-    return deaf > 0 and deaf + 1 > (asked + 1) / 2
-
-
-def fence(view: ElectionView, now: float) -> Literal["none", "isolate", "stop"]:
-    """What to do with this host's workers: nothing, cut them off from the lighthouse, or kill."""
-    if view.file and view.host in view.file.lost:
-        return "stop"
-    others_moved_on = view.own is not None and view.own.epoch == view.heard_epoch < view.epoch
-    if others_moved_on or now - view.heard_at > view.timeout:
-        return "isolate"
-    return "none"
+    if not has_stopped(view.file_changed_at):
+        return False
+    is_starting = not file.count and not has_stopped(seen.changed_at.get(file.host, -math.inf))
+    if file.host != view.host and is_starting and now - view.file_changed_at < STARTUP_SECONDS:
+        return False
+    if seen.is_fresh(seen.in_touch_at(_times(view, willing), now), now):
+        return True
+    # Most voters are silent. They may be dead, or we may be cut off from them.
+    silent = (name for name in view.voters if name not in view.answers)
+    all_dead = all(has_stopped(seen.changed_at.get(name, -math.inf)) for name in silent)
+    return all_dead and seen.is_fresh(seen.scheduler_at, now)

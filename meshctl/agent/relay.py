@@ -3,21 +3,56 @@
 import asyncio
 import contextlib
 import logging
+import time
+from collections.abc import Callable
 
 from meshctl.process_log import tolerate
-from meshctl.wire import Address, reset_on_close
+from meshctl.wire import Address, reset_on_close, watch_host
+from meshctl.worker.compat import torchft
 
 log = logging.getLogger(__name__)
 
 _HOLD_SECONDS = 120  # for a caller that comes while there is no lighthouse
+# torchft dials again when a link breaks, which after an outage is sooner than TCP would retransmit.
+_DIAL_SECONDS, _SILENCE_SECONDS = 3, 10
 
 
 class Relay:
-    def __init__(self) -> None:
+    """It also learns the id under which this host's replica sends its heartbeats.
+
+    `changed` is called when that is new, and `quiet_after` is how many seconds without a heartbeat
+    mean that the replica has stopped sending them.
+    """
+
+    def __init__(self, changed: Callable[[], None], quiet_after: float) -> None:
+        self._changed, self._quiet_after = changed, quiet_after
         self.used = False
+        self.replica_id: str | None = None
+        self._answered_at: float | None = None  # None while the worker waits for the lighthouse
         self._target: Address | None = None
         self._open = asyncio.Event()
         self._links: set[asyncio.Task[object]] = set()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the worker has stopped talking, though the lighthouse answered it."""
+        answered_at = self._answered_at
+        return answered_at is not None and time.monotonic() - answered_at > self._quiet_after
+
+    def excuse_silence(self) -> None:
+        """The worker was frozen, so its silence until now says nothing."""
+        if self._answered_at is not None:
+            self._answered_at = time.monotonic()
+
+    def _from_worker(self, data: bytes) -> None:
+        self._answered_at = None
+        found = torchft.replica_id_in(data)
+        if found and found != self.replica_id:
+            self.replica_id = found
+            self._changed()
+
+    def _from_lighthouse(self, _: bytes) -> None:
+        self._answered_at = time.monotonic()
 
     async def start(self) -> int:
         self._server = await asyncio.start_server(self._link, "127.0.0.1", 0)
@@ -36,7 +71,7 @@ class Relay:
                 link.cancel()
 
     async def _link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.used = True
+        self.used, self._answered_at = True, None
         task = asyncio.current_task()
         assert task
         with contextlib.ExitStack() as stack:
@@ -48,19 +83,25 @@ class Relay:
                     await self._open.wait()
                 self._links.add(task)
                 stack.callback(self._links.discard, task)
+            async with asyncio.timeout(_DIAL_SECONDS):
                 back, out = await asyncio.open_connection(self._target.ip, self._target.port)
             stack.callback(out.transport.abort)
             reset_on_close(out.get_extra_info("socket"))
+            watch_host(out.get_extra_info("socket"), _SILENCE_SECONDS)
             pumps = [
-                asyncio.ensure_future(_pump(*ends)) for ends in ((reader, out), (back, writer))
+                asyncio.ensure_future(_pump(reader, out, self._from_worker)),
+                asyncio.ensure_future(_pump(back, writer, self._from_lighthouse)),
             ]
             for pump in pumps:
                 stack.callback(pump.cancel)
             await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+async def _pump(
+    source: asyncio.StreamReader, sink: asyncio.StreamWriter, see: Callable[[bytes], None]
+) -> None:
     with tolerate(log, "relay", OSError, level=logging.DEBUG):
         while data := await source.read(1 << 16):
             sink.write(data)
+            see(data)
             await sink.drain()

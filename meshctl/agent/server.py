@@ -1,20 +1,22 @@
 """The agent: its requests, its state, and its life from start to shutdown."""
 
 import asyncio
-import contextlib
+import json
 import logging
 import os
 import re
 import resource
 import signal
 import sys
+import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import msgspec
 
-from meshctl import process_log, system, text, variables, wire
-from meshctl.agent import output
+from meshctl import future, process_log, system, text, variables, wire
+from meshctl.agent import fence, output
 from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
 from meshctl.agent.execute import execute
@@ -22,24 +24,36 @@ from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
 from meshctl.agent.relay import Relay
 from meshctl.config.spec import Plan
-from meshctl.errors import SupervisionError
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
 from meshctl.rdma.host import addresses, gpus
 from meshctl.rdma.host.watch import PortWatch
 from meshctl.remote import protocol
 from meshctl.remote.arguments import HostArgs
-from meshctl.store import atomic
+from meshctl.remote.witnesses import DEAF
+from meshctl.store import atomic, epochs
 from meshctl.store.runfolder import RunFolder
+from meshctl.worker.lighthouse import Roll
 
 log = logging.getLogger(__name__)
+
 _WATCH_SECONDS = 5  # between two looks at the RDMA ports
 _SHUTDOWN_GRACE = 2  # for processes that outlive their run
 _SUPERVISOR_SECONDS = 20  # for this host's supervisor to finish
+_RETRY_SECONDS = 1
+_QUIET_SECONDS = 1.5  # at least, before a replica that sends no heartbeat is believed
 _REPLY_SECONDS = 0.05  # for an answer to leave before an injected crash
 
 
 class Agent:
     def __init__(
-        self, folder: RunFolder, plan: Plan, job: str, host: str, children: Children
+        self,
+        folder: RunFolder,
+        plan: Plan,
+        job: str,
+        host: str,
+        children: Children,
+        to_keeper: int | None = None,
     ) -> None:
         self._folder, self._plan, self._job, self._host = folder, plan, job, host
         self._children = children
@@ -49,15 +63,19 @@ class Agent:
         self._processes = Processes(
             children, folder, host, self._clock, self._changed, loopback=self._local
         )
-        self._candidate = Candidate(folder, host, timeout, self._clock, children)
+        self._candidate = Candidate(folder, plan, host, children, self._fence, self.shut_down)
         self._probes = Probes(children, folder.key, folder.log("prober", host), timeout)
-        self._relay = Relay()
-        self._lighthouse: wire.Address | None = None
+        lighthouse = plan.config.lighthouse
+        quiet_after = max(_QUIET_SECONDS, lighthouse.heartbeat_timeout if lighthouse else 0)
+        self._relay = Relay(self._changed, quiet_after)
+        self._membership: tuple[str, protocol.Membership] | None = None
+        self._to_keeper = to_keeper
+        self._lease_until: float | None = None  # as the keeper knows it
         self._revision = 0
         self._news = asyncio.Event()
         self._watched: list[str] = []
         self._port_changes: deque[tuple[int, str, str]] = deque(maxlen=32)
-        self._look_at_ports = asyncio.Event()
+        self._ports, self._look_at_ports = PortWatch(), asyncio.Event()
         self._leaving = asyncio.Event()
         self._draining = False
 
@@ -68,15 +86,15 @@ class Agent:
             self._host, listener.getsockname()[1], os.getpid(), self._interfaces(), gpus.granted()
         )
         server = await wire.serve(listener, self._folder.key, self._handlers())
-        announcement = self._folder.agent_file(self._job, self._host)
-        atomic.replace(announcement, msgspec.json.encode(self._info))
         listed = ", ".join(f"{each.ip} ({each.name})" for each in self._info.interfaces)
         log.info("listening on port %d of %s; GPUs: %s", self._info.port, listed, self._info.gpus)
         async with asyncio.TaskGroup() as group:
-            duties = [group.create_task(c) for c in (self._candidate.run(self), self._watch())]
+            repeated = map(_repeat, [*self._candidate.duties(), self._watch])
+            tasks = [group.create_task(work) for work in (self._announce(), *repeated)]
             await self._leaving.wait()
-            for duty in duties:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
+        self._fence()
         grace = self._plan.config.recovery.checkpoint_time if self._draining else _SHUTDOWN_GRACE
         await self._processes.stop([""], grace)
         await self._candidate.wait_for_own(_SUPERVISOR_SECONDS)
@@ -94,11 +112,44 @@ class Agent:
         log.info("shutting down: %s", why)
         self._leaving.set()
 
-    def isolate(self) -> None:
-        self._relay.aim(None)
+    async def _announce(self) -> None:
+        announcement = self._folder.agent_file(self._job, self._host)
+        while True:
+            with tolerate(log, f"write {announcement}", OSError):
+                await future.in_thread(
+                    atomic.replace, announcement, msgspec.json.encode(self._info)
+                )
+                # Made now, it can still be rewritten once the disk is full.
+                return await future.in_thread(epochs.beat, self._folder, self._host)
+            await asyncio.sleep(_RETRY_SECONDS)
 
-    async def stop_workers(self) -> None:
-        await self._processes.stop([""], 0)
+    def _fence(self) -> None:
+        """Tell the keeper until when which processes may run."""
+        view, now = self._candidate.view, time.monotonic()
+        groups = self._processes.supervised_groups()
+        view.has_workers = bool(groups)
+        was_over = self._lease_until is not None and now > self._lease_until
+        # Workers that have had SIGTERM need their time to save, whoever is left to supervise.
+        self._lease_until = None if self._leaving.is_set() and not was_over else view.lease_until
+        is_over = self._lease_until is not None and now > self._lease_until
+        if was_over or is_over:
+            self._processes.set_fenced(is_over)
+            self._relay.excuse_silence()
+        if is_over and groups:
+            log.warning("the lease has run out, so the workers are frozen")
+        elif was_over and groups:
+            log.warning("the lease has been renewed, so the workers are thawed")
+        if self._to_keeper is not None:
+            with tolerate(log, "tell the keeper of the lease", OSError):
+                fence.announce(self._to_keeper, self._lease_until, groups)
+
+    def _call_the_roll(self) -> None:
+        if self._membership:
+            key, membership = self._membership
+            valid_until = time.monotonic() + DEAF * self._plan.config.recovery.host_timeout
+            roll = Roll(membership.ids, membership.hold, len(self._plan.groups), valid_until)
+            with tolerate(log, "tell the lighthouse its members", MeshError, level=logging.DEBUG):
+                self._processes.tell(key, json.dumps(roll))
 
     def _interfaces(self) -> list[addresses.Interface]:
         if self._local:
@@ -115,7 +166,7 @@ class Agent:
             protocol.Hello: lambda _: msgspec.structs.replace(self._info, draining=self._draining),
             protocol.Configure: self._configure,
             protocol.Poll: self._poll,
-            protocol.HearsSupervisor: lambda _: self._candidate.hears_supervisor(),
+            **self._candidate.handlers(),
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key),
             protocol.Spawn: self._spawn,
@@ -128,6 +179,7 @@ class Agent:
         }
 
     def _changed(self) -> None:
+        self._fence()
         self._revision += 1
         self._news.set()
         self._news = asyncio.Event()
@@ -135,9 +187,10 @@ class Agent:
 
     def _configure(self, request: protocol.Configure) -> int:
         self._candidate.admit(request.epoch)
-        self._candidate.place = request.place
+        self._candidate.configure(request)
         self._relay.aim(request.lighthouse)
-        self._lighthouse = request.lighthouse
+        self._membership = request.membership
+        self._call_the_roll()
         if request.watch != self._watched:
             self._watched = request.watch
             self._look_at_ports.set()
@@ -146,21 +199,34 @@ class Agent:
     async def _poll(self, request: protocol.Poll) -> protocol.HostState:
         self._candidate.admit(request.epoch)
         if request.epoch:
-            self._relay.aim(self._lighthouse)
+            self._candidate.polled(request)
+            self._call_the_roll()
         if request.revision == self._revision:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), request.wait)
-        states, changes = self._processes.states(), list(self._port_changes)
-        return protocol.HostState(self._revision, states, changes, self._draining, self._relay.used)
+            await future.pause(request.wait, unless=self._news)
+        return protocol.HostState(
+            self._revision,
+            self._processes.states(),
+            list(self._port_changes),
+            self._draining,
+            self._relay.used,
+            self._relay.replica_id,
+            self._relay.is_quiet,
+            time.monotonic(),
+            self._candidate.vouches(),
+        )
 
     def _spawn(self, request: protocol.Spawn) -> asyncio.Future[int]:
         self._candidate.admit(request.epoch)
         if self._leaving.is_set():
             raise SupervisionError(f"{self._host} is shutting down")
-        return self._processes.spawn(request.spec, wire.Connection.caller())
+        supervised, is_lighthouse = request.epoch > 0, request.spec.reads_lines
+        if supervised and not is_lighthouse:
+            self._relay.replica_id = None
+        return self._processes.spawn(request.spec, wire.Connection.caller(), supervised=supervised)
 
     async def _stop(self, request: protocol.Stop) -> None:
         self._candidate.admit(request.epoch)
+        self._fence()
         await self._processes.stop(request.prefixes, request.grace)
 
     def _shutdown(self, request: protocol.Shutdown) -> None:
@@ -173,21 +239,28 @@ class Agent:
             self.shut_down("the supervisor says so")
 
     async def _watch(self) -> None:
-        watch, number = PortWatch(), 0
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._look_at_ports.wait(), _WATCH_SECONDS)
-            if self._watched:
-                changes = watch.changes(self._watched, self._clock())
-                for device, message in await asyncio.to_thread(list, changes):
-                    number += 1
-                    self._port_changes.append((number, device, message))
-                    self._changed()
-            self._look_at_ports.clear()
+        await future.pause(_WATCH_SECONDS, unless=self._look_at_ports)
+        if self._watched:
+            changes = self._ports.changes(self._watched, self._clock())
+            for device, message in await asyncio.to_thread(list, changes):
+                number = self._port_changes[-1][0] + 1 if self._port_changes else 1
+                self._port_changes.append((number, device, message))
+                self._changed()
+        self._look_at_ports.clear()
 
 
-async def _serve(folder: RunFolder, plan: Plan, job: str, host: str) -> None:
-    agent = Agent(folder, plan, job, host, Children())
+async def _repeat(duty: Callable[[], Awaitable[None]]) -> None:
+    """For ever. A bug in a duty must not end the agent, and the workers with it."""
+    while True:
+        try:
+            await duty()
+        except Exception:
+            log.exception("%s has failed, and starts again", duty.__name__)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _serve(folder: RunFolder, plan: Plan, where: HostArgs, to_keeper: int) -> None:
+    agent = Agent(folder, plan, where.job, where.host, Children(), to_keeper)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, agent.drain)
     await agent.run()
 
@@ -214,7 +287,7 @@ def _log_start(where: HostArgs) -> None:
     )
 
 
-def main() -> NoReturn:
+def main(to_keeper: int) -> NoReturn:
     """It never returns: a thread may be stuck on a dead file system, and the keeper cleans up."""
     where, status = HostArgs.from_environment(), 0
     output.start_own_log()
@@ -227,7 +300,7 @@ def main() -> NoReturn:
             os.environ[variables.AGENT] = __package__
             if plan.on_one_machine:
                 _divide_gpus(plan, where.host)
-            asyncio.new_event_loop().run_until_complete(_serve(folder, plan, where.job, where.host))
+            asyncio.new_event_loop().run_until_complete(_serve(folder, plan, where, to_keeper))
     except Exception:
         log.exception("the agent has crashed")
         status = 1

@@ -1,6 +1,7 @@
 """What the ends of its jobs say about a run that no supervisor has ended."""
 
 import logging
+import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -48,7 +49,9 @@ def ending(folder: RunFolder, state: State, last: Mapping[str, JobStatus]) -> ev
     if _decisive(last)[1].end in ("cancelled", "time-limit"):
         return ev.Ending("stopped", code, cause)
     detail = host_logs(folder)
-    if not state.supervisor:
+    if not state.supervisor and (failed := _failed_script(folder)):
+        cause = failed
+    elif not state.supervisor:
         cause += " before any supervisor came up"
         if not detail:
             cause += f" and left no log; can the nodes see {folder.path}? Set MESHCTL_HOME"
@@ -61,12 +64,25 @@ def _decisive(last: Mapping[str, JobStatus]) -> tuple[str, JobStatus]:
     return (cancelled or list(last.items()))[-1]
 
 
+def _failed_script(folder: RunFolder) -> str | None:
+    """Why the first host that never had an agent did not, if its job's script says."""
+    with tolerate(log, "read how the hosts' scripts ended", OSError):
+        for path in sorted(folder.hosts.glob("*.exit")):
+            host = path.stem.partition(".")[2]
+            output = folder.log("agent", host)
+            if output.exists() and not path.with_suffix(".json").exists():
+                status, last_line = path.read_text().strip(), logs.tail(output, 1)
+                return f"{host} exited with status {status} before its agent started: {last_line}"
+    return None
+
+
 def host_logs(folder: RunFolder) -> str:
-    """The end of the first log that says anything."""
+    """The end of the first log that complains, or else of the first that says anything."""
     patterns = ("logs/supervisor.*", "logs/agent.*", "jobs/*.out")
     with tolerate(log, "list the run's logs", OSError):
         paths = [path for pattern in patterns for path in sorted(folder.path.glob(pattern))]
-        for path in paths[:_MAX_LOGS_TRIED]:
-            if end := logs.tail(path):
-                return f"{path}:\n{end}"
+        ends = {path: logs.tail(path) for path in paths[:_MAX_LOGS_TRIED]}
+        complaining = (path for path, end in ends.items() if re.search("Z (WARNING|ERROR) ", end))
+        for path in (*complaining, *filter(ends.get, ends)):
+            return f"{path}:\n{ends[path]}"
     return ""

@@ -56,7 +56,9 @@ class TrainerConfig(Section, frozen=True):
 
 
 class RecoveryConfig(Section, frozen=True):
-    max_restarts: Annotated[Count, "restarts of one replica before the run fails"] = 10
+    max_restarts: Annotated[
+        Count, "restarts of one replica, without progress between, before the run fails"
+    ] = 10
     host_timeout: Annotated[Seconds, "silence after which a host is lost"] = 10.0
     hang_timeout: Annotated[
         float | None, values.duration_or_off, "time without a step before a worker is hung; or off"
@@ -64,6 +66,9 @@ class RecoveryConfig(Section, frozen=True):
     start_timeout: Annotated[Seconds, "time for a host to run `setup` and start its agent"] = 300.0
     replace_timeout: Annotated[Seconds, "wait for new hosts when too few are left"] = 1800.0
     checkpoint_time: Annotated[Seconds, "time from SIGTERM to the job's time limit"] = 120.0
+    owner_timeout: Annotated[
+        float | None, values.duration_or_off, "silence of the run's owner that ends the run; or off"
+    ] = 3600.0
     resubmit: Annotated[Count, "new allocations to carry on in after the time limit"] = 0
 
 

@@ -4,7 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from meshctl import variables
+from meshctl.config.spec import Plan
 
 
 class HostArgs(NamedTuple):
@@ -24,3 +27,12 @@ class SupervisorArgs(NamedTuple):
     epoch: int
     silent_host: str = ""  # the last supervisor's, if its silence is why this one starts
     silence: float = 0  # how many seconds that has lasted
+
+
+class Handover(Struct, frozen=True):
+    """A supervisor's standard input: all that it needs to take over without the shared disk."""
+
+    plan: Plan
+    key: bytes
+    voters: list[str]
+    backup: list[bytes]  # the journal's lines, as the voters hold them

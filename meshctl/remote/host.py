@@ -71,6 +71,12 @@ class RemoteHost:
         connection = await self.connection()
         return await (connection.call(request, timeout) if timeout else connection.send(request))
 
+    def disconnect(self) -> None:
+        """Fail the calls in progress. The next one dials again."""
+        dialling, self._dialling = self._dialling, None
+        if dialling:
+            dialling.add_done_callback(lambda d: d.result().close() if _is_open(d) else None)
+
     def abandon(self, reason: str) -> None:
         """Fail the calls in progress, and all later ones."""
         self._abandoned = f"{self.name} is lost: {reason}"

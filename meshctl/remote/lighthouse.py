@@ -30,7 +30,11 @@ async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
     argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
     log, quiet = host.folder.log("lighthouse", host.name).name, {"RUST_LOG": "warn"}
     proc = Proc(host, key)
-    await proc.start(protocol.ProcSpec(key, argv, log, "/", quiet, tied=not host.epoch))
+    await proc.start(
+        protocol.ProcSpec(
+            key, argv, log, "/", quiet, tied=not host.epoch, reads_lines=bool(host.epoch)
+        )
+    )
     state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)
     if not state.port:
         await host.stop([key], 0)

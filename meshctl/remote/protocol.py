@@ -66,6 +66,30 @@ class HostState(Struct, frozen=True):
     port_changes: list[tuple[int, str, str]]  # the latest: number, device, message
     draining: bool
     relayed: bool  # a worker has dialled the lighthouse
+    torchft_id: str | None = None  # of the replica's manager, if that runs here
+    torchft_quiet: bool = False  # it has stopped sending heartbeats
+    clock: float | None = None  # the agent's own, for the next Poll to echo
+    vouched: dict[str, float] = field(default_factory=dict)  # how long ago, for whose lease
+
+
+class Membership(Struct, frozen=True):
+    """Whom the lighthouse is to count."""
+
+    ids: list[str]
+    hold: bool  # grant no quorum that lacks a member of the last one
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """A voter's answer to a canvass."""
+
+    epoch: int  # the highest that it has heard or voted for
+    heard_epoch: int
+    silence: float  # since it heard a supervisor
+    would_vote: bool
+    starting: bool  # it has started a supervisor, which is yet to be heard
+    vouches: bool  # for the asker's lease
+    disowns: bool  # the asker has been given up
+    backup: tuple[int, int] = (0, 0)  # its copy of the journal: the sender's epoch, and its length
 
 
 class CommandResult(Struct, frozen=True):
@@ -90,6 +114,13 @@ class Configure(Request[int], frozen=True):
     place: int = field(name="rank")  # in the line of candidates for the next supervisor
     lighthouse: Address | None
     watch: list[str]  # RDMA ports
+    supervisor_host: str = ""
+    voters: dict[str, Address] = field(default_factory=dict)
+    lost: list[str] = field(default_factory=list)  # told only to voters
+    ping: list[str] = field(
+        default_factory=list
+    )  # a command that succeeds if the scheduler answers
+    membership: tuple[str, Membership] | None = None  # with the lighthouse's key, on its host
 
 
 class Poll(Request[HostState], frozen=True):
@@ -98,10 +129,33 @@ class Poll(Request[HostState], frozen=True):
     epoch: int
     revision: int = -1
     wait: float = 0
+    # The lease. A moment on the agent's own clock, so that a poll that was long under way is void.
+    in_touch_at: float | None = None
+    show_on_disk: bool = False  # some host is silent, and must be able to see that this one lives
+
+
+class Backup(Request[int], frozen=True):
+    """Hold these lines of the journal, from index `start` on. The reply is how many are held."""
+
+    epoch: int
+    start: int
+    lines: list[bytes]
+
+
+class FetchBackup(Request[list[bytes]], frozen=True):
+    pass
+
+
+class Canvass(Request[Standing], frozen=True):
+    host: str
+
+
+class Vote(Request[bool], frozen=True):
+    epoch: int
 
 
 class HearsSupervisor(Request[bool], frozen=True):
-    pass
+    """All that the agents of release 0.1.0 ask of a voter."""
 
 
 class Warm(Request[bool], frozen=True):

@@ -102,6 +102,9 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", ev.cause_of(event), "fail")
         case ev.ReplicaFinished():
             return Remark("train", f"replica {event.replica} finished")
+        case ev.StateLost(only_replica=True):
+            resuming = "it resumes from the script's last checkpoint"
+            return Remark("train", f"step {event.step} was only in memory: {resuming}", "warn")
         case ev.StateLost():
             message = (
                 f"EVERY REPLICA HAS DIED. The state in memory (step {event.step}) is gone: "

@@ -1,7 +1,14 @@
-"""The files `epochs/N`. A supervisor owns the one that was created for it, and keeps rewriting it.
+"""Heartbeats on the shared disk: a supervisor keeps rewriting its file `epochs/N`, and an agent its
+`hosts/HOST.beat` whenever the network is in doubt.
 
 Every function raises OSError when the disk gives no answer.
 """
+
+import errno
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct, field
@@ -10,16 +17,20 @@ from meshctl.store import atomic
 from meshctl.store.runfolder import RunFolder
 from meshctl.wire import Address
 
+_BLOCK = 4096
+
 
 class EpochFile(Struct, frozen=True):
     """A supervisor's heartbeat on the shared disk."""
 
     host: str
     count: int = 0  # of rewrites; 0 until the supervisor has started
-    witnesses: dict[str, Address] = field(default_factory=dict)  # agents to ask for their view
+    witnesses: dict[str, Address] = field(default_factory=dict)  # the voters
     lost: list[str] = field(default_factory=list)
     resigned: bool = False
     version: int = 1
+    fenced: list[str] = field(default_factory=list)  # about to be lost
+    ping: list[str] = field(default_factory=list)  # as in `Configure`
 
 
 def newest(folder: RunFolder) -> int:
@@ -36,13 +47,46 @@ def read(folder: RunFolder, epoch: int) -> EpochFile | None:
         return None
 
 
+def read_newest(folder: RunFolder) -> tuple[int, EpochFile | None]:
+    epoch = newest(folder)
+    return epoch, read(folder, epoch) if epoch else None
+
+
 def claim(folder: RunFolder, epoch: int, host: str) -> bool:
     """Of all hosts that claim one epoch, exactly one gets True."""
     return atomic.create(folder.epochs / str(epoch), msgspec.json.encode(EpochFile(host)))
 
 
 def rewrite(folder: RunFolder, epoch: int, content: EpochFile) -> None:
-    atomic.replace(folder.epochs / str(epoch), msgspec.json.encode(content))
+    path, data = folder.epochs / str(epoch), msgspec.json.encode(content)
+    try:
+        atomic.replace(path, data)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _overwrite(path, data.ljust(max(path.stat().st_size, _BLOCK)))
+
+
+def beat(folder: RunFolder, host: str) -> None:
+    _overwrite(folder.hosts / f"{host}.beat", b"%020d" % time.time_ns())
+
+
+def read_beats(folder: RunFolder, hosts: Iterable[str]) -> dict[str, bytes]:
+    """Only a change in one means anything, as the hosts' clocks differ."""
+    return {host: _content(folder.hosts / f"{host}.beat") for host in hosts}
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def _overwrite(path: Path, data: bytes) -> None:
+    """In place, which needs no new block, and so works on a full disk."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
 
 
 def last_rewritten(folder: RunFolder) -> float:

@@ -266,6 +266,7 @@ class StateLost(Event, frozen=True, tag="state_lost"):
     """No replica that held the model is left."""
 
     step: int
+    only_replica: bool = False  # so that this is how every restart goes
 
 
 class Injected(Event, frozen=True, tag="injected"):

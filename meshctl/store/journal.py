@@ -10,18 +10,19 @@ import logging
 import operator
 import os
 import time
-from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from meshctl.errors import ConfigError
+from meshctl.process_log import tolerate
 from meshctl.store import events, version1
 from meshctl.store.events import Event
 
 log = logging.getLogger(__name__)
 
-_MAX_UNWRITTEN = 10_000
+_MAX_UNWRITTEN = 100_000
 
 _decode = msgspec.json.Decoder(functools.reduce(operator.or_, events.KINDS)).decode
 
@@ -42,13 +43,17 @@ class JournalReader:
             return []
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
-        found = (self._parse(line) for line in whole.splitlines() if line)
+        return self.parse(whole.splitlines())
+
+    def parse(self, lines: Iterable[bytes]) -> list[Event]:
+        """The events in `lines`, taken to follow all that this reader has had."""
+        found = (self._parse(line) for line in lines if line)
         return [event for event in found if event and self._is_in_order(event)]
 
     def _parse(self, line: bytes) -> Event | None:
         try:
             event: Event = _decode(line)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             log.warning("skipping a damaged line of %s: %s", self._path, error)
             return None
         if isinstance(event, events.Created) and event.version > events.VERSION:
@@ -67,36 +72,55 @@ class JournalReader:
         return True
 
 
+def encode(event: Event) -> bytes:
+    return msgspec.json.encode(event) + b"\n"
+
+
 class JournalWriter:
-    """A supervisor writes under its epoch, and anyone else under 0."""
+    """A supervisor writes under its epoch, and anyone else under 0.
+
+    One thread may `add` while another is in `write`.
+    """
 
     def __init__(self, path: Path, epoch: int = 0) -> None:
         self._path, self._epoch = path, epoch
         self._seq = 0
-        self._unwritten: deque[bytes] = deque(maxlen=_MAX_UNWRITTEN)
+        self._inherited: list[bytes] = []
+        self._unwritten: list[bytes] = []
+
+    def inherit(self, earlier: Iterable[Event]) -> None:
+        """Before our own, write those of an earlier supervisor's events that the file lacks."""
+        self._inherited = [encode(event) for event in earlier if event.epoch and event.seq]
 
     def add(self, event: Event) -> Event:
-        """Stamp an event and hold it for the next `flush`."""
+        """Stamp an event and hold it for the next `write`."""
         self._seq += 1
         when = event.time or round(time.time(), 3)
         event = msgspec.structs.replace(event, time=when, epoch=self._epoch, seq=self._seq)
-        self._unwritten.append(msgspec.json.encode(event) + b"\n")
+        if len(self._unwritten) < _MAX_UNWRITTEN:
+            self._unwritten.append(encode(event))
+        else:
+            log.error("too many events wait for the disk, so the journal will lack some")
         return event
 
     @property
     def is_behind(self) -> bool:
         return bool(self._unwritten)
 
+    def write(self) -> None:
+        """Raises OSError if the disk refuses, and keeps the events for the next try."""
+        if self._inherited:
+            reader = JournalReader(self._path)
+            reader.read()
+            _append(self._path, b"".join(map(encode, reader.parse(self._inherited))))
+            self._inherited = []
+        if lines := self._unwritten.copy():
+            _append(self._path, b"".join(lines))
+            del self._unwritten[: len(lines)]
+
     def flush(self) -> None:
-        """Write what is held. If the disk refuses, keep it for the next try."""
-        if not self._unwritten:
-            return
-        try:
-            _append(self._path, b"".join(self._unwritten))
-        except OSError as error:
-            log.warning("could not write the journal, so its events are held back: %s", error)
-        else:
-            self._unwritten.clear()
+        with tolerate(log, "write the journal, so its events are held back", OSError):
+            self.write()
 
     def append(self, event: Event) -> None:
         self.add(event)

@@ -85,7 +85,8 @@ class Replica:
     workers: list[ev.Worker] = field(default_factory=list)
     started_at: float = 0
     step: int | None = None  # of the latest incarnation
-    failures: int = 0
+    failures: int = 0  # since it last made sustained progress
+    furthest_failure: int = -1  # the highest step at which it has failed
     last_failure: ev.ReplicaFailed | None = None
     startup_failures: list[ev.ReplicaFailed] = field(default_factory=list)  # in a row
 

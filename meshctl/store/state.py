@@ -1,11 +1,25 @@
 """A run's state, folded from its events. The policy, `status` and a new supervisor all use it."""
 
+import logging
+
 from meshctl.config.spec import Plan
 from meshctl.store import events as ev
 from meshctl.store.records import Host, Job, Replica
 
+log = logging.getLogger(__name__)
+
 STARTUP_SECONDS = 120  # a worker that fails sooner, before any step, failed to start
 HOST_MEMORY_SECONDS = 1800  # how long a worker's failure counts against its host
+# A replica's earlier failures are forgiven once it has run this long, and past their steps.
+PROGRESS_SECONDS = 60
+UNSEEN_PROGRESS_SECONDS = 3600  # for a script whose steps cannot be seen
+
+
+def _has_progressed(replica: Replica, failure: ev.ReplicaFailed) -> bool:
+    lasted = (failure.since or failure.time) - replica.started_at
+    if replica.step is None:
+        return replica.furthest_failure < 0 and lasted >= UNSEEN_PROGRESS_SECONDS
+    return replica.step > replica.furthest_failure and lasted >= PROGRESS_SECONDS
 
 
 class State:
@@ -54,12 +68,17 @@ class State:
         return any(replica.live and host in replica.hosts for replica in self.replicas)
 
     def apply(self, event: ev.Event) -> None:
-        if not self.ended:
-            self.changed_at = max(self.changed_at, event.time)
+        """An event that builds on one that the journal has lost is applied as far as it goes."""
+        if self.ended:
+            return
+        self.changed_at = max(self.changed_at, event.time)
+        try:
             self._apply_to_run(event)
             self._apply_to_jobs(event)
             self._apply_to_hosts(event)
             self._apply_to_replicas(event)
+        except (LookupError, ValueError) as error:
+            log.warning("the journal lacks what %s refers to: %r", ev.in_brief(event), error)
 
     def _apply_to_run(self, event: ev.Event) -> None:
         match event:
@@ -246,7 +265,8 @@ class State:
 
     def _fail(self, replica: Replica, event: ev.ReplicaFailed) -> None:
         replica.phase, replica.last_failure = "failed", event
-        replica.failures += 1
+        replica.failures = 1 if _has_progressed(replica, event) else replica.failures + 1
+        replica.furthest_failure = max(replica.furthest_failure, replica.step or -1)
         self.first_failure = self.first_failure or event
         early = replica.step is None and event.time - replica.started_at < STARTUP_SECONDS
         if event.kind == "host":

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import time
+from pathlib import Path
 
 import msgspec
 
+from meshctl import future
 from meshctl.check import fabric
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis import results
@@ -15,17 +18,22 @@ from meshctl.supervisor.heartbeats import Heartbeats
 
 log = logging.getLogger(__name__)
 
+_STORE_SECONDS = 0.3  # then the run goes on, and the report follows when the disk allows
+_STORE_TRIES, _RETRY_SECONDS = 720, 5
+
 
 class Checks:
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         self._context, self._heartbeats = context, heartbeats
         self._turn = asyncio.Lock()  # a host has one prober
+        self._showing: asyncio.Task[None] | None = None
 
     async def decided(self, check: ev.CheckStarted) -> None:
         context, state = self._context, self._context.state
         first = state.check is None
         names = list(state.hosts) if first else [*check.hosts, *check.references]
         async with self._turn:
+            began = time.monotonic()
             number, report = await self._run(names, full=first and context.plan.full_check)
             if state.checking is None or state.checking.hosts != check.hosts:
                 return  # the allocation was renewed meanwhile
@@ -35,11 +43,13 @@ class Checks:
                 for result in report.hosts
                 if result.name in check.hosts and result.name not in failed
             }
+            if state.ready and self._fell_silent(names, began):
+                failed = {}  # the trouble may not be theirs, so they are checked again
             context.record(ev.Checked(number, report.verdict, report.transport, passed, failed))
         # When every host fails, the config or the site is at fault, and not the hosts.
         if not context.plan.on_one_machine and len(failed) < len(report.hosts):
             for host, reason in failed.items():
-                history.record(context.folder, host, reason)
+                await future.in_thread(history.record, context.folder, host, reason)
 
     async def requested(self, *, full: bool) -> int:
         state = self._context.state
@@ -68,14 +78,29 @@ class Checks:
             progress=self._show,
         )
         number = context.state.checks + 1
-        with tolerate(log, f"store the report of check {number}", OSError):
-            atomic.replace(context.folder.report(number), msgspec.json.encode(report))
+        storing = context.spawn(self._store(context.folder.report(number), report))
+        await asyncio.wait([storing], timeout=_STORE_SECONDS)
         return number, report
+
+    async def _store(self, path: Path, report: results.Report) -> None:
+        for _ in range(_STORE_TRIES):
+            with tolerate(log, f"store {path}", OSError):
+                return await future.in_thread(atomic.replace, path, msgspec.json.encode(report))
+            await asyncio.sleep(_RETRY_SECONDS)
+        return None
 
     def _show(self, doing: str) -> None:
         log.debug("check: %s", doing)
+        if self._showing is None or self._showing.done():
+            self._showing = self._context.spawn(self._write_progress(doing))
+
+    async def _write_progress(self, doing: str) -> None:
         with tolerate(log, "show the check's progress", OSError):
-            self._context.folder.check_progress.write_text(doing)
+            await future.in_thread(self._context.folder.check_progress.write_text, doing)
+
+    def _fell_silent(self, names: list[str], since: float) -> bool:
+        members = self._heartbeats.members
+        return any(name not in members or members[name].overdue_at > since for name in names)
 
 
 def _settings(result: results.HostResult, agent: ev.HostJoined | None) -> ev.HostSettings:

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from meshctl import process_log, system
 from meshctl.allocators.registry import allocator_for
-from meshctl.process_log import tolerate
+from meshctl.config.spec import Plan
 from meshctl.remote.arguments import HostArgs
-from meshctl.store import epochs
+from meshctl.remote.witnesses import Witnesses
 from meshctl.store import events as ev
-from meshctl.store.journal import JournalReader, JournalWriter
+from meshctl.store.journal import JournalWriter, encode
 from meshctl.store.runfolder import RunFolder
 from meshctl.store.state import State
 
@@ -20,36 +20,30 @@ log = logging.getLogger(__name__)
 
 
 class Context:
-    def __init__(self, where: HostArgs, epoch: int, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, where: HostArgs, plan: Plan, epoch: int, tasks: asyncio.TaskGroup) -> None:
         self.folder = RunFolder(where.run_dir)
         self.job, self.host, self.epoch = where.job, where.host, epoch
-        self.plan = self.folder.plan()
-        self.config = self.plan.config
-        self.allocator = allocator_for(self.plan, self.folder.path)
-        self.state = State(self.plan)
+        self.plan, self.config = plan, plan.config
+        self.allocator = allocator_for(plan, self.folder.path)
+        self.state = State(plan)
         self.clock = system.AwakeClock()
+        self.witnesses = Witnesses(plan.config.recovery.host_timeout)
         self.changed = asyncio.Event()
-        self._reader = JournalReader(self.folder.journal)
-        self._writer = JournalWriter(self.folder.journal, epoch)
+        self.journal = JournalWriter(self.folder.journal, epoch)
+        self.flush_wanted = asyncio.Event()
+        self.backup: list[bytes] = []  # the whole journal but for its progress, for the voters
         self._tasks = tasks
 
-    def catch_up(self) -> None:
-        """Apply what others have written."""
-        for event in self._reader.read():
-            if event.epoch != self.epoch:
-                self.state.apply(event)
-
-    def take_over(self, started: ev.SupervisorStarted) -> None:
-        """Readers drop whatever an earlier supervisor writes after this, and we read the rest."""
-        stamped = self._writer.add(started)
-        self.flush()
-        self.catch_up()
-        self.state.apply(stamped)
+    def apply(self, event: ev.Event) -> None:
+        """For an event that has been stamped, by us or by an earlier writer."""
+        self.state.apply(event)
+        if not isinstance(event, ev.Progress):
+            self.backup.append(encode(event))
 
     def record(self, event: ev.Event) -> None:
         level = logging.DEBUG if isinstance(event, ev.Progress) else logging.INFO
         log.log(level, "%.500s", ev.in_brief(event))
-        self.state.apply(self._writer.add(event))
+        self.apply(self.journal.add(event))
         self.changed.set()
 
     def notify(self, message: str) -> None:
@@ -58,18 +52,20 @@ class Context:
             self.record(ev.Notice(message))
 
     def flush(self) -> None:
-        """Write the recorded events, unless a newer supervisor has taken the journal over."""
-        if self._writer.is_behind:
-            self.quit_if_replaced()
-            self._writer.flush()
+        """Have the recorded events written. This does not wait for the disk."""
+        if self.journal.is_behind:
+            self.flush_wanted.set()
 
-    def quit_if_replaced(self) -> None:
-        with tolerate(log, "look for a newer supervisor", OSError):
-            if epochs.newest(self.folder) > self.epoch:
-                self.quit("a newer supervisor has taken over")
+    async def flushed(self, seconds: float) -> bool:
+        """Whether the recorded events could be written within that time."""
+        self.flush()
+        deadline = self.clock() + seconds
+        while self.journal.is_behind and self.clock() < deadline:
+            await asyncio.sleep(0.005)
+        return not self.journal.is_behind
 
     def quit(self, why: str) -> NoReturn:
-        """At once: our tasks run for ever, and a thread may be waiting for the scheduler."""
+        """At once: our tasks run for ever, and a thread may be waiting for the disk."""
         log.info("exiting: %s", why)
         process_log.flush()
         os._exit(0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from meshctl import text, wire
+from meshctl import future, text, wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.rdma.host.addresses import Interface
@@ -73,17 +74,17 @@ class Discovery:
         queued = {job.id for job in state.jobs.values() if job.live and job.phase == "pending"}
         if not queued and not any(map(self._is_awaited, state.hosts.values())):
             return
-        announced = set(await asyncio.to_thread(os.listdir, self._context.folder.hosts))
+        announced = set(await future.in_thread(os.listdir, self._context.folder.hosts))
         if any(name.partition(".")[0] in queued for name in announced):
             self._on_early_agent()
         for record in list(filter(self._is_awaited, state.hosts.values())):
-            self._look_for(record, announced)
+            await self._look_for(record, announced)
 
     def _is_awaited(self, record: Host) -> bool:
         may_return = record.health == "lost" and self._context.state.jobs[record.job].live
         return record.health == "starting" or may_return
 
-    def _look_for(self, record: Host, files: set[str]) -> None:
+    async def _look_for(self, record: Host, files: set[str]) -> None:
         context, name = self._context, record.name
         if name in self._joining or name in self._heartbeats.members:
             return
@@ -91,26 +92,33 @@ class Discovery:
         trouble = self._troubles.get(name)
         if record.health == "starting":
             failed = announcement.with_suffix(".exit").name in files
+            output = context.folder.log("agent", name)
             view = liveness.NewcomerView(
                 name,
                 context.config.recovery.start_timeout,
-                context.state.jobs[record.job].started_at or 0,
+                max(context.state.jobs[record.job].started_at or 0, self._disk_back_at()),
                 announced=announcement.name in files,
-                failed_with=logs.tail(context.folder.log("agent", name)) if failed else None,
+                failed_with=await future.in_thread(logs.tail, output) if failed else None,
                 problem=trouble.problem if trouble else "",
             )
-            if lost := liveness.decide(view, round(time.time(), 3)):
+            lost = liveness.decide_on_newcomer(view, time.time())
+            if lost and record.health == "starting" and self._heartbeats.mandate.may_act:
                 context.record(lost)
         if announcement.name in files and (not trouble or context.clock() >= trouble.retry_at):
             self._joining.add(name)
             context.spawn(self._try_to_join(record))
+
+    def _disk_back_at(self) -> float:
+        """No agent can start or announce itself without the disk, so that time does not count."""
+        since = self._context.witnesses.disk_since
+        return time.time() - (time.monotonic() - since) if since < math.inf else 0
 
     async def _try_to_join(self, record: Host) -> None:
         context, began_at = self._context, self._context.clock()
         try:
             await self._join(record)
             self._troubles.pop(record.name, None)
-        except (MeshError, OSError) as error:
+        except (MeshError, OSError, msgspec.DecodeError) as error:
             log.warning("%s has not joined: %s", record.name, error)
             trouble = self._troubles.setdefault(record.name, _Trouble(began_at))
             trouble.problem, trouble.retry_at = str(error), context.clock() + _RETRY_SECONDS
@@ -131,7 +139,9 @@ class Discovery:
 
     async def _join(self, record: Host) -> None:
         context, name = self._context, record.name
-        announcement = context.folder.agent_file(record.job, name).read_bytes()
+        announcement = await future.in_thread(
+            context.folder.agent_file(record.job, name).read_bytes
+        )
         info = msgspec.json.decode(announcement, type=protocol.AgentInfo)
         interface = await self._choose_interface(info)
         if interface is None:
@@ -163,6 +173,8 @@ class Discovery:
         if host.name != self._context.host:
             self._own_ip = self._own_ip or (await host.connection()).local_address
         if record.health == "lost":  # whatever it still runs has been replaced
+            if not self._heartbeats.mandate.may_act:
+                raise SupervisionError("this supervisor may be cut off")
             await host.call(protocol.Stop([""], 0, self._context.epoch))
 
     async def _choose_interface(self, info: protocol.AgentInfo) -> Interface | None:

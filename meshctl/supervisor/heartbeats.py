@@ -1,54 +1,47 @@
-"""Keeping heartbeats with the agents that have joined, and giving up those that are lost."""
+"""The supervisor's members: who votes, who holds a lease, and who is given up."""
 
 import asyncio
+import dataclasses
 import logging
+import math
+import subprocess
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from meshctl import wire
-from meshctl.errors import MeshError, SupervisionError
+from meshctl import future, hostlist, wire
+from meshctl.errors import SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.witnesses import FRESH, POLL
 from meshctl.store import events as ev
 from meshctl.store.records import Host
 from meshctl.supervisor.context import Context
-from meshctl.supervisor.policy import liveness
+from meshctl.supervisor.member import Member
+from meshctl.supervisor.policy import copies, liveness
+from meshctl.supervisor.policy.copies import ReplicaView
 
 log = logging.getLogger(__name__)
 
-_WITNESSES = 6
-_REDIAL_SECONDS = 0.05
-
-
-@dataclass
-class Member:
-    """An agent that this supervisor keeps a heartbeat with."""
-
-    host: RemoteHost
-    job: str
-    heard_at: float
-    configured: protocol.Configure
-    seen: protocol.HostState | None = None
-    refused: bool = False
-    problem: str = ""  # with the last attempt to reach it
-    relay_port: int = 0
-    port_changes: int = 0  # how many have been recorded
-    tasks: list[asyncio.Task[None]] = field(default_factory=list)  # that end with its membership
-
 
 class Heartbeats:
-    """`on_join` is told of each new member, and `on_loss` of each one that is lost."""
+    """`on_join` is told of each new member, and `on_doubt` when the scheduler may know more."""
 
     def __init__(
-        self, context: Context, on_join: Callable[[Member], None], on_loss: Callable[[], None]
+        self, context: Context, on_join: Callable[[Member], None], on_doubt: Callable[[], None]
     ) -> None:
-        self._context, self._on_join, self._on_loss = context, on_join, on_loss
+        self._context, self._on_join, self._on_doubt = context, on_join, on_doubt
         self._timeout = context.config.recovery.host_timeout
         self.members: dict[str, Member] = {}
+        self.mandate = liveness.Mandate()
+        self._voters: list[str] = []
+        self._overdue: set[str] = set()
+        self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
+        self._to_fence: set[str] = set()
+        self._resumed_at = -math.inf
+        self._inherited = "", 0.0  # the last supervisor's host, and how long it has been silent
 
     def host(self, name: str) -> RemoteHost:
         if name not in self.members:
@@ -59,121 +52,218 @@ class Heartbeats:
         return host
 
     def is_overdue(self, name: str) -> bool:
-        if name not in self.members:
-            return True
-        silence = self._context.clock() - self.members[name].heard_at
-        return silence > self._timeout * liveness.OVERDUE
+        return name not in self.members or name in self._overdue
 
-    def witnesses(self) -> dict[str, wire.Address]:
-        """A few hosts from all over the run, whom an agent can ask whether they hear us."""
-        others = [
-            member.host
-            for name, member in self.members.items()
-            if name != self._context.host and self._is_current(member)
-        ]
-        stride = max(1, len(others) // _WITNESSES)
-        return {host.name: host.address for host in others[::stride][:_WITNESSES]}
+    def has_met_everyone(self) -> bool:
+        """Whether no member can be running workers that we know nothing of."""
+        leases_are_over = time.monotonic() - self._resumed_at > self._timeout
+        return leases_are_over or all(member.seen for member in self.members.values())
 
-    def resume(self, silent_host: str, silence: float) -> None:
+    def should_yield(self) -> bool:
+        views = [member.view for member in self.members.values()] if self._awaited else []
+        return liveness.should_yield(views, self.mandate, time.monotonic())
+
+    # For the epoch's file
+
+    def overdue(self) -> list[str]:
+        return list(self._overdue)
+
+    def voter_addresses(self) -> dict[str, wire.Address]:
+        return {name: self.members[name].host.address for name in self._voters}
+
+    def given_up(self) -> list[str]:
+        hosts = self._context.state.hosts.values()
+        return [h.name for h in hosts if h.health == "lost" and h.name not in self.members]
+
+    def to_fence(self) -> list[str]:
+        return sorted(self._to_fence)
+
+    def fenced(self, names: Collection[str]) -> None:
+        """The disk now tells these hosts to give up their leases."""
+        for name in self._to_fence.intersection(names, self.members):
+            view = self.members[name].view
+            view.fenced_at = view.fenced_at or time.monotonic()
+
+    # Joining and leaving
+
+    def resume(self, voters: Sequence[str], silent_host: str, silence: float) -> None:
         """Take over the members of an earlier supervisor, whose own host may have gone silent."""
+        now = time.monotonic()
         for record in self._context.state.hosts.values():
             if record.agent and record.health != "lost":
-                member = self.add(record)
-                if record.name == silent_host:
-                    member.heard_at -= min(silence, self._timeout * liveness.INHERITED_SILENCE)
+                self._resumed_at = now
+                self.add(record)
+        self._voters = [name for name in voters if name in self.members] or list(self.members)[:1]
+        if silent_host in self.members:
+            # The election has watched it for that long, with the same witnesses.
+            self._inherited = silent_host, min(silence, liveness.INHERITED_SILENCE * self._timeout)
+            self.members[silent_host].view.heard_at -= self._inherited[1]
 
-    def add(self, record: Host, host: RemoteHost | None = None) -> Member:
+    def add(self, record: Host, host: RemoteHost | None = None) -> None:
         context = self._context
         host = host or RemoteHost.of(record, context.folder, self._timeout, context.epoch)
-        configured = self._configuration(record, len(self.members))
-        self.members[record.name] = member = Member(host, record.job, context.clock(), configured)
-        member.tasks.append(context.spawn(self._keep_polling(member)))
+        self.members[record.name] = member = Member(context, host, record.job, self._next_poll)
         self._on_join(member)
-        return member
+        context.changed.set()
 
-    def review(self) -> None:
-        """Give up the members that are lost, and keep the others' configuration current."""
-        state, now = self._context.state, self._context.clock()
+    def review(self, replicas: Sequence[ReplicaView], dropped: Collection[str]) -> None:
+        """Give up the members that are lost. `dropped` are those that left their jobs."""
+        state, now = self._context.state, time.monotonic()
+        self._renew_mandate(now)
+        self._overdue = {name for name, member in self.members.items() if member.is_overdue(now)}
         busy = {name for replica in state.replicas if replica.live for name in replica.hosts}
-        for index, (name, member) in enumerate(list(self.members.items())):
-            record = state.hosts.get(name)
-            if lost := self._judge(member, now):
-                self._drop(member, lost.reason)
-            elif record is None or record.job != member.job or record.health == "lost":
-                if name not in busy:  # a host that is being reclaimed stops its workers first
-                    self._drop(member, record.reason if record else "its job was released")
-            elif member.configured != (wanted := self._configuration(record, index)):
-                member.configured = wanted
-                self._context.spawn(self._configure(member))
+        last_copies = copies.last_copies(replicas, self._overdue)
+        views = {name: self.members[name].view for name in self._overdue}
+        for name in self._voters if views else ():
+            voter = self.members[name]
+            liveness.note_vouches(views, voter.seen.vouched if voter.seen else {}, voter.seen_at)
+        for name, view in views.items():
+            view.on_disk_at = self._context.witnesses.changed_at.get(name, -math.inf)
+            view.has_last_copy, view.dropped = name in last_copies, name in dropped
+        was_awaited, self._awaited, self._to_fence = self._awaited, set(), set()
+        for name, member in list(self.members.items()):
+            member.view.has_workers = name in busy
+            self._judge(member, now)
+        if newly := self._awaited - was_awaited:
+            self._explain_wait(newly)
+        self._choose_voters(now)
 
-    def hear(self, member: Member, seen: protocol.HostState) -> None:
-        context = self._context
-        if member.seen and seen.revision < member.seen.revision:
-            return
-        for number, device, message in seen.port_changes:
-            # Those in its first answer were an earlier supervisor's to record.
-            if member.seen and number > member.port_changes:
-                context.record(ev.PortChanged(member.host.name, device, message))
-            member.port_changes = max(number, member.port_changes)
-        if member.seen is None or seen.revision != member.seen.revision:
-            context.changed.set()
-        member.seen, member.heard_at, member.problem = seen, context.clock(), ""
-
-    def _judge(self, member: Member, now: float) -> ev.HostLost | None:
-        """Record the member's loss, if it is lost. Returns that if it is out of reach too."""
-        is_current = self._is_current(member)
-        draining = is_current and member.seen is not None and member.seen.draining
-        view = liveness.MemberView(
-            member.host.name,
-            self._timeout,
-            member.heard_at,
-            draining,
-            member.refused,
-            member.problem,
+    def configure(self, membership: tuple[str, protocol.Membership] | None) -> None:
+        """Keep each member's heartbeat going and its configuration current."""
+        context, state, now = self._context, self._context.state, time.monotonic()
+        lighthouse, lighthouse_host = None, None
+        if isinstance(state.lighthouse, ev.LighthouseStarted):
+            lighthouse_host = state.lighthouse.host
+            agent = state.hosts[lighthouse_host].agent
+            lighthouse = wire.Address(agent.address, state.lighthouse.port) if agent else None
+        voters, lost, ping = (
+            self.voter_addresses(),
+            self.given_up(),
+            context.allocator.ping_command(),
         )
-        lost = liveness.decide(view, now)
-        if lost and is_current:
-            since = round(time.time() - (now - lost.since), 3)
-            self._context.record(replace(lost, since=since))
-            self._on_loss()
-        return None if draining else lost
+        for index, (name, member) in enumerate(self.members.items()):
+            record, is_voter = state.hosts.get(name), name in voters
+            # Voters come first. The others' places are rounded, so that a loss changes few.
+            place = self._voters.index(name) if is_voter else len(voters) + 2 ** index.bit_length()
+            wanted = protocol.Configure(
+                context.epoch,
+                place,
+                lighthouse,
+                record.settings.ports if record else [],
+                context.host,
+                voters,
+                lost if is_voter else [],
+                ping,
+                membership if name == lighthouse_host else None,
+            )
+            member.tend(wanted, now, is_voter=is_voter)
+
+    async def keep_pinging(self) -> None:
+        """Ask the scheduler whether it hears us, for as long as some member does not."""
+        witnesses, command = self._context.witnesses, self._context.allocator.ping_command()
+        while True:
+            began = time.monotonic()
+            if self._overdue:
+                if await future.in_thread(_succeeds, command, FRESH * self._timeout):
+                    witnesses.scheduler_answered(began)
+                else:
+                    witnesses.scheduler_failed(time.monotonic())
+            share = POLL if self._overdue else POLL / 2
+            await asyncio.sleep(began + share * self._timeout - time.monotonic())
+
+    def _renew_mandate(self, now: float) -> None:
+        answered = [self.members[name].answered_poll_at for name in self._voters]
+        self.mandate = liveness.mandate(self.mandate, self._context.witnesses, answered, now)
+
+    def _next_poll(self, member: Member) -> protocol.Poll:
+        seen, now = member.seen, time.monotonic()
+        self._renew_mandate(now)
+        granted = None
+        if seen and seen.clock is not None and member.host.name not in self._to_fence:
+            # Its clock read `seen.clock` no later than ours read `seen_at`.
+            before = max(0, member.seen_at - self.mandate.in_touch_at)
+            granted = seen.clock - before if before < math.inf else None
+        in_haste = not self.mandate.in_touch  # to be in touch again soon
+        return protocol.Poll(
+            self._context.epoch,
+            seen.revision if seen else -1,
+            self._timeout * POLL / (4 if in_haste else 1),
+            granted,
+            show_on_disk=bool(self._overdue) and member.host.name in self._voters,
+        )
+
+    def _judge(self, member: Member, now: float) -> None:
+        name, view = member.host.name, member.view
+        record, is_current = self._context.state.hosts.get(name), self._is_current(member)
+        view.draining = is_current and member.seen is not None and member.seen.draining
+        verdict = liveness.decide(view, self._mandate_over(member), now)
+        if isinstance(verdict, ev.HostLost):
+            if is_current:
+                since = round(time.time() - (now - verdict.since), 3)
+                self._context.record(replace(verdict, since=since))
+                self._on_doubt()
+            if not view.draining:  # a host that is being reclaimed stops its workers first
+                self._drop(member, verdict.reason)
+        elif record is None or record.job != member.job or record.health == "lost":
+            if not view.has_workers:
+                self._drop(member, record.reason if record else "its job was released")
+            elif verdict != "keep":  # its job is over, so the scheduler is killing its workers
+                self._drop(member, "it is silent, and its job has ended")
+        elif verdict != "keep":
+            self._awaited.add(name)
+            if verdict == "fence":
+                self._to_fence.add(name)
+
+    def _mandate_over(self, member: Member) -> liveness.Mandate:
+        """The majority that elected us has been watching the last supervisor's host already."""
+        host, silence = self._inherited
+        if member.host.name != host or member.seen or member.view.has_last_copy:
+            return self.mandate
+        since = self.mandate.majority_since
+        return dataclasses.replace(self.mandate, majority_since=since - silence)
+
+    def _explain_wait(self, names: set[str]) -> None:
+        self._on_doubt()
+        if not self.mandate.may_act:
+            why = f"the supervisor on {self._context.host} may be the one that is cut off"
+        elif any(self.members[name].view.has_last_copy for name in names):
+            why = "no other host has the model's state"
+        else:
+            why = "it may be alive"
+        self._context.record(
+            ev.Notice(f"{hostlist.fold(names)} is silent, but is kept for now: {why}")
+        )
+
+    def _choose_voters(self, now: float) -> None:
+        witnesses = self._context.witnesses
+        voters = [self.members[name] for name in self._voters]
+        settled = all(
+            v.is_configured and witnesses.is_fresh(v.answered_poll_at, now) for v in voters
+        )
+        usable = [
+            name
+            for name, member in self.members.items()
+            if self._is_current(member)
+            and (name in self._voters or witnesses.is_fresh(member.answered_poll_at, now))
+        ]
+        self._voters = liveness.choose_voters(self._voters, usable, may_add=settled)
+        self._renew_mandate(now)
 
     def _is_current(self, member: Member) -> bool:
         record = self._context.state.hosts.get(member.host.name)
-        return bool(record and record.job == member.job and record.usable)
+        return bool(record and record.job == member.job and record.health != "lost")
 
     def _drop(self, member: Member, reason: str) -> None:
-        del self.members[member.host.name]
-        member.host.abandon(reason)
-        for task in member.tasks:
-            task.cancel()
+        name = member.host.name
+        del self.members[name]
+        self._voters = [voter for voter in self._voters if voter != name]
+        self._overdue.discard(name)
+        member.drop(reason)
 
-    def _configuration(self, record: Host, index: int) -> protocol.Configure:
-        state, lighthouse = self._context.state, None
-        if isinstance(state.lighthouse, ev.LighthouseStarted):
-            agent = state.hosts[state.lighthouse.host].agent
-            lighthouse = wire.Address(agent.address, state.lighthouse.port) if agent else None
-        # Rounded up to 0, 1, 3, 7 and so on, so that one host's loss changes few places.
-        place = 2 ** index.bit_length() - 1
-        return protocol.Configure(self._context.epoch, place, lighthouse, record.settings.ports)
 
-    async def _configure(self, member: Member) -> None:
-        # The heartbeat repeats this when it reconnects, and says why it had to.
-        with tolerate(log, f"configure {member.host.name}", MeshError, level=logging.DEBUG):
-            member.relay_port = await member.host.call(member.configured)
-
-    async def _keep_polling(self, member: Member) -> None:
-        context, host = self._context, member.host
-        while not member.refused:
-            try:
-                member.relay_port = await host.call(member.configured)
-                while True:
-                    revision = member.seen.revision if member.seen else -1
-                    poll = protocol.Poll(context.epoch, revision, self._timeout * liveness.POLL)
-                    self.hear(member, await host.call(poll, None))
-            except MeshError as error:
-                log.warning("no heartbeat from %s: %s", host.name, error)
-                member.problem, member.refused = str(error), isinstance(error, wire.RefusedError)
-                context.changed.set()
-                context.quit_if_replaced()
-                await asyncio.sleep(_REDIAL_SECONDS)
+def _succeeds(command: list[str], timeout: float) -> bool:
+    with tolerate(log, "reach the scheduler", subprocess.SubprocessError, OSError):
+        if command:
+            subprocess.run(command, cwd="/", capture_output=True, timeout=timeout, check=True)
+        return True
+    return False

@@ -4,7 +4,7 @@ import asyncio
 import random
 import signal
 
-from meshctl import text
+from meshctl import future, text
 from meshctl.errors import ConfigError
 from meshctl.remote import protocol
 from meshctl.store import events as ev
@@ -14,6 +14,7 @@ from meshctl.supervisor.workload import launch
 from meshctl.worker import reports
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "stop": signal.SIGSTOP}
+_FLUSH_SECONDS = 0.2
 _REPLY_SECONDS = 0.05  # for our answer to leave before we die
 
 
@@ -27,19 +28,20 @@ async def inject(
             f"{request.host} is not a live host; {text.suggest(request.host, heartbeats.members)}"
         )
 
-    def announce(target: str) -> str:
+    async def announce(target: str) -> str:
         context.record(ev.Injected(fault, target))
-        context.flush()  # the fault may take this very process with it
+        await context.flushed(_FLUSH_SECONDS)  # the fault may take this very process with it
         return target
 
     if fault == "kill-supervisor":
+        target = await announce(f"the supervisor on {context.host}")
         asyncio.get_running_loop().call_later(_REPLY_SECONDS, signal.raise_signal, signal.SIGKILL)
-        return announce(f"the supervisor on {context.host}")
+        return target
     if fault == "kill-lighthouse":
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
             raise ConfigError("the run has no lighthouse at the moment")
         host, key = heartbeats.host(state.lighthouse.host), launch.lighthouse_key(state)
-        target = announce(f"the lighthouse on {host.name}")
+        target = await announce(f"the lighthouse on {host.name}")
         await host.call(protocol.Signal(key, signal.SIGKILL))
         return target
 
@@ -63,14 +65,14 @@ async def inject(
         raise ConfigError("no running worker fits; `meshctl status` lists them")
 
     if fault == "cancel-job":
-        target = announce(f"job {state.hosts[name].job}")
-        await asyncio.to_thread(context.allocator.cancel, [state.hosts[name].job])
+        target = await announce(f"job {state.hosts[name].job}")
+        await future.in_thread(context.allocator.cancel, [state.hosts[name].job])
     elif fault == "kill-agent":
-        target = announce(f"the agent on {name}")
+        target = await announce(f"the agent on {name}")
         await heartbeats.host(name).call(protocol.Shutdown(crash=True))
     elif fault in _SIGNALS or has_shim:
         number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
-        target = announce(f"replica {replica.index} rank {worker.rank} on {name}")
+        target = await announce(f"replica {replica.index} rank {worker.rank} on {name}")
         await heartbeats.host(name).call(
             protocol.Signal(launch.worker_key(replica, worker.rank), number)
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 import asyncio.sslproto
-import contextlib
 import logging
 import os
 import signal
@@ -10,18 +9,22 @@ import sys
 import time
 from collections import Counter
 
-from meshctl import entry, process_log, wire
+import msgspec
+
+from meshctl import entry, future, process_log, system, wire
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
-from meshctl.remote.arguments import HostArgs, SupervisorArgs
-from meshctl.store import epochs, lease, outcome
+from meshctl.remote.arguments import Handover, HostArgs, SupervisorArgs
+from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
+from meshctl.store.runfolder import RunFolder
 from meshctl.supervisor import actions, inject
 from meshctl.supervisor.checks import Checks
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.discovery import Discovery
-from meshctl.supervisor.heartbeats import Heartbeats, Member
-from meshctl.supervisor.policy import liveness
+from meshctl.supervisor.disk import Disk
+from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.member import Member
 from meshctl.supervisor.scheduler import Scheduler
 from meshctl.supervisor.workload.training import Training
 
@@ -31,8 +34,7 @@ _TICK_SECONDS = 0.25
 # A step's cost grows with the run. These multiples of it keep a large run's steps to a share of
 # the time: the pause after each one, and the further pause when there is no news.
 _REST_PER_STEP, _IDLE_PER_STEP = 3, 30
-_SUBMISSION_SECONDS = 300  # for the submitter to journal all its jobs
-_LEASE_SECONDS = 2  # between two looks at the owner's lease
+_FLUSH_SECONDS = 1
 _SHUTDOWN_SECONDS = 5  # for an agent to answer
 _TLS_BUFFER = 16 << 10  # asyncio's is 256 KiB, for each of what may be thousands of connections
 
@@ -40,62 +42,70 @@ _TLS_BUFFER = 16 << 10  # asyncio's is 256 KiB, for each of what may be thousand
 class Supervisor:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._tick = min(_TICK_SECONDS, POLL * context.config.recovery.host_timeout)
         self._scheduler = Scheduler(context)
         self._heartbeats = Heartbeats(context, self._welcome, self._scheduler.ask_soon)
         self._checks = Checks(context, self._heartbeats)
         self._training = Training(context, self._heartbeats) if context.state.replicas else None
-        self._rewrites = 0
-        self._resigned = False
+        self._disk = Disk(context, self._heartbeats, self._stop)
 
-    async def run(self, arguments: SupervisorArgs) -> str:
+    async def run(self, arguments: SupervisorArgs, handover: Handover) -> str:
         """Returns why it has stopped."""
         context, state = self._context, self._context.state
-        await self._take_over(arguments)
+        await self._take_over(arguments, handover)
         while not state.ended:
             began = time.monotonic()
             self._step()
-            if self._should_resign():
-                self._resigned = True
-                self._rewrite_epoch_file()
+            if why := self._reason_to_resign():
+                await context.flushed(_FLUSH_SECONDS)
+                await self._disk.resign()
                 await self._scheduler.cancel_released()
-                return "this host is going"
+                return why
             cost = time.monotonic() - began
             await asyncio.sleep(_REST_PER_STEP * cost)
-            with contextlib.suppress(TimeoutError):
-                idle = _TICK_SECONDS + _IDLE_PER_STEP * cost
-                await asyncio.wait_for(context.changed.wait(), idle)
+            await future.pause(self._tick + _IDLE_PER_STEP * cost, unless=context.changed)
         await self._release()
         return "the run has ended"
 
-    async def _take_over(self, arguments: SupervisorArgs) -> None:
-        context, state = self._context, self._context.state
-        context.spawn(self._keep_epoch())
-        context.catch_up()
-        deadline = time.monotonic() + _SUBMISSION_SECONDS
-        while state.submitting and not (state.supervisor or state.ended):
-            if time.monotonic() > deadline:
-                break
-            await asyncio.sleep(0.02)
-            context.catch_up()
+    async def _take_over(self, arguments: SupervisorArgs, handover: Handover) -> None:
+        context, disk, heartbeats = self._context, self._disk, self._heartbeats
+        context.spawn(disk.keep_epoch())
+        await disk.replay(handover.backup)
         listener = wire.listening_socket(loopback=context.plan.on_one_machine)
         await wire.serve(listener, context.folder.key, self._handlers())
         port = listener.getsockname()[1]
-        if not state.ended:
-            context.take_over(ev.SupervisorStarted(context.host, os.getpid(), port))
-        self._heartbeats.resume(arguments.silent_host, arguments.silence)
-        await self._scheduler.refresh()
-        discovery = Discovery(context, self._heartbeats, self._scheduler.ask_soon)
-        for duty in (self._scheduler.watch(), discovery.watch(), self._watch_lease()):
+        if not context.state.ended:
+            context.record(ev.SupervisorStarted(context.host, os.getpid(), port))
+        if self._training:
+            await self._training.launcher.read_script()
+        heartbeats.resume(handover.voters, arguments.silent_host, arguments.silence)
+        discovery = Discovery(context, heartbeats, self._scheduler.ask_soon)
+        for duty in (
+            disk.keep_journal(),
+            disk.watch_owner(),
+            heartbeats.keep_pinging(),
+            self._scheduler.watch(),
+            discovery.watch(),
+        ):
             context.spawn(duty)
 
     def _step(self) -> None:
-        self._heartbeats.review()
-        if self._training:
-            self._training.observer.observe()
-        actions.settle(self._context.state, time.time, self)
-        self._heartbeats.review()
-        self._context.flush()
-        self._context.changed.clear()
+        context, heartbeats, training = self._context, self._heartbeats, self._training
+        heartbeats.review(training.observer.replicas() if training else [], self._scheduler.dropped)
+        if training:
+            training.observer.observe()
+        if self._may_decide():
+            actions.settle(context.state, time.time, self)
+        heartbeats.configure(training.observer.membership() if training else None)
+        context.flush()
+        context.changed.clear()
+
+    def _may_decide(self) -> bool:
+        """Not if we may be cut off, or have yet to learn that our own job has started."""
+        state = self._context.state
+        own_job = state.jobs.get(self._context.job)
+        is_behind = own_job is not None and own_job.live and own_job.phase == "pending"
+        return bool(state.ending) or (self._heartbeats.mandate.may_act and not is_behind)
 
     # The policy's `Actions`
 
@@ -136,55 +146,16 @@ class Supervisor:
         if self._training:
             self._training.launcher.warm_up_soon(member)
 
-    def _should_resign(self) -> bool:
-        """Whether our host is going, and we have asked for the hosts that a successor will need."""
+    def _reason_to_resign(self) -> str | None:
         context, state = self._context, self._context.state
         job, host = state.jobs.get(context.job), state.hosts.get(context.host)
         if job is None or state.submitting or state.ending:
-            return False
+            return None
+        if self._heartbeats.should_yield():
+            return "the run is split in two, and the other half has the model"
         reclaimed = host is not None and host.job == job.id and host.reclaimed
-        return (reclaimed or not job.live) and any(other.live for other in state.jobs.values())
-
-    async def _keep_epoch(self) -> None:
-        context = self._context
-        while True:
-            context.clock()  # which must be read often
-            context.quit_if_replaced()
-            with tolerate(log, "see whether the run has ended", OSError):
-                if context.folder.ended.exists() and not context.state.ended:
-                    context.quit("the run was ended from outside")
-            self._rewrite_epoch_file()
-            await asyncio.sleep(min(1, context.config.recovery.host_timeout * liveness.POLL))
-
-    def _rewrite_epoch_file(self) -> None:
-        context = self._context
-        self._rewrites += 1
-        lost = [
-            host.name
-            for host in context.state.hosts.values()
-            if host.health == "lost" and host.name not in self._heartbeats.members
-        ]
-        witnesses = self._heartbeats.witnesses()
-        content = epochs.EpochFile(context.host, self._rewrites, witnesses, lost, self._resigned)
-        with tolerate(log, "rewrite the epoch's file", OSError):
-            epochs.rewrite(context.folder, context.epoch, content)
-
-    async def _watch_lease(self) -> None:
-        context = self._context
-        stamp, renewed_at = b"", context.clock()
-        while context.clock() - renewed_at <= lease.EXPIRY_SECONDS:
-            try:
-                latest = lease.read(context.folder)
-            except OSError as error:
-                log.warning("could not read the owner's lease: %s", error)
-                renewed_at = context.clock()
-            else:
-                if latest is None:
-                    return
-                if latest != stamp:
-                    stamp, renewed_at = latest, context.clock()
-            await asyncio.sleep(_LEASE_SECONDS)
-        self._stop(lease.OWNER_GONE)
+        successor_has_hosts = any(other.live for other in state.jobs.values())
+        return "this host is going" if (reclaimed or not job.live) and successor_has_hosts else None
 
     def _stop(self, cause: str) -> None:
         if not self._context.state.ending:
@@ -195,12 +166,8 @@ class Supervisor:
     async def _release(self) -> None:
         """Shut the agents down, which ends their jobs. Cancel the jobs that would stay."""
         context = self._context
-        context.flush()
-        with tolerate(log, "write the run's outcome", OSError):
-            assert context.state.ended
-            outcome.write(context.folder, context.state.ended)
-        with tolerate(log, "mark the run as ended", OSError):
-            context.folder.ended.touch()
+        self._heartbeats.configure(None)  # so that a successor would know that the run has ended
+        await self._disk.finish()
         shut_down: Counter[str] = Counter()
 
         async def dismiss(member: Member) -> None:
@@ -233,10 +200,19 @@ class Supervisor:
             self._context.record(ev.HostExcluded(host.name, "replaced on request"))
 
 
+def _read_handover(where: HostArgs) -> Handover:
+    if given := sys.stdin.buffer.read():
+        return msgspec.msgpack.decode(given, type=Handover)
+    folder = RunFolder(where.run_dir)  # the agents of release 0.1.0 give none
+    return Handover(folder.plan(), folder.key.read_bytes(), voters=[], backup=[])
+
+
 async def _supervise(where: HostArgs, arguments: SupervisorArgs) -> None:
+    handover = _read_handover(where)
     async with asyncio.TaskGroup() as tasks:
-        context = Context(where, arguments.epoch, tasks)
-        context.quit(await Supervisor(context).run(arguments))
+        context = Context(where, handover.plan, arguments.epoch, tasks)
+        wire.tls.preload(context.folder.key, handover.key)
+        context.quit(await Supervisor(context).run(arguments, handover))
 
 
 def main() -> None:
@@ -244,6 +220,7 @@ def main() -> None:
     # SLURM signals every process of a job that it ends. We learn of that from the agents.
     signal.signal(signal.SIGTERM, lambda *_: None)
     asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER
+    system.avoid_vfork()
     process_log.start()
     log.info("supervisor %d starts on %s as process %d", arguments.epoch, where.host, os.getpid())
     try:

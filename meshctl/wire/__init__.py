@@ -1,5 +1,6 @@
 """Typed calls between the processes of a run: msgpack frames over mutual TLS 1.3."""
 
+from meshctl.wire import tls
 from meshctl.wire.connection import (
     Connection,
     Handlers,
@@ -41,5 +42,6 @@ __all__ = [
     "reply_type",
     "reset_on_close",
     "serve",
+    "tls",
     "watch_host",
 ]

@@ -1,8 +1,11 @@
 """A run's key: one self-signed certificate that both ends of every connection must hold."""
 
 import functools
+import os
 import ssl
 from pathlib import Path
+
+_preloaded: dict[tuple[Path, bool], ssl.SSLContext] = {}
 
 
 def new_key() -> bytes:
@@ -33,8 +36,19 @@ def new_key() -> bytes:
     return private + certificate.public_bytes(pem)
 
 
-@functools.lru_cache(maxsize=64)
+def preload(key: Path, content: bytes) -> None:
+    """From now on, this process needs no file for `key`, and so no shared disk."""
+    with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as copy:
+        copy.write(content)
+        for server in (False, True):
+            _preloaded[key, server] = _load(Path(f"/proc/self/fd/{copy.fileno()}"), server)
+
+
 def context(key: Path, *, server: bool) -> ssl.SSLContext:
+    return _preloaded.get((key, server)) or _load_once(key, server)
+
+
+def _load(key: Path, server: bool) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     tls.minimum_version = ssl.TLSVersion.TLSv1_3
     tls.check_hostname = False
@@ -44,3 +58,6 @@ def context(key: Path, *, server: bool) -> ssl.SSLContext:
     if server:
         tls.num_tickets = 0
     return tls
+
+
+_load_once = functools.lru_cache(maxsize=64)(_load)

@@ -1,12 +1,15 @@
 """torchft's lighthouse, without importing torch.
 
 Usage: python -m meshctl.worker.lighthouse SETTINGS_AS_JSON
+
+Its agent keeps writing a `Roll` to its standard input, each as a line of JSON.
 """
 
 import json
 import logging
 import signal
 import sys
+import threading
 import time
 from typing import NamedTuple
 
@@ -28,6 +31,36 @@ class Settings(NamedTuple):
     join_timeout: float
     used_ids: int = 0  # quorum ids to skip
     expected: int = 0  # replicas to start together
+
+
+class Roll(NamedTuple):
+    """Whom the supervisor counts as members."""
+
+    ids: list[str]
+    hold: bool  # grant no quorum that lacks a member of the last one
+    replicas: int  # the most that there can be
+    valid_until: float  # on the monotonic clock; after that, hold
+
+
+class _Rolls:
+    """The latest from standard input."""
+
+    def __init__(self) -> None:
+        self._roll: Roll | None = None
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        for line in sys.stdin:
+            self._roll = Roll(*json.loads(line))
+
+    def to_count(self) -> list[str]:
+        from meshctl.worker.compat import torchft
+
+        roll = self._roll
+        if roll is None:
+            return []
+        hold = roll.hold or time.monotonic() > roll.valid_until
+        return [*roll.ids, *torchft.placeholders(roll.replicas if hold else 0)]
 
 
 def main(arguments: LighthouseArgs) -> None:
@@ -64,6 +97,8 @@ def main(arguments: LighthouseArgs) -> None:
         )
     log.info("ready at %s after %.2fs", url, time.monotonic() - started)
     reports.send("port", port, retry=True)
+    beating = coordination, url, _Rolls().to_count, settings.heartbeat_timeout
+    threading.Thread(target=torchft.send_heartbeats, args=beating, daemon=True).start()
 
     if not is_replacement and settings.expected > settings.min_replicas:
         log.info("holding the first quorum for %d replicas", settings.expected)

@@ -146,7 +146,7 @@ def test_errors_name_their_cause_and_leave_the_actor_usable(procs):
 def test_a_class_that_the_host_cannot_import(procs, monkeypatch):
     monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
     module.Missing = type("Missing", (meshctl.Actor,), {"__module__": "only_here"})
-    with pytest.raises(ActorError, match=r"local0 cannot import the actor's class.*'only_here'"):
+    with pytest.raises(ActorError, match=r"local. cannot import the actor's class.*'only_here'"):
         procs.spawn("missing", module.Missing)
 
 

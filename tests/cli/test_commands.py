@@ -122,6 +122,7 @@ def test_a_signal_to_up_leaves_nothing(local, number):
         (["up", "mesh.yaml", "--", "no-such-program"], 1, "no-such-program: No such file"),
         (["up", "mesh.yaml", "--", "python", "missing.py"], 1, "No such file"),
         (["up", "mesh.yaml", "--set", "setup=false"], 3, "setup command 1 failed"),
+        (["up", "mesh.yaml", "--set", "setup=exit 7"], 3, "local0 exited with status 7 before"),
         (["status", "nosuch"], 2, "no runs"),
         (["rdma-check", "mesh.yaml", "--job", "1"], 2, "only one of"),
         (["devices", "--sysfs", "nowhere"], 2, "not a folder"),

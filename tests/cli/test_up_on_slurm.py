@@ -109,13 +109,14 @@ def test_a_job_that_needs_a_drained_node_waits_for_it(slurm):
 
 @pytest.mark.parametrize("with_its_host", [False, True])
 def test_kill_9_of_up_leaves_nothing(slurm, with_its_host):
-    up = slurm.start_cli("up", slurm.config(mesh=TWO_HOSTS, trainer=SLEEP))
+    recovery = {"owner_timeout": 8 if with_its_host else "off"}
+    up = slurm.start_cli("up", slurm.config(mesh=TWO_HOSTS, trainer=SLEEP, recovery=recovery))
     slurm.wait_event("replica_started")
     cli = the_cli(up)
     for process in [*(cli.children() if with_its_host else ()), cli]:  # the child is the guard
         process.kill()
     slurm.assert_nothing_left(timeout=60)
-    assert slurm.status()["cause"] == "the process that owned the run is gone"
+    assert ("has been silent" if with_its_host else "is gone") in slurm.status()["cause"]
 
 
 def test_a_trainer_that_keeps_failing(slurm):

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from tests.site import ROOT, Site, eventually
 
@@ -149,6 +152,34 @@ class SlurmLab(Lab):
             yield
         finally:
             subprocess.run([*nft, "delete table ip wall"], env=self.env, check=True)
+
+    def processes_on(self, host):
+        """Those that descend from its init, as all of SLURM's and every orphan do."""
+        init = int((self.dir / "run" / f"{host}.pid").read_text())
+        return psutil.Process(init).children(recursive=True)
+
+    def pid_on(self, host, pid):
+        """This machine's number for a process that has `pid` on `host`."""
+        for process in self.processes_on(host):
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if re.search(rf"(?m)^NSpid:.*\s{pid}$", status):
+                    return process.pid
+        raise LookupError(f"{host} has no process {pid}")
+
+    def controller(self):
+        return self.pid_on("login", int((self.dir / "run" / "slurmctld.lock").read_text()))
+
+    @contextlib.contextmanager
+    def unplugged(self, *nodes):
+        for node in nodes:
+            self.cut(node)
+        try:
+            yield
+        finally:
+            for node in nodes:
+                self("heal", node)
+                self._hurt.pop(node, None)
 
     def mend(self):
         for node, remedy in self._hurt.items():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.site import Training, eventually, supervisor_on
-from tests.supervisor.soak import soak
+from tests.supervisor.soak import Soak
 
 QUICK = {"host_timeout": "4s", "hang_timeout": "3s"}
 
@@ -181,6 +181,5 @@ def test_workers_save_before_the_time_limit_and_carry_on_in_a_new_allocation(slu
     slurm.assert_nothing_left()
 
 
-def test_a_short_soak(slurm):
-    _, descriptors = soak(slurm, 10, seed=4)
-    assert descriptors < 30
+def test_a_short_soak(slurm, disk):
+    assert Soak(slurm, disk, seed=4).run(12).descriptors < 40

@@ -138,6 +138,12 @@ def wind_down(state: State, now: float) -> Iterator[ev.Event]:
     ending = state.ending
     assert ending
     if any(replica.live for replica in state.replicas):
-        yield from _stop_all(state, STOP_GRACE if ending.state == "stopped" else FAILURE_GRACE)
+        to_save = state.plan.config.recovery.checkpoint_time
+        for replica in state.replicas:
+            if replica.live and replica.phase != "stopping":
+                grace = to_save if replica.phase == "running" else FAILURE_GRACE
+                yield ev.ReplicaStopping(
+                    replica.index, STOP_GRACE if ending.state == "stopped" else grace
+                )
     elif not state.submitting:
         yield ev.ended(ending)

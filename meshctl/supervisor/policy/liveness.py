@@ -1,26 +1,137 @@
-"""When a host counts as lost. Pure."""
+"""When a host counts as lost, and when the supervisor may judge that at all. Pure."""
 
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from meshctl import text
+from meshctl.remote import witnesses
+from meshctl.remote.witnesses import Witnesses
 from meshctl.store import events as ev
 
-# Shares of host_timeout.
-POLL = 0.1  # between two heartbeats
-OVERDUE = 0.25  # after this long, what a host last said is too old to judge its workers by
-INHERITED_SILENCE = 0.8  # the most that a new supervisor takes over, so that a live host can answer
+INHERITED_SILENCE = 0.8  # of host_timeout, at most, so that a live host has time to answer
+TIE_TIMEOUTS = 6  # host_timeouts before one half of a run gives up the other half's workers
 
 
 @dataclass(frozen=True)
+class Mandate:
+    """What the supervisor may conclude from silence. Times are `math.inf` for "not now"."""
+
+    in_touch_at: float = -math.inf  # on which members' leases rest
+    in_touch: bool = False
+    may_act: bool = False  # it is in touch, or the disk and the scheduler both answer it
+    majority_since: float = math.inf  # it has heard most voters without a break
+    disk_since: float = math.inf
+
+
+def mandate(last: Mandate, seen: Witnesses, voters: Sequence[float], now: float) -> Mandate:
+    """`voters` has, for each, when the last heartbeat that it answered was sent."""
+    in_touch_at = seen.in_touch_at(voters, now)
+    in_touch = seen.is_fresh(in_touch_at, now)
+    has_disk = seen.is_fresh(seen.disk_at, now)
+    has_majority = seen.is_fresh(witnesses.majority_at(voters), now)
+    return Mandate(
+        in_touch_at,
+        in_touch,
+        may_act=in_touch or (has_disk and seen.is_fresh(seen.scheduler_at, now)),
+        majority_since=min(last.majority_since, now) if has_majority else math.inf,
+        disk_since=seen.disk_since if has_disk else math.inf,
+    )
+
+
+def choose_voters(current: Sequence[str], usable: Sequence[str], *, may_add: bool) -> list[str]:
+    """Drop those that are gone, or add one, so that an old and a new majority always overlap."""
+    staying = [name for name in current if name in usable]
+    others = [name for name in usable if name not in staying]
+    if not others or len(staying) >= witnesses.MAX_VOTERS or (staying and not may_add):
+        return staying
+    spread = len(staying) * len(others) // witnesses.MAX_VOTERS  # over the run's jobs and racks
+    return [*staying, others[spread]]
+
+
+@dataclass
 class MemberView:
     """A host whose agent has joined."""
 
     host: str
     timeout: float  # host_timeout
+    longest_wait: float  # replace_timeout
     heard_at: float
     draining: bool = False  # its agent has had the scheduler's SIGTERM
     refused: bool = False  # the host answers that nothing listens on the agent's port
     problem: str = ""  # with the last attempt to reach it
+    # Signs of life by other ways
+    on_disk_at: float = -math.inf
+    vouched_at: float = -math.inf  # by a voter, which renewed its lease
+    kernel_at: float = -math.inf  # it accepted a connection, which a frozen agent's host still does
+    # What hangs on it
+    has_workers: bool = False
+    has_last_copy: bool = False  # of the model's state
+    dropped: bool = False  # by the scheduler, from a job that goes on
+    fenced_at: float | None = None  # since when the disk tells it to give up its lease
+
+
+Verdict = ev.HostLost | Literal["keep", "wait", "fence"]
+"""To `wait` is to keep a silent host that may well live. To `fence` is to tell it, on the disk,
+that it is about to be lost."""
+
+
+def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
+    """A loss's `since` is on the clock of `now`."""
+    if view.draining:
+        return ev.HostLost(view.host, "the scheduler is taking it back", now, "reclaimed")
+    if view.refused:
+        return ev.HostLost(view.host, "its agent is gone", view.heard_at, "agent-gone")
+
+    def has_passed(*moments: float) -> bool:
+        return now - max(moments) > view.timeout
+
+    if not has_passed(view.heard_at):
+        return "keep"
+    if not mandate.may_act or not has_passed(min(mandate.majority_since, mandate.disk_since)):
+        return "wait"
+    reason = _with(f"silent for {text.duration(now - view.heard_at)}", view.problem)
+    lost = ev.HostLost(view.host, reason, view.heard_at, "silent")
+    is_dead = has_passed(mandate.disk_since, view.on_disk_at, view.vouched_at)
+    out_of_time = view.dropped or now - view.heard_at > view.longest_wait
+    if view.has_last_copy and not out_of_time and not (is_dead and has_passed(view.kernel_at)):
+        return "wait"
+    if is_dead:
+        return lost
+    if not mandate.in_touch:
+        return "wait"
+    if has_passed(mandate.majority_since, view.vouched_at):  # so nobody has renewed its lease
+        return lost
+    if mandate.majority_since < math.inf:
+        return "wait"
+
+    # Half against half. The other half renews its own lease, until it reads that it must not.
+    if view.fenced_at is not None:
+        return lost if has_passed(view.fenced_at, mandate.disk_since) else "fence"
+    patience = view.timeout * (TIE_TIMEOUTS if view.has_workers else 1)
+    return "fence" if out_of_time or now - view.heard_at > patience else "wait"
+
+
+def should_yield(views: Collection[MemberView], mandate: Mandate, now: float) -> bool:
+    """Whether the model lives on in the other half of a split run, which should then lead."""
+    if not mandate.in_touch or mandate.majority_since < math.inf:
+        return False
+    if any(v.has_workers and now - v.heard_at <= v.timeout for v in views):
+        return False
+    holders = [view for view in views if view.has_last_copy]
+    return bool(holders) and all(
+        now - view.heard_at > view.timeout
+        and now - view.on_disk_at < witnesses.STALE * view.timeout
+        for view in holders
+    )
+
+
+def note_vouches(views: Mapping[str, MemberView], ages: Mapping[str, float], now: float) -> None:
+    """A voter has told how long ago it last renewed these hosts' leases."""
+    for host, age in ages.items():
+        if host in views:
+            views[host].vouched_at = max(views[host].vouched_at, now - age)
 
 
 @dataclass(frozen=True)
@@ -29,40 +140,24 @@ class NewcomerView:
 
     host: str
     timeout: float  # start_timeout
-    job_started_at: float
+    awaited_since: float
     announced: bool = False  # its agent has published its addresses
     failed_with: str | None = None  # the end of its log, if its script has failed
     problem: str = ""  # with the last attempt to reach it
 
 
-def decide(view: MemberView | NewcomerView, now: float) -> ev.HostLost | None:
-    """`since` is on the clock of `now`."""
-    return _member(view, now) if isinstance(view, MemberView) else _newcomer(view, now)
-
-
-def _member(view: MemberView, now: float) -> ev.HostLost | None:
-    if view.draining:
-        return ev.HostLost(view.host, "the scheduler is taking it back", now, "reclaimed")
-    if view.refused:
-        return ev.HostLost(view.host, "its agent is gone", view.heard_at, "agent-gone")
-    if now - view.heard_at > view.timeout:
-        reason = _with(f"silent for {text.duration(view.timeout)}", view.problem)
-        return ev.HostLost(view.host, reason, view.heard_at, "silent")
-    return None
-
-
-def _newcomer(view: NewcomerView, now: float) -> ev.HostLost | None:
+def decide_on_newcomer(view: NewcomerView, now: float) -> ev.HostLost | None:
     if view.failed_with is not None:
         last_line = view.failed_with.rpartition("\n")[2] or "see `meshctl logs --system`"
         reason = f"its agent could not start: {last_line}\n{view.failed_with}".strip()
-        return ev.HostLost(view.host, reason, now, "no-agent")
-    if now - view.job_started_at <= view.timeout:
+        return ev.HostLost(view.host, reason, kind="no-agent")
+    if now - view.awaited_since <= view.timeout:
         return None
     waited = text.duration(view.timeout)
     if view.announced:
         reason = _with(f"its agent runs, but was not reached in {waited}", view.problem)
-        return ev.HostLost(view.host, reason, now, "unreachable")
-    return ev.HostLost(view.host, f"its agent did not start in {waited}", now, "no-agent")
+        return ev.HostLost(view.host, reason, kind="unreachable")
+    return ev.HostLost(view.host, f"its agent did not start in {waited}", kind="no-agent")
 
 
 def _with(reason: str, problem: str) -> str:

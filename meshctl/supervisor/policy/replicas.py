@@ -77,7 +77,7 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
         r for r in state.replicas if r.phase in ("running", "finished") and r.step is not None
     ]
     if state.model_in_memory and not holders:
-        yield ev.StateLost(state.best_step or 0)
+        yield ev.StateLost(state.best_step or 0, only_replica=len(state.replicas) == 1)
 
 
 def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:

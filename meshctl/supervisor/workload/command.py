@@ -88,12 +88,11 @@ def host_variables(plan: Plan, run_dir: Path, procs: int) -> dict[str, str]:
     if procs > 1 or (plan.on_one_machine and plan.hosts > 1):
         defaults["OMP_NUM_THREADS"] = "1"
     if config.lighthouse:
-        # Survivors must outwait a hung peer and a moving lighthouse, or their state dies with them.
+        # Survivors must outwait a hung peer and a silent host, or their state dies with them.
         recovery = config.recovery
         deadlock = failures.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)
-        patience = max(deadlock + _RESTART_SECONDS, _MOVE_TIMEOUTS * recovery.host_timeout)
-        if config.lighthouse.min_replicas > 1:
-            patience = max(patience, recovery.replace_timeout)
+        outage = recovery.replace_timeout + _MOVE_TIMEOUTS * recovery.host_timeout
+        patience = max(deadlock + _RESTART_SECONDS, outage)
         defaults["TORCHFT_QUORUM_TIMEOUT_SEC"] = str(round(patience))
         # torchft spreads its retries evenly over the timeout.
         defaults["TORCHFT_QUORUM_RETRIES"] = str(round(patience / _QUORUM_RETRY_SECONDS))

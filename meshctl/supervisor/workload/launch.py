@@ -1,15 +1,17 @@
 """Starting a replica's workers, and preparing the hosts for that."""
 
+import asyncio
 import importlib.util
 import json
 import logging
+import re
 import secrets
 import signal
 from collections.abc import Mapping
 
 import msgspec
 
-from meshctl import entry, variables
+from meshctl import entry, future, variables
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import together
 from meshctl.process_log import tolerate
@@ -21,11 +23,13 @@ from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
 from meshctl.supervisor.context import Context
-from meshctl.supervisor.heartbeats import Heartbeats, Member
+from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.member import Member
 from meshctl.supervisor.workload import backend, command, mpi
 from meshctl.supervisor.workload.command import Command
 
 log = logging.getLogger(__name__)
+_READ_SECONDS = 0.5
 _IMPORT_SECONDS = 900  # torch, from a slow file system, on a busy host
 
 
@@ -36,6 +40,17 @@ def prefix(replica: Replica) -> str:
 
 def worker_key(replica: Replica, rank: int) -> str:
     return f"{prefix(replica)}rank{rank}."
+
+
+def is_stray(key: str, host: str, state: State) -> bool:
+    """Whether a supervisor started this process, and the state has no place for it."""
+    if re.fullmatch(r"lighthouse\.\d+\.", key):
+        lighthouse = state.lighthouse
+        return not (lighthouse and lighthouse.host == host and key == lighthouse_key(state))
+    if not re.match(r"replica\d+\.\d+\.", key):
+        return False
+    known = (r for r in state.replicas if r.phase != "idle" and host in r.hosts)
+    return not any(key.startswith(prefix(replica)) for replica in known)
 
 
 def lighthouse_key(state: State) -> str:
@@ -49,7 +64,14 @@ class Launcher:
         self._under_mpi = self._trainer.backend == "mpi"
         self.has_shim = bool(Command.parse(self._trainer.command).script) and not self._under_mpi
         self._can_warm = command.can_start_warm(self._trainer)
-        self._warm = self._can_warm and command.mentions_torch(self._trainer)
+        self._warm = False
+
+    async def read_script(self) -> None:
+        """If its disk is stalled, the workers will tell whether it uses torch."""
+        with tolerate(log, "read the script", TimeoutError):
+            async with asyncio.timeout(_READ_SECONDS):
+                uses_torch = await future.in_thread(command.mentions_torch, self._trainer)
+                self._warm = self._can_warm and uses_torch
 
     def warm_up_soon(self, member: Member) -> None:
         if self._warm:
@@ -111,11 +133,11 @@ class Launcher:
         if self._under_mpi:
             plan = self._context.folder.path / "jobs" / f"{prefix(replica)}ranks"
             whole = [{**host.settings.env, **env} for host, env in zip(on, envs, strict=True)]
-            atomic.replace(plan, json.dumps(whole).encode())
+            await future.in_thread(atomic.replace, plan, json.dumps(whole).encode())
             local = self._context.plan.on_one_machine
-            await (mpirun := Proc(hosts[0], spec(0).key)).start(
-                mpi.launcher(spec(0), run.argv, on, plan, local=local)
-            )
+            await future.in_thread(mpi.write_shell, plan)
+            mpirun = Proc(hosts[0], spec(0).key)
+            await mpirun.start(mpi.launcher(spec(0), run.argv, on, plan, local=local))
             return [ev.Worker(0, hosts[0].name, mpirun.pid)]
         procs = await start_procs(hosts, counts, spec)
         return [ev.Worker(rank, p.host.name, p.pid) for rank, p in enumerate(procs)]

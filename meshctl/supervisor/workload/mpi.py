@@ -23,6 +23,12 @@ from meshctl.store.state import State
 
 # Open MPI must not see SLURM, or it would take this one-task step for the whole allocation.
 _WITHOUT_SLURM = 'unset "${!SLURM_@}"; '
+_SHELL = "mpi-shell"
+
+
+def write_shell(ranks: Path) -> None:
+    script = f'#!/bin/sh\nexec "$MESHCTL_PYTHON" -P -m {__name__} "$@"\n'
+    atomic.replace(ranks.with_name(_SHELL), script.encode(), mode=0o700)
 
 
 def launcher(
@@ -30,9 +36,7 @@ def launcher(
 ) -> ProcSpec:
     """The mpirun that stands in for rank 0. `on` has each rank's host, `ranks` its variables."""
     slots = Counter("localhost" if local or host is on[0] else host.name for host in on)
-    shell = ranks.with_name("mpi-shell")
-    script = f'#!/bin/sh\nexec "$MESHCTL_PYTHON" -P -m {__name__} "$@"\n'
-    atomic.replace(shell, script.encode(), mode=0o700)
+    shell = ranks.with_name(_SHELL)
     mpirun = [
         *("mpirun", "--tag-output", "--bind-to", "none", "--oversubscribe", "-n", str(len(on))),
         *("--host", ",".join(f"{host}:{count}" for host, count in slots.items())),

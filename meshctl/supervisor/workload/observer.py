@@ -1,6 +1,7 @@
 """Telling the policy what becomes of the workers and the lighthouse, and killing hung workers."""
 
 import asyncio
+import dataclasses
 import logging
 import math
 import signal
@@ -19,6 +20,7 @@ from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.policy import copies
 from meshctl.supervisor.workload import failures, launch
 
 log = logging.getLogger(__name__)
@@ -28,11 +30,15 @@ _RETRY_SECONDS = 0.05
 _PROGRESS_SHARE, _MIN_PROGRESS_SECONDS, _MAX_PROGRESS_SECONDS = 0.01, 2, 60
 
 
+def _has_ended(worker: ProcState) -> bool:
+    return worker.exit_code is not None or worker.failed_for is not None
+
+
 class Observer:
     def __init__(self, context: Context, heartbeats: Heartbeats, launcher: launch.Launcher) -> None:
         self._context, self._heartbeats, self._launcher = context, heartbeats, launcher
         self._judging: set[int] = set()
-        self._hang_killed_at = -math.inf
+        self._excused_at = -math.inf
         self._progress_due = 0.0
 
     def _workers(self, replica: Replica) -> dict[int, ProcState]:
@@ -56,6 +62,48 @@ class Observer:
     def quorum(self) -> int:
         replicas = self._context.state.replicas
         return max((w.quorum or 0 for r in replicas for w in self._workers(r).values()), default=0)
+
+    def replicas(self) -> list[copies.ReplicaView]:
+        """Those that run, and have lost no worker."""
+        views = []
+        for replica in self._context.state.replicas:
+            workers = self._workers(replica) if replica.phase == "running" else None
+            if workers is not None and not any(map(_has_ended, workers.values())):
+                views.append((replica, self._view(replica, workers)))
+        # After a take-over, only the journal tells of a silent host. Its replica may be the latest.
+        latest = max((view.committed_in or 0 for _, view in views), default=0)
+        return [
+            dataclasses.replace(view, committed_in=latest)
+            if view.committed_in is None and replica.step is not None
+            else view
+            for replica, view in views
+        ]
+
+    def _view(self, replica: Replica, workers: dict[int, ProcState]) -> copies.ReplicaView:
+        member = self._heartbeats.members.get(replica.hosts[0])
+        seen = member.seen if member and 0 in workers else None
+        quorums = [w.committed_in for w in workers.values() if w.committed_in is not None]
+        return copies.ReplicaView(
+            replica.hosts,
+            uses_torchft=bool(seen and seen.relayed),
+            torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
+            committed_in=max(quorums, default=None),
+        )
+
+    def membership(self) -> tuple[str, protocol.Membership] | None:
+        """What the lighthouse is to be told, and its key."""
+        state, heartbeats = self._context.state, self._heartbeats
+        if not isinstance(state.lighthouse, ev.LighthouseStarted):
+            return None
+        replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
+        in_touch = heartbeats.mandate.in_touch
+        wanted = copies.membership(replicas, heartbeats.overdue(), in_touch=in_touch)
+        return launch.lighthouse_key(state), wanted
+
+    def _cannot_be_counted(self, view: copies.ReplicaView) -> bool:
+        """It uses no torchft, or its agent is of a release that does not learn the id."""
+        member = self._heartbeats.members.get(view.hosts[0])
+        return bool(member and member.seen and member.seen.torchft_id is None)
 
     def _latest(self, host: str, key: str) -> ProcState | None:
         member = self._heartbeats.members.get(host)
@@ -85,7 +133,10 @@ class Observer:
                 self._observe(replica, workers)
                 if not any(map(self._heartbeats.is_overdue, replica.hosts)):
                     everyone |= {(replica.index, rank): w for rank, w in workers.items()}
-        calm = context.clock() - self._hang_killed_at
+        hosts = (name for replica in state.replicas if replica.active for name in replica.hosts)
+        if any(map(self._heartbeats.is_overdue, hosts)):
+            self._excused_at = context.clock()  # whoever waits for that host is not hung
+        calm = context.clock() - self._excused_at
         hang = failures.stuck(everyone, context.config.recovery, calm)
         if hang and not self._judging:
             (index, rank), summary = hang
@@ -105,7 +156,9 @@ class Observer:
         if replica.step is None and first and first.first_step is not None:
             when = round(time.time() - first.first_step_ago, 3)
             self._context.record(ev.ReplicaJoined(replica.index, first.first_step, time=when))
-        if any(worker.failed_for is not None for worker in workers.values()):
+        if self._missing(replica, workers) or any(
+            w.failed_for is not None for w in workers.values()
+        ):
             self._judge(replica, self._blame(replica))
         elif [worker.exit_code for worker in workers.values()] == [0] * len(replica.workers):
             self._judge(replica, self._finish(replica))
@@ -125,10 +178,7 @@ class Observer:
         """Hear from these hosts now. False if one is lost, which explains more than any worker."""
 
         async def poll(name: str) -> None:
-            member = self._heartbeats.members[name]
-            self._heartbeats.hear(
-                member, await member.host.call(protocol.Poll(self._context.epoch), None)
-            )
+            await self._heartbeats.members[name].refresh()
 
         answers = await asyncio.gather(*map(poll, names), return_exceptions=True)
         return not any(answers)
@@ -141,10 +191,22 @@ class Observer:
             return None
         failed = {rank: w for rank, w in self._workers(replica).items() if w.failed_for is not None}
         if not failed:
-            return None
+            return self._vanished(replica)
         rank = failures.first_to_fail(failed)
         failure = failures.describe(failed[rank], replica.index, rank, replica.workers[rank].host)
         return replace(failure, since=round(time.time() - (failed[rank].failed_for or 0), 3))
+
+    def _missing(self, replica: Replica, workers: dict[int, ProcState]) -> list[ev.Worker]:
+        """Those that their hosts, as last heard, do not have."""
+        members = self._heartbeats.members
+        absent = (worker for worker in replica.workers if worker.rank not in workers)
+        return [w for w in absent if w.host in members and members[w.host].seen]
+
+    def _vanished(self, replica: Replica) -> ev.Event | None:
+        """An earlier supervisor may have stopped a worker, and died before anyone learnt of it."""
+        for worker in self._missing(replica, self._workers(replica)):
+            return ev.ReplicaFailed(replica.index, "host", worker.host, worker.rank, "is gone")
+        return None
 
     async def _finish(self, replica: Replica) -> ev.Event:
         # The policy is about to compare the others' steps with this one's.
@@ -155,7 +217,7 @@ class Observer:
             for name in r.hosts[:1]
         ]
         if not self._context.state.finished:
-            await self._refresh([name for name in others if name in self._heartbeats.members])
+            await self._refresh([name for name in others if not self._heartbeats.is_overdue(name)])
         member = self._heartbeats.members.get(replica.hosts[0])
         return ev.ReplicaFinished(
             replica.index, torchft=bool(member and member.seen and member.seen.relayed)
@@ -170,7 +232,7 @@ class Observer:
             if self._launcher.has_shim:
                 stacks = await host.call(protocol.Stacks(key))
             await host.call(protocol.Signal(key, signal.SIGKILL))
-        self._hang_killed_at = self._context.clock()
+        self._excused_at = self._context.clock()
         return ev.ReplicaFailed(
             replica.index, "hang", name, rank, summary, stacks.strip(), round(since, 3)
         )

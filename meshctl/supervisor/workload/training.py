@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _SPARE_QUORUM_IDS = 50  # for changes since the last report
 _QUORUM_IDS_PER_LIGHTHOUSE = 100
 _RETRY_SECONDS = 0.05
+_MEET_SECONDS = 0.01
 
 
 class Training:
@@ -26,6 +27,8 @@ class Training:
         self.launcher = launch.Launcher(context, heartbeats)
         self.observer = Observer(context, heartbeats, self.launcher)
         self._starting: dict[int, asyncio.Task[None]] = {}
+        self._may_have_strays = context.epoch > 1
+        self._clearing = asyncio.Lock()
 
     def start(self, index: int) -> None:
         self._starting[index] = self._context.spawn(
@@ -33,6 +36,7 @@ class Training:
         )
 
     async def _start(self, replica: Replica) -> None:
+        await self._stop_strays()
         try:
             self._context.record(
                 ev.ReplicaStarted(replica.index, await self.launcher.start(replica))
@@ -41,11 +45,30 @@ class Training:
             log.warning("could not start replica %d: %s", replica.index, error)
             if isinstance(error, SupervisionError):  # let the heartbeats name the host, if they can
                 await asyncio.sleep(self._context.config.recovery.host_timeout)
+                while replica.phase == "starting" and any(map(self._is_in_doubt, replica.hosts)):
+                    await asyncio.sleep(_RETRY_SECONDS)
             if replica.phase == "starting":
                 why, host = str(error), replica.hosts[0]
                 self._context.record(
                     ev.ReplicaFailed(replica.index, "exit", host, None, why, error=why)
                 )
+
+    def _is_in_doubt(self, name: str) -> bool:
+        return name in self._heartbeats.members and self._heartbeats.is_overdue(name)
+
+    async def _stop_strays(self) -> None:
+        """An earlier supervisor may have started processes, and died before anyone learnt of it."""
+        async with self._clearing:
+            while self._may_have_strays and not self._heartbeats.has_met_everyone():
+                await asyncio.sleep(_MEET_SECONDS)
+            for name, member in list(
+                self._heartbeats.members.items() if self._may_have_strays else ()
+            ):
+                for key in list(member.seen.procs if member.seen else ()):
+                    if launch.is_stray(key, name, self._context.state):
+                        log.warning("stopping %s on %s, which the journal lacks", key, name)
+                        await self._stop_on(name, key, 0)
+            self._may_have_strays = False
 
     async def stop(self, index: int, grace: float) -> None:
         replica, members = self._context.state.replicas[index], self._heartbeats.members
@@ -74,7 +97,8 @@ class Training:
         settings = Settings(
             config.min_replicas,
             config.heartbeat_timeout,
-            config.join_timeout,
+            # A side that is cut off has frozen by then, and cannot go on without the other.
+            max(config.join_timeout, self._context.config.recovery.host_timeout),
             used_ids=self._used_quorum_ids(),
             expected=sum(map(state.is_whole, state.groups)),
         )

@@ -3,6 +3,7 @@
 Importing this imports neither torchft nor torch.
 """
 
+import contextlib
 import functools
 import gc
 import importlib.machinery
@@ -14,6 +15,7 @@ import re
 import socket
 import sys
 import time
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -69,6 +71,12 @@ HOLD_FIRST_QUORUM = Patch(
     loss="the quickest replica may train alone until the others arrive",
     workaround="set lighthouse.min_replicas to the number of replicas",
 )
+MEMBERSHIP = Patch(
+    TORCHFT,
+    "membership",
+    loss="a replica that is cut off together with the lighthouse may train alone for some seconds",
+    workaround="set lighthouse.min_replicas to a majority",
+)
 
 _COMMIT_LOGGER = "torchft_commits"
 _COMMIT_FIELDS = ("step", "quorum_id", "commit_result")
@@ -76,6 +84,11 @@ _COORDINATION_CLASSES = ("LighthouseServer", "LighthouseClient", "ManagerServer"
 _REQUEST_TIMEOUT = timedelta(seconds=30)
 _MANAGER_HEARTBEAT_INTERVAL = timedelta(milliseconds=100)  # Manager's own default
 _HEARTBEATS_PER_TIMEOUT = 5
+# A gRPC message's length, then a protobuf string as its first field, which Manager ends in a UUID.
+_HEARTBEAT = re.compile(
+    rb"\0\0\0..\n(?:[\0-\x7f]|[\x80-\xff].)([^\0-\x1f]*?[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})",
+    re.DOTALL,
+)
 
 
 # In a worker
@@ -202,6 +215,18 @@ def abort_communicators() -> bool:
     return bool(managers)
 
 
+# In the agent
+
+
+def replica_id_in(data: bytes) -> str | None:
+    """The id in a manager's heartbeat to the lighthouse, if `data` holds one.
+
+    Reading it off the wire works for any command, and not only for a script under our shim.
+    """
+    found = _HEARTBEAT.search(data)
+    return found[1].decode(errors="replace") if found else None
+
+
 # In the lighthouse
 
 
@@ -287,14 +312,32 @@ def hold_first_quorum(
         client = coordination.LighthouseClient(url, _REQUEST_TIMEOUT)
         deadline = math.inf
         while time.monotonic() < deadline:
-            for index in range(replicas):
-                client.heartbeat(f"placeholder-{index}")
+            for placeholder in placeholders(replicas):
+                client.heartbeat(placeholder)
             arrived = _count_heartbeating(url) - replicas
             if arrived >= replicas:
                 return
             if arrived > 0:
                 deadline = min(deadline, time.monotonic() + join_timeout)
             time.sleep(heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT)
+
+
+def send_heartbeats(
+    coordination: Any, url: str, ids: Callable[[], Iterable[str]], heartbeat_timeout: float
+) -> None:
+    """For ever, on behalf of `ids()`. The lighthouse counts whoever has one, from any sender."""
+    with MEMBERSHIP.guard():
+        client = coordination.LighthouseClient(url, _REQUEST_TIMEOUT)
+        while True:
+            for replica_id in ids():
+                with contextlib.suppress(TimeoutError):  # we were frozen in the middle of it
+                    client.heartbeat(replica_id)
+            time.sleep(heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT)
+
+
+def placeholders(count: int) -> list[str]:
+    """While as many of these as there are replicas have heartbeats, no new quorum is a majority."""
+    return [f"placeholder-{index}" for index in range(count)]
 
 
 def _count_heartbeating(url: str) -> int:

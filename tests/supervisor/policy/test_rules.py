@@ -1,5 +1,7 @@
 """Single rules of the policy, each in a small story."""
 
+import pytest
+
 from meshctl.store import events as ev
 from tests.supervisor.policy.world import World
 
@@ -96,3 +98,25 @@ def test_workers_of_a_preempted_job_get_time_to_save_whatever_the_scheduler_call
         return next(e.grace for e in world.journal if isinstance(e, ev.ReplicaStopping))
 
     assert (grace("evicted", "preempted"), grace("PREEMPTED", "failed")) == (77, 2)
+
+
+@pytest.mark.parametrize(
+    ("max_restarts", "seconds", "steps", "survives"),
+    [
+        (1, 100, (5, 6, 7, 8), True),
+        (1, 1, (5, 6), False),
+        (1, 100, (5, 5), False),
+        (0, 100, (5,), False),
+    ],
+    ids=["sustained progress", "too brief", "no new step", "never restart"],
+)
+def test_failures_are_forgiven_after_sustained_progress(max_restarts, seconds, steps, survives):
+    world = World(recovery={"max_restarts": max_restarts}).settle()
+    for step in steps:
+        assert not world.state.ending
+        (replica,) = world.running()
+        world.step(replica, step)
+        world.now = replica.started_at + seconds
+        world.crash(replica)
+        world.settle()
+    assert bool(world.running()) == survives

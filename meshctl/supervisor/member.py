@@ -1,0 +1,175 @@
+"""One agent's heartbeat, from the supervisor's end."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+
+from meshctl import wire
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
+from meshctl.remote import protocol
+from meshctl.remote.host import RemoteHost
+from meshctl.remote.witnesses import OVERDUE, POLL
+from meshctl.store import events as ev
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.policy.liveness import MemberView
+
+log = logging.getLogger(__name__)
+
+_REDIAL_SECONDS = 0.05
+_MAX_BACKUP_BYTES = 64 << 20  # beyond that, a new supervisor needs the disk
+
+
+class Member:
+    """`next_poll` makes each heartbeat, and so grants the lease."""
+
+    def __init__(
+        self,
+        context: Context,
+        host: RemoteHost,
+        job: str,
+        next_poll: Callable[["Member"], protocol.Poll],
+    ) -> None:
+        self._context, self.host, self.job, self._next_poll = context, host, job, next_poll
+        recovery = context.config.recovery
+        self._timeout = recovery.host_timeout
+        self.view = MemberView(host.name, self._timeout, recovery.replace_timeout, time.monotonic())
+        self.seen: protocol.HostState | None = None
+        self.seen_at = -math.inf
+        self.answered_poll_at = -math.inf  # when the last poll that it answered was sent
+        self.overdue_at = -math.inf
+        self.relay_port = 0
+        self._wanted: protocol.Configure | None = None
+        self._configured: protocol.Configure | None = None
+        self._port_changes = 0  # how many have been recorded
+        self._backed_up = 0  # lines
+        self._duties: dict[str, asyncio.Task[None]] = {}
+        self.tasks: list[asyncio.Task[None]] = []  # others' work that ends with its membership
+
+    @property
+    def is_configured(self) -> bool:
+        return self._configured is self._wanted
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.view.heard_at > OVERDUE * self._timeout
+
+    def tend(self, wanted: protocol.Configure, now: float, *, is_voter: bool) -> None:
+        """Start whatever is due: its heartbeat, a new configuration or backup, a look into it."""
+        if wanted != self._wanted:
+            self._wanted = wanted
+        if not self.view.refused and self._is_idle("poll"):
+            self._duties["poll"] = self._context.spawn(self._keep_polling())
+        elif not self.is_configured and self._is_idle("configure"):
+            self._duties["configure"] = self._context.spawn(self._reconfigure())
+        if is_voter and self._backed_up < len(self._context.backup) and self._is_idle("backup"):
+            self._duties["backup"] = self._context.spawn(self._back_up())
+        if self.is_overdue(now):
+            self.overdue_at = now
+            if self._is_idle("knock"):
+                self._duties["knock"] = self._context.spawn(self._knock())
+
+    def drop(self, reason: str) -> None:
+        self.host.abandon(reason)
+        for task in (*self._duties.values(), *self.tasks):
+            task.cancel()
+
+    async def refresh(self) -> None:
+        """Hear from it now. This lasts as long as its membership does."""
+        self._hear(await self.host.call(protocol.Poll(self._context.epoch), None))
+
+    def _is_idle(self, duty: str) -> bool:
+        return duty not in self._duties or self._duties[duty].done()
+
+    async def _configure(self) -> None:
+        while self._wanted and not self.is_configured:
+            sent = self._wanted
+            self.relay_port = await self.host.call(sent, None)
+            self._configured = sent
+
+    async def _reconfigure(self) -> None:
+        # The heartbeat repeats this when it reconnects, and says why it had to.
+        with tolerate(log, f"configure {self.host.name}", MeshError, level=logging.DEBUG):
+            await self._configure()
+
+    async def _keep_polling(self) -> None:
+        while not self.view.refused:
+            try:
+                self._configured = None
+                await self._configure()
+                while True:
+                    sent_at = time.monotonic()
+                    self._hear(await self.host.call(self._next_poll(self), None))
+                    self.answered_poll_at = sent_at
+            except MeshError as error:
+                self._note(error)
+                await asyncio.sleep(_REDIAL_SECONDS)
+
+    def _note(self, error: MeshError) -> None:
+        log.warning("no heartbeat from %s: %s", self.host.name, error)
+        self.view.problem = str(error)
+        if isinstance(error, wire.RefusedError):
+            self.view.refused = True
+            self._context.changed.set()
+        elif not isinstance(error, SupervisionError):  # a bug in an agent that is alive
+            self.view.heard_at = time.monotonic()
+        elif not isinstance(error, wire.UnreachableError):
+            self._context.quit(f"{self.host.name} refuses us: {error}")
+
+    def _hear(self, seen: protocol.HostState) -> None:
+        context, now = self._context, time.monotonic()
+        was_overdue = self.is_overdue(now)
+        self.view.heard_at, self.view.problem, self.view.fenced_at = now, "", None
+        if self.seen and seen.revision < self.seen.revision:
+            return
+        for number, device, message in seen.port_changes:
+            # Those in its first answer were an earlier supervisor's to record.
+            if self.seen and number > self._port_changes:
+                context.record(ev.PortChanged(self.host.name, device, message))
+            self._port_changes = max(number, self._port_changes)
+        if self.seen is None or seen.revision != self.seen.revision or was_overdue:
+            context.changed.set()
+        self.seen, self.seen_at = seen, now
+
+    async def _back_up(self) -> None:
+        context = self._context
+        while self._backed_up < len(context.backup):
+            lines = context.backup[self._backed_up :]
+            try:
+                if sum(map(len, context.backup)) > _MAX_BACKUP_BYTES:
+                    raise MeshError("it has grown too long")
+                request = protocol.Backup(context.epoch, self._backed_up, lines)
+                self._backed_up = await self.host.call(request, None)
+            except MeshError as error:
+                log.warning("could not copy the journal to %s: %s", self.host.name, error)
+                await asyncio.sleep(POLL * self._timeout)
+
+    async def _knock(self) -> None:
+        """While it is silent, see whether its host accepts connections, as a live kernel does."""
+        address, patience, was_cut = self.host.address, POLL * self._timeout, False
+        while self.is_overdue(time.monotonic()):
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(patience):
+                    _, writer = await asyncio.open_connection(address.ip, address.port)
+            except ConnectionRefusedError:
+                self._reconnect()
+            except OSError as error:
+                why = os.strerror(error.errno).lower() if error.errno else "no answer"
+                self.view.problem, was_cut = f"{address}: {why}", True
+            else:
+                writer.transport.abort()
+                self.view.kernel_at = time.monotonic()
+                self.view.problem = "the host answers, but its agent does not"
+                if was_cut:  # TCP may wait minutes before it retransmits on the old connection
+                    was_cut = False
+                    self._reconnect()
+            await asyncio.sleep(began + patience - time.monotonic())
+
+    def _reconnect(self) -> None:
+        if polling := self._duties.pop("poll", None):
+            polling.cancel()
+        self.host.disconnect()
+        self._context.changed.set()
