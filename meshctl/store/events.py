@@ -223,7 +223,14 @@ class ReplicaStarted(Event, frozen=True, tag="replica_started"):
 
 
 class ReplicaJoined(Event, frozen=True, tag="replica_joined"):
-    """The first step since it started."""
+    """The first step since it started, or since it fell behind."""
+
+    replica: int
+    step: int
+
+
+class ReplicaBehind(Event, frozen=True, tag="replica_behind"):
+    """The quorum goes on without it, so it holds no copy of the state until it joins again."""
 
     replica: int
     step: int

@@ -53,6 +53,7 @@ class Host:
     settings: ev.HostSettings = field(default_factory=ev.HostSettings)
     group: str | None = None
     reason: str = ""  # why it is excluded or lost; further lines hold the end of its log
+    loss: ev.HostLoss | None = None  # how it was last lost, unless with its job
     reclaimed: bool = False  # the scheduler is taking it back, after a grace time
     last_seen: float = 0  # of a lost host
     failed_at: list[float] = field(default_factory=list)  # its workers' recent failures
@@ -85,6 +86,7 @@ class Replica:
     workers: list[ev.Worker] = field(default_factory=list)
     started_at: float = 0
     step: int | None = None  # of the latest incarnation
+    behind_at: int | None = None  # the step at which the quorum left it, until it joins again
     failures: int = 0  # since it last made sustained progress
     furthest_failure: int = -1  # the highest step at which it has failed
     last_failure: ev.ReplicaFailed | None = None

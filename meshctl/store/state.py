@@ -175,6 +175,7 @@ class State:
             case ev.HostLost(host=name) if name in hosts and hosts[name].usable:
                 hosts[name].health, hosts[name].reason = "lost", event.reason
                 hosts[name].last_seen = event.since or event.time
+                hosts[name].loss = event.kind
                 hosts[name].reclaimed = event.kind == "reclaimed"
                 self.last_loss = event.time
             case ev.HostExcluded(host=name) if name in hosts:
@@ -232,6 +233,7 @@ class State:
                 replica.phase, replica.incarnation = "starting", event.incarnation
                 replica.hosts, replica.workers = list(self.groups[replica.group]), []
                 replica.started_at, replica.step = event.time, None
+                replica.behind_at = None
                 for name in replica.hosts:
                     self.hosts[name].suspect = False
             case ev.ReplicaStarted():
@@ -242,7 +244,10 @@ class State:
             case ev.ReplicaJoined():
                 self.model_in_memory = True
                 self.replicas[event.replica].startup_failures = []
+                self.replicas[event.replica].behind_at = None
                 self._reach(event.replica, event.step)
+            case ev.ReplicaBehind():
+                self.replicas[event.replica].behind_at = event.step
             case ev.Progress():
                 self.quorum = max(self.quorum, event.quorum)
                 for index, step in event.steps.items():

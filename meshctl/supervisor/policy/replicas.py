@@ -74,7 +74,9 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
                 replica.index, recovery.checkpoint_time if evicted else FAILURE_GRACE
             )
     holders = [
-        r for r in state.replicas if r.phase in ("running", "finished") and r.step is not None
+        r
+        for r in state.replicas
+        if r.phase in ("running", "finished") and r.step is not None and r.behind_at is None
     ]
     if state.model_in_memory and not holders:
         yield ev.StateLost(state.best_step or 0, only_replica=len(state.replicas) == 1)
