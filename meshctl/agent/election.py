@@ -86,13 +86,19 @@ class ElectionView:
         if (epoch, file) != (self.file_epoch, self.file):
             self.file_epoch, self.file, self.file_changed_at = epoch, file, now
         is_news = asked_at > self.heard_at and epoch >= self.heard_epoch
-        if is_news and file and self.host in (*file.lost, *file.fenced):
-            self.disowned = True
+        if is_news and file and file.count:
+            self.lost = {*self.lost, *file.lost}
+            self.disowned |= self.host in (*file.lost, *file.fenced)
 
     def renew_by_voters(self, now: float) -> None:
-        if self.voters and self.lease_until is not None and not self.disowned:
+        """Only a supervisor renews a lease that has run out: it may have replaced the workers."""
+        has_lease = self.lease_until is not None and now <= self.lease_until
+        if self.voters and has_lease and not self.disowned:
             vouching = {name for name, answer in self.answers.items() if answer.vouches}
-            self._renew(self.witnesses.in_touch_at(_times(self, vouching), now))
+            in_touch_at = self.witnesses.in_touch_at(_times(self, vouching), now)
+            # The supervisor cannot date the first heartbeat that it reads, so that one is void.
+            if in_touch_at - self.heard_at > STALE * self.timeout:
+                self._renew(in_touch_at)
 
     def own_exited(self, now: float) -> None:
         assert self.own
@@ -242,18 +248,18 @@ def _disk_agrees(view: ElectionView, now: float) -> bool:
         return False
     if file.resigned:
         return True
+    members = view.answers.keys() - {view.host, *file.lost, *file.fenced}
+    if view.disowned and any(view.answers[n].vouches or view.answers[n].disowns for n in members):
+        return False  # a voter that still belongs to the run will stand
 
-    def has_stopped(changed_at: float) -> bool:
-        return seen.disk_at - max(changed_at, seen.disk_since) > STALE * view.timeout
-
-    if not has_stopped(view.file_changed_at):
+    if not seen.has_stood_still(view.file_changed_at):
         return False
-    is_starting = not file.count and not has_stopped(seen.changed_at.get(file.host, -math.inf))
+    is_starting = not file.count and not seen.has_stopped(file.host)
     if file.host != view.host and is_starting and now - view.file_changed_at < STARTUP_SECONDS:
         return False
     if seen.is_fresh(seen.in_touch_at(_times(view, willing), now), now):
         return True
     # Most voters are silent. They may be dead, or we may be cut off from them.
     silent = (name for name in view.voters if name not in view.answers)
-    all_dead = all(has_stopped(seen.changed_at.get(name, -math.inf)) for name in silent)
+    all_dead = all(map(seen.has_stopped, silent))
     return all_dead and seen.is_fresh(seen.scheduler_at, now)

@@ -1,9 +1,9 @@
 """Telling whose fault a silence is. Pure: agents, the supervisor and the simulation feed it.
 
-A host that hears nothing may be the one that is cut off. So it asks three witnesses: the voters,
-which are a few of the run's agents, the shared disk, and the scheduler. It is *in touch* if it hears
+A host that hears nothing may be the one that is cut off. So it asks three witnesses: the voters
+(a few of the run's agents), the shared disk, and the scheduler. It is *in touch* if it hears
 
-- all voters, or
+- all voters, while no other host of the run is missing, or
 - most voters, and the scheduler, or
 - half of the voters, and the disk.
 
@@ -39,6 +39,7 @@ class Witnesses:
     scheduler_at: float = -math.inf
     changed_at: dict[str, float] = field(default_factory=dict)  # each host's heartbeat on the disk
     _beats: dict[str, object] = field(default_factory=dict)
+    _watched_since: dict[str, float] = field(default_factory=dict)
     _scheduler_failed_at: float = -math.inf
 
     def disk_answered(self, asked_at: float, now: float, beats: Mapping[str, object]) -> None:
@@ -50,6 +51,20 @@ class Witnesses:
             if self._beats.get(host, beat) != beat:
                 self.changed_at[host] = now
         self._beats = dict(beats)
+        self._watched_since = {host: self._watched_since.get(host, now) for host in beats}
+
+    def has_stood_still(self, since: float) -> bool:
+        """Whether a file that last changed then has been seen to stay the same for long enough."""
+        return self.disk_at - max(since, self.disk_since) > STALE * self.timeout
+
+    def has_stopped(self, host: str) -> bool:
+        """Whether its heartbeat on the disk has. Time before we began to read it does not count."""
+        watched_since = self._watched_since.get(host, -math.inf)
+        return self.has_stood_still(max(self.changed_at.get(host, -math.inf), watched_since))
+
+    def all_have_stopped(self) -> bool:
+        """Of the heartbeats that we last read."""
+        return bool(self._beats) and all(map(self.has_stopped, self._beats))
 
     def scheduler_answered(self, asked_at: float) -> None:
         # After an outage, the other hosts get time to come back and tell what happened meanwhile.
@@ -62,14 +77,17 @@ class Witnesses:
     def is_fresh(self, moment: float, now: float) -> bool:
         return now - moment <= FRESH * self.timeout
 
-    def in_touch_at(self, voters: Iterable[float], now: float) -> float:
-        """The latest moment at which we were in touch, given when each voter last answered."""
+    def in_touch_at(self, voters: Iterable[float], now: float, *, missing: bool = False) -> float:
+        """The latest moment at which we were in touch, given when each voter last answered.
+
+        A `missing` host may live, and takes over if it alone has the disk and the scheduler.
+        """
         latest_first = sorted(voters, reverse=True)
         if not latest_first:
             return now
         half = latest_first[(len(latest_first) - 1) // 2]
         return max(
-            latest_first[-1],
+            -math.inf if missing else latest_first[-1],
             min(majority_at(latest_first), self.scheduler_at),
             min(half, self.disk_at),
         )

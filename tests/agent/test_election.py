@@ -1,65 +1,103 @@
-from dataclasses import replace
-
 import pytest
 
-from meshctl.agent.election import (
-    Claim,
-    ElectionView,
-    OwnSupervisor,
-    decide,
-    fence,
-    witnesses_agree,
-)
+from meshctl.agent import election
+from meshctl.agent.election import Claim, ElectionView, OwnSupervisor
+from meshctl.remote.witnesses import Witnesses
 from meshctl.store.epochs import EpochFile
 
-NOW = 100
 FILE = EpochFile("boss", count=7)
-CALM = ElectionView(
-    host="me",
-    timeout=10,
-    place=0,
-    heard_epoch=3,
-    heard_at=NOW,
-    connected=True,
-    run_ended=False,
-    epoch=3,
-    file=FILE,
-    file_changed_at=NOW,
-)
+
+
+def agent(host="me", voters=("me", "peer", "boss")):
+    """It last heard supervisor 3 at time 0, and has a lease until 9."""
+    view = ElectionView(host, 10, Witnesses(10), awake_since=-100, place=0, voters=voters)
+    view.admit(3, 0)
+    view.granted(0)
+    return view
+
+
+def canvass(view, now, *others, scheduler=True):
+    if scheduler:
+        view.witnesses.scheduler_answered(now)
+    answers = {voter.host: election.standing(voter, view.host, now) for voter in (view, *others)}
+    view.canvassed(now, answers, now)
+
+
+def watch_disk(view, until, file=FILE, alive=()):
+    for now in range(1, until + 1):
+        view.read_disk(now, 3, file, now)
+        beats = {name: now if name in alive else 0 for name in view.voters}
+        view.witnesses.disk_answered(now, now, beats)
+
+
+def test_the_first_epoch_is_claimed_on_the_disk():
+    view = ElectionView("me", 10, Witnesses(10), awake_since=0)
+    assert election.decide(view, 0) == "wait"
+    view.read_disk(0, 0, None, 0)
+    assert election.decide(view, 0) == Claim(1, "disk")
+
+
+def test_most_voters_elect_without_the_disk_unless_one_of_them_still_hears():
+    view, peer = agent(), agent("peer")
+    canvass(view, 6, peer)
+    assert election.decide(view, 6, "boss") == Claim(4, "votes", "boss", 6)
+    peer.admit(3, 6)
+    canvass(view, 7, peer)
+    assert election.decide(view, 7, "boss") == "wait"
+
+
+def test_a_voter_has_one_vote_and_then_refuses_older_supervisors():
+    view = agent()
+    assert [election.vote(view, 4, now) for now in (1, 6, 6)] == [False, True, False]
+    assert not view.admit(3, 7)
 
 
 @pytest.mark.parametrize(
-    ("changes", "action"),
-    [
-        ({}, "wait"),
-        ({"epoch": 0, "file": None}, Claim(1)),
-        ({"run_ended": True}, "shut-down"),
-        ({"crashes": 3}, "shut-down"),
-        ({"file": None, "file_changed_at": 0}, "wait"),
-        ({"file_changed_at": 94}, Claim(4, "boss", 6)),
-        ({"file_changed_at": 94, "place": 7}, "wait"),
-        ({"file_changed_at": 94, "file": EpochFile("boss")}, "wait"),  # it is still starting
-        ({"file_changed_at": 99, "file": EpochFile("boss", 7, resigned=True)}, Claim(4, "boss", 1)),
-        ({"heard_at": 98}, "wait"),
-        ({"heard_at": 98, "connected": False}, "ask-witnesses"),
-        ({"heard_at": 94, "witnesses_agree": True}, Claim(4, "boss", 6)),
-        ({"heard_at": 0, "witnesses_agree": False}, "wait"),  # we are the one that is cut off
-        ({"heard_at": 0, "file": EpochFile("boss", 7, lost=["me"])}, "wait"),
-        ({"own": OwnSupervisor(3, exited=True)}, Claim(4)),
-        ({"own": OwnSupervisor(3, exited=False), "file_changed_at": 94}, "wait"),
-        ({"own": OwnSupervisor(3, exited=False), "file_changed_at": 89}, "kill-own"),
-    ],
+    ("alive", "scheduler", "claims"),
+    [((), True, True), ((), False, False), (["peer"], True, False)],
 )
-def test_what_an_agent_does(changes, action):
-    assert decide(replace(CALM, **changes), NOW) == action
+def test_a_minority_claims_only_if_the_others_are_dead(alive, scheduler, claims):
+    view = agent()
+    watch_disk(view, 8, alive=alive)
+    canvass(view, 8, scheduler=scheduler)
+    assert election.decide(view, 8, "boss") == (Claim(4, "disk", "boss", 8) if claims else "wait")
 
 
-def test_witnesses_must_make_a_majority_with_the_asker():
-    votes = [(0, 0), (1, 1), (1, 2), (1, 3), (2, 4)]
-    assert [witnesses_agree(*vote) for vote in votes] == [False, True, True, False, True]
+def test_a_host_that_was_given_up_stands_only_when_no_member_is_left():
+    view = agent()
+    watch_disk(view, 8, EpochFile("boss", 7, lost=["me"]))
+    canvass(view, 8, agent("peer"))
+    assert (election.decide(view, 8), view.lease_until) == ("wait", 9)
+    canvass(view, 8)
+    assert election.decide(view, 8).by == "disk"
 
 
-def test_workers_are_isolated_on_silence_and_stopped_only_on_word():
-    assert fence(CALM, NOW + 9) == "none"
-    assert fence(CALM, NOW + 11) == "isolate"
-    assert fence(replace(CALM, file=EpochFile("boss", 7, lost=["me"])), NOW) == "stop"
+def test_a_voter_learns_from_the_disk_who_was_given_up():
+    view = agent()
+    watch_disk(view, 1, EpochFile("boss", 7, lost=["peer"]))
+    assert election.standing(view, "peer", 8).disowns
+
+
+@pytest.mark.parametrize(("now", "lease_until"), [(4.5, 9), (6, 15), (10, 9)])
+def test_voters_renew_a_lease_neither_early_nor_once_it_has_run_out(now, lease_until):
+    view = agent()
+    canvass(view, now, agent("peer"))
+    assert view.lease_until == lease_until
+
+
+def test_an_agent_kills_its_own_supervisor_when_that_is_frozen_or_replaced():
+    view = agent()
+    view.own = OwnSupervisor(3, started_at=-50)
+    assert [election.decide(view, now) for now in (10, 11)] == ["wait", "kill-own"]
+    view.read_disk(1, 4, FILE, 1)
+    assert election.decide(view, 1) == "kill-own"
+
+
+def test_an_agent_shuts_down_after_the_run_or_a_crash_loop_but_not_over_its_workers():
+    view = agent()
+    view.crashes, view.has_workers = election.MAX_CRASHES, True
+    assert election.decide(view, 5) == "wait"
+    view.has_workers = False
+    assert election.decide(view, 5) == "shut-down"
+    view.crashes, view.run_ended = 0, True
+    assert election.decide(view, 0) == "shut-down"

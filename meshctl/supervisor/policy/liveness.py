@@ -20,23 +20,36 @@ class Mandate:
 
     in_touch_at: float = -math.inf  # on which members' leases rest
     in_touch: bool = False
-    may_act: bool = False  # it is in touch, or the disk and the scheduler both answer it
+    may_act: bool = False  # it is in touch, or the silent hosts are dead on the disk too
     majority_since: float = math.inf  # it has heard most voters without a break
     disk_since: float = math.inf
+    disk_at: float = -math.inf  # the disk tells nothing of the time since
+    has_scheduler: bool = False
 
 
-def mandate(last: Mandate, seen: Witnesses, voters: Sequence[float], now: float) -> Mandate:
-    """`voters` has, for each, when the last heartbeat that it answered was sent."""
-    in_touch_at = seen.in_touch_at(voters, now)
+def mandate(
+    last: Mandate, seen: Witnesses, voters: Sequence[float], now: float, *, missing: bool = False
+) -> Mandate:
+    """`voters` has, for each, when the last heartbeat that it answered was sent.
+
+    A host is `missing` if it is overdue, has yet to join (a pending job's too), or was lost by
+    silence and is still in a job of ours.
+    """
+    in_touch_at = seen.in_touch_at(voters, now, missing=missing)
     in_touch = seen.is_fresh(in_touch_at, now)
     has_disk = seen.is_fresh(seen.disk_at, now)
+    has_scheduler = seen.is_fresh(seen.scheduler_at, now)
     has_majority = seen.is_fresh(witnesses.majority_at(voters), now)
+    # A silent host that lives may have voted for another supervisor while there was no disk.
+    is_survivor = has_disk and has_scheduler and seen.all_have_stopped()
     return Mandate(
         in_touch_at,
         in_touch,
-        may_act=in_touch or (has_disk and seen.is_fresh(seen.scheduler_at, now)),
+        may_act=in_touch or is_survivor,
         majority_since=min(last.majority_since, now) if has_majority else math.inf,
         disk_since=seen.disk_since if has_disk else math.inf,
+        disk_at=seen.disk_at,
+        has_scheduler=has_scheduler,
     )
 
 
@@ -81,7 +94,8 @@ def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
     """A loss's `since` is on the clock of `now`."""
     if view.draining:
         return ev.HostLost(view.host, "the scheduler is taking it back", now, "reclaimed")
-    if view.refused:
+    # After a long silence, it may have been part of an election that only the disk can tell of.
+    if view.refused and (mandate.may_act or now - view.heard_at < witnesses.STALE * view.timeout):
         return ev.HostLost(view.host, "its agent is gone", view.heard_at, "agent-gone")
 
     def has_passed(*moments: float) -> bool:
@@ -93,7 +107,9 @@ def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
         return "wait"
     reason = _with(f"silent for {text.duration(now - view.heard_at)}", view.problem)
     lost = ev.HostLost(view.host, reason, view.heard_at, "silent")
-    is_dead = has_passed(mandate.disk_since, view.on_disk_at, view.vouched_at)
+    signs = mandate.disk_since, view.heard_at, view.on_disk_at, view.vouched_at
+    # A lease that it could have renewed since our last look at the disk is not known to be over.
+    is_dead = has_passed(*signs) and mandate.disk_at - max(signs) > witnesses.LEASE * view.timeout
     out_of_time = view.dropped or now - view.heard_at > view.longest_wait
     if view.has_last_copy and not out_of_time and not (is_dead and has_passed(view.kernel_at)):
         return "wait"
@@ -109,6 +125,8 @@ def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
     # Half against half. The other half renews its own lease, until it reads that it must not.
     if view.fenced_at is not None:
         return lost if has_passed(view.fenced_at, mandate.disk_since) else "fence"
+    if view.has_workers and not mandate.has_scheduler:  # which may be about to drop our half
+        return "wait"
     patience = view.timeout * (TIE_TIMEOUTS if view.has_workers else 1)
     return "fence" if out_of_time or now - view.heard_at > patience else "wait"
 
