@@ -1,6 +1,7 @@
 """Which replicas hold the model's state, and whom the lighthouse must wait for. Pure."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from meshctl.remote.protocol import Membership
@@ -24,7 +25,7 @@ def holders(replicas: Sequence[ReplicaView]) -> list[ReplicaView]:
 
 def last_copies(replicas: Sequence[ReplicaView], silent: Collection[str]) -> set[str]:
     """The hosts whose loss would leave some state on no replica that we hear."""
-    held = holders(replicas)
+    held = holders(replicas) if any(r.uses_torchft for r in replicas) else replicas
     if any(r.uses_torchft and not any(host in silent for host in r.hosts) for r in held):
         return set()
     return {host for replica in held for host in replica.hosts}
@@ -35,11 +36,41 @@ def membership(
 ) -> Membership:
     """The lighthouse counts every running replica, heard or not, until the supervisor gives it up.
 
-    So one that is cut off together with the lighthouse is never a majority by itself. While no
-    holder can be counted on, or we cannot judge, the quorum may not shrink at all: those that are
-    left would train on from an older step.
+    So one that is cut off together with the lighthouse is never a majority by itself. The quorum
+    may not shrink at all while we cannot judge, nor while a holder cannot be counted on. Those that
+    are left might train on from an older step, or leave it behind before the journal says so.
     """
     ids = [replica.torchft_id for replica in replicas if replica.torchft_id]
     held = [replica for replica in holders(replicas) if replica.committed_in is not None]
-    present = any(r.torchft_id and not any(host in silent for host in r.hosts) for r in held)
-    return Membership(ids, hold=not in_touch or (bool(held) and not present))
+    present = all(r.torchft_id and not any(host in silent for host in r.hosts) for r in held)
+    return Membership(ids, hold=not (in_touch and present))
+
+
+@dataclass
+class Frontier:
+    """The latest quorum in which any worker has committed, even one that has ended since."""
+
+    quorum: int = 0
+    seen_at: float = -math.inf
+
+    def note(self, committed_in: Iterable[int | None], now: float) -> None:
+        latest = max((quorum or 0 for quorum in committed_in), default=0)
+        if latest > self.quorum:
+            self.quorum, self.seen_at = latest, now
+
+    def is_held(self, replicas: Sequence[ReplicaView]) -> bool:
+        """If not, the quorum must wait until the loss of the state has been announced."""
+        return any(r.committed_in is not None and r.committed_in >= self.quorum for r in replicas)
+
+    def leaves_behind(
+        self, replica: ReplicaView, asked_at: float, replicas: Sequence[ReplicaView]
+    ) -> bool:
+        """Whether the others have gone on without it, or are about to. It is then no copy.
+
+        `asked_at` dates our news of it: hosts that commit together are not heard together.
+        """
+        if replica.committed_in is None or not replica.uses_torchft:
+            return False
+        if replica.committed_in < self.quorum:
+            return asked_at > self.seen_at
+        return not replica.torchft_id and any(other.torchft_id for other in holders(replicas))

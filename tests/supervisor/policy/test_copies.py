@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+from meshctl.remote.protocol import Membership
+from meshctl.supervisor.policy.copies import Frontier, ReplicaView, last_copies, membership
+
+A, B = (ReplicaView([name], True, name.upper(), committed_in=5) for name in "ab")
+OLDER, FRESH = replace(B, committed_in=4), replace(B, committed_in=None)
+QUIET = replace(B, torchft_id=None)
+
+
+def test_only_a_heard_replica_of_the_latest_quorum_is_another_copy():
+    assert last_copies([A, B], {"a"}) == set()
+    assert last_copies([A, B], {"a", "b"}) == {"a", "b"}
+    assert last_copies([A, OLDER], {"a"}) == last_copies([A, FRESH], {"a"}) == {"a"}
+
+
+def test_without_torchft_every_replica_is_a_last_copy_even_before_a_step_is_seen():
+    assert last_copies([ReplicaView(["a"], committed_in=0), ReplicaView(["b"])], {"b"}) == {*"ab"}
+
+
+def test_the_quorum_may_shrink_only_while_every_holder_can_be_counted_on():
+    assert membership([A, B], (), in_touch=True) == Membership(["A", "B"], hold=False)
+    assert membership([A, B], {"b"}, in_touch=True) == Membership(["A", "B"], hold=True)
+    assert membership([A, QUIET], (), in_touch=True) == Membership(["A"], hold=True)
+    assert membership([A, B], (), in_touch=False).hold
+    assert not membership([A, FRESH], {"b"}, in_touch=True).hold
+
+
+def test_a_replica_is_behind_only_on_news_that_is_later_than_the_quorums():
+    frontier = Frontier()
+    frontier.note([None, 4, 5], now=10)
+    frontier.note([5], now=20)
+    assert not frontier.leaves_behind(OLDER, 9, [A, OLDER])
+    assert frontier.leaves_behind(OLDER, 11, [A, OLDER])
+    assert frontier.is_held([A]) and not frontier.is_held([OLDER, FRESH])
+
+
+def test_a_quiet_replica_is_left_behind_only_for_another_holder():
+    assert Frontier(5).leaves_behind(QUIET, 0, [A, QUIET])
+    assert not Frontier(5).leaves_behind(QUIET, 0, [replace(A, committed_in=None), QUIET])
