@@ -1,0 +1,81 @@
+"""A failure prints its seed's story. So does `python -m tests.simulation.world SEED`."""
+
+import dataclasses
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from meshctl.remote.protocol import Membership
+from meshctl.supervisor.policy import copies, liveness
+from tests.simulation.agent import Agent
+from tests.simulation.invariants import ViolationError
+from tests.simulation.world import World
+from tests.site import ROOT
+
+USUAL, LONG, CHUNK = 4_000, 100_000, 2_000
+
+
+def run_chunk(first):
+    for seed in range(first, first + CHUNK):
+        World(seed).run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, USUAL, CHUNK))
+def test_the_invariants_hold(first):
+    run_chunk(first)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, LONG, CHUNK))
+def test_the_invariants_hold_in_many_histories(first):
+    run_chunk(first)
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    seeds = range(30)
+    stories = [World(seed).run().story() for seed in seeds]
+    assert len(set(stories)) == len(seeds)
+    script = (
+        f"from tests.simulation.world import *\nfor s in {seeds}: print(World(s).run().story())"
+    )
+    env = os.environ | {"PYTHONHASHSEED": "1"}
+    told = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=env, text=True)
+    assert told == "\n".join(stories) + "\n"
+
+
+def find(invariant):
+    for seed in range(CHUNK):
+        try:
+            World(seed).run()
+        except ViolationError as violation:
+            if violation.invariant == invariant:
+                assert f"The story of seed {seed}:" in violation.__notes__[0]
+                return
+    pytest.fail(f"no history breaks the invariant: {invariant}")
+
+
+def test_it_finds_a_supervisor_that_judges_without_a_majority(monkeypatch):
+    real = liveness.decide
+
+    def decide(view, mandate, now):
+        sure = dataclasses.replace(mandate, in_touch=True, may_act=True, majority_since=-math.inf)
+        return real(view, sure, now)
+
+    monkeypatch.setattr(liveness, "decide", decide)
+    find("no rank twice")
+
+
+def test_it_finds_a_lighthouse_that_counts_only_those_it_hears(monkeypatch):
+    monkeypatch.setattr(copies, "membership", lambda *_, **__: Membership([], hold=False))
+    find("one history")
+
+
+def test_it_finds_a_frozen_agents_workers_unfenced(monkeypatch):
+    real = Agent.is_fenced
+    monkeypatch.setattr(Agent, "is_fenced", lambda agent: not agent.frozen and real(agent))
+    find("no rank twice")

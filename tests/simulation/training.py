@@ -1,0 +1,159 @@
+"""Workers, one on each host of a replica, and torchft's quorum."""
+
+import math
+from dataclasses import dataclass, field
+
+from tests.simulation.clock import TIMEOUT, TURN
+
+HEARTBEAT_TIMEOUT = TURN
+JOIN_TIMEOUT = TIMEOUT  # the least that a run may have
+
+
+@dataclass(eq=False)
+class Child:
+    """A process that an agent has started, and that its keeper freezes without a lease."""
+
+    agent: object
+    alive: bool = True
+    frozen: int = 0  # by a signal from outside
+    frozen_at: float = 0
+
+    @property
+    def runs(self):
+        agent = self.agent
+        return self.alive and not (self.frozen or agent.host.frozen or agent.is_fenced())
+
+    def stopped_for(self, now):
+        return now - self.frozen_at if self.frozen else 0
+
+
+@dataclass(eq=False)
+class Trainer:
+    """One incarnation of a replica, as it truly is."""
+
+    index: int
+    id: str
+    size: int
+    ready_at: float
+    workers: list = field(default_factory=list)
+    step: int = 0
+    committed_in: int | None = None
+    committed_at: float = -math.inf
+    given_up: bool = False  # a supervisor has said so
+
+    @property
+    def is_whole(self):
+        return len(self.workers) == self.size and all(worker.alive for worker in self.workers)
+
+
+@dataclass(eq=False)
+class Worker(Child):
+    trainer: Trainer = None
+    rank: int = 0
+
+
+@dataclass(eq=False)
+class Lighthouse(Child):
+    roll: object = None  # the latest Membership
+    valid_until: float = -math.inf
+    beats: dict = field(default_factory=dict)  # when each id's own heartbeat last came
+    asking: dict = field(default_factory=dict)  # trainer: since when
+    last: list = field(default_factory=list)  # the last quorum
+    quorum_id: int = 0
+
+    def counted(self, now):
+        heard = {name for name, at in self.beats.items() if now - at <= HEARTBEAT_TIMEOUT}
+        return heard.union(self.roll.ids) if self.roll else heard
+
+    def holds(self, now):
+        return self.roll is None or self.roll.hold or now > self.valid_until
+
+    def grant(self, now):
+        """The next quorum, if torchft's rule allows one."""
+        counted = self.counted(now)
+        askers = [trainer for trainer in self.asking if trainer.id in counted]
+        is_fast = self.last and all(trainer in askers for trainer in self.last)
+        if not is_fast:
+            if self.holds(now) or 2 * len(askers) <= len(counted):
+                return None
+            waited = now - min(self.asking[trainer] for trainer in askers)
+            if len(askers) < len(counted) and waited < JOIN_TIMEOUT:
+                return None
+        self.asking = {}
+        return askers
+
+
+class Training:
+    def __init__(self, world):
+        self._world = world
+        self.trainers = []  # that have, or may yet get, a live worker
+        self._quorums = 0
+
+    def take_turn(self):
+        now, asked = self._world.clock.now, {}
+        self.trainers = [t for t in self.trainers if not t.workers or _has_a_worker(t)]
+        for trainer in self.trainers:
+            if not trainer.workers or now < trainer.ready_at:
+                continue
+            can_step = self._can_step(trainer)
+            if not self._world.uses_torchft:
+                if can_step:
+                    self._commit([trainer], None)
+            elif lighthouse := self._beat(trainer, now):
+                present = asked.setdefault(lighthouse, [])
+                if can_step:
+                    lighthouse.asking.setdefault(trainer, now)
+                    present.append(trainer)
+        for lighthouse, present in asked.items():
+            if quorum := lighthouse.grant(now):
+                self._step_together(lighthouse, quorum, present)
+
+    def _can_step(self, trainer):
+        workers, network = trainer.workers, self._world.network
+        if len(workers) < trainer.size or not all(worker.runs for worker in workers):
+            return False
+        first = workers[0].agent.name
+        return not network.faults or all(network.is_up(first, w.agent.name) for w in workers)
+
+    def _beat(self, trainer, now):
+        """Rank 0 talks through its agent's relay. Returns the lighthouse that hears it."""
+        manager = trainer.workers[0]
+        agent, lighthouse = manager.agent, manager.agent.relay_target
+        if not (manager.runs and agent.awake):
+            return None
+        agent.relayed = True
+        if lighthouse is None or not self._world.network.is_up(agent.name, lighthouse.agent.name):
+            return None
+        agent.torchft_id = trainer.id
+        if not lighthouse.runs:
+            return None
+        lighthouse.beats[trainer.id] = now
+        return lighthouse
+
+    def _step_together(self, lighthouse, quorum, present):
+        if set(quorum) != set(lighthouse.last):
+            self._quorums += 1  # a new lighthouse skips the ids of the old ones
+            lighthouse.quorum_id = self._quorums
+        lighthouse.last = quorum
+        if not all(trainer in present for trainer in quorum):
+            return  # one has gone since it asked, so the step fails
+        network = self._world.network
+        if network.faults:
+            ring = [trainer.workers[0].agent.name for trainer in quorum]
+            if not all(network.is_up(ring[i - 1], ring[i]) for i in range(len(ring))):
+                return
+        self._commit(quorum, lighthouse.quorum_id)
+
+    def _commit(self, quorum, quorum_id):
+        """Those that are behind heal from the furthest."""
+        step, now = 1 + max(trainer.step for trainer in quorum), self._world.clock.now
+        self._world.invariants.committing(quorum, step)
+        if any(trainer.committed_in != quorum_id for trainer in quorum):
+            self._world.tell(f"step {step} by {[trainer.id for trainer in quorum]}")
+        for trainer in quorum:
+            trainer.step = step
+            trainer.committed_in, trainer.committed_at = quorum_id, now
+
+
+def _has_a_worker(trainer):
+    return any(worker.alive for worker in trainer.workers)
