@@ -14,10 +14,10 @@ quick: lint ## Lint, and the tests that need no lab and train no model.
 	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not slow"
 
 test: packages lint ## Lint and every test but the long ones.
-	$(BIN)/pytest $(IN_PARALLEL) -m "not lab"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not long"
 	$(BIN)/pytest -m "lab and not long"
 
-long: packages $(VENV)/.dev ## Pairs of fabric faults, and repeated clean checks.
+long: packages $(VENV)/.dev ## Pairs of fabric faults, repeated clean checks, and many simulated runs.
 	$(BIN)/pytest -m long
 
 bench: packages $(VENV)/.dev ## The benchmarks. ONLY="recovery calls" picks some.

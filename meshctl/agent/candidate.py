@@ -256,12 +256,14 @@ class Candidate:
 
     async def _win(self, claim: Claim) -> bool:
         view = self.view
+        # Even where the disk decides, those that answer must refuse the old supervisor from now on.
+        votes = await self._voters.ask_all(protocol.Vote(claim.epoch), self._patience)
+        has_most = sum(votes.values()) > len(view.voters) / 2
+        if not (has_most if claim.by == "votes" else all(votes.values())):
+            log.info("too few voted for supervisor %d on this host", claim.epoch)
+            view.awake_since = time.monotonic()  # which gives the others their turns
+            return False
         if claim.by == "votes":
-            votes = await self._voters.ask_all(protocol.Vote(claim.epoch), self._patience)
-            if sum(votes.values()) <= len(view.voters) / 2:
-                log.info("too few voted for supervisor %d on this host", claim.epoch)
-                view.awake_since = time.monotonic()  # which gives the others their turns
-                return False
             view.epoch = max(view.epoch, claim.epoch)
             if not view.witnesses.is_fresh(view.witnesses.disk_at, time.monotonic()):
                 return True

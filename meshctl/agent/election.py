@@ -12,7 +12,7 @@ from typing import Literal
 
 from meshctl.remote import witnesses
 from meshctl.remote.protocol import Standing
-from meshctl.remote.witnesses import DEAF, LEASE, OVERDUE, POLL, STALE, Witnesses
+from meshctl.remote.witnesses import DEAF, LEASE, MAX_VOTERS, OVERDUE, POLL, STALE, Witnesses
 from meshctl.store.epochs import EpochFile
 
 STARTUP_SECONDS = 60  # for a new supervisor to be heard
@@ -40,7 +40,7 @@ class ElectionView:
     witnesses: Witnesses
     awake_since: float
     # From the last supervisor
-    place: int = witnesses.MAX_VOTERS + 1  # in the line of candidates, from 0
+    place: int = MAX_VOTERS + 1  # in the line of candidates, from 0
     voters: Collection[str] = ()
     lost: Collection[str] = ()
     heard_epoch: int = 0
@@ -184,8 +184,8 @@ def decide(view: ElectionView, now: float, supervisor_host: str = "") -> Action:
         return Claim(1, "disk")
     if now < _next_try_at(view) or any(answer.starting for answer in view.answers.values()):
         return "wait"
-    by = "votes" if _voters_agree(view, now) else "disk" if _disk_agrees(view, now) else None
-    if by is None:
+    by: Literal["votes", "disk"] = "votes" if _voters_agree(view, now) else "disk"
+    if by == "disk" and not _disk_agrees(view, now):
         return "wait"
     known = [view.epoch, view.file_epoch or 0, *(a.epoch for a in view.answers.values())]
     if supervisor_host in view.answers or supervisor_host == view.host:

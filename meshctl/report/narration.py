@@ -95,6 +95,9 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", f"replica {event.replica} started: {workers} on {hosts}")
         case ev.ReplicaJoined():
             return Remark("train", f"replica {event.replica} joined at step {event.step}")
+        case ev.ReplicaBehind():
+            message = f"the quorum goes on without replica {event.replica}, at step {event.step}"
+            return Remark("train", message, routine=True)
         case ev.Progress():
             steps = ", ".join(f"replica {index} at {step}" for index, step in event.steps.items())
             return Remark("train", steps or f"quorum {event.quorum}", routine=True)

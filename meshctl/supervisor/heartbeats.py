@@ -25,6 +25,8 @@ from meshctl.supervisor.policy.copies import ReplicaView
 
 log = logging.getLogger(__name__)
 
+_MISSED_REWRITE = 2 * POLL  # of host_timeout
+
 
 class Heartbeats:
     """`on_join` is told of each new member, and `on_doubt` when the scheduler may know more."""
@@ -37,6 +39,8 @@ class Heartbeats:
         self.members: dict[str, Member] = {}
         self.mandate = liveness.Mandate()
         self._voters: list[str] = []
+        self._new_voter: str | None = None
+        self._some_are_missing = False
         self._overdue: set[str] = set()
         self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
         self._to_fence: set[str] = set()
@@ -57,7 +61,7 @@ class Heartbeats:
     def has_met_everyone(self) -> bool:
         """Whether no member can be running workers that we know nothing of."""
         leases_are_over = time.monotonic() - self._resumed_at > self._timeout
-        return leases_are_over or all(member.seen for member in self.members.values())
+        return leases_are_over or all(member.is_met for member in self.members.values())
 
     def should_yield(self) -> bool:
         views = [member.view for member in self.members.values()] if self._awaited else []
@@ -109,8 +113,9 @@ class Heartbeats:
     def review(self, replicas: Sequence[ReplicaView], dropped: Collection[str]) -> None:
         """Give up the members that are lost. `dropped` are those that left their jobs."""
         state, now = self._context.state, time.monotonic()
-        self._renew_mandate(now)
         self._overdue = {name for name, member in self.members.items() if member.is_overdue(now)}
+        self._some_are_missing = bool(self._overdue) or self._may_have_outsiders(dropped)
+        self._renew_mandate(now)
         busy = {name for replica in state.replicas if replica.live for name in replica.hosts}
         last_copies = copies.last_copies(replicas, self._overdue)
         views = {name: self.members[name].view for name in self._overdue}
@@ -119,7 +124,8 @@ class Heartbeats:
             liveness.note_vouches(views, voter.seen.vouched if voter.seen else {}, voter.seen_at)
         for name, view in views.items():
             view.on_disk_at = self._context.witnesses.changed_at.get(name, -math.inf)
-            view.has_last_copy, view.dropped = name in last_copies, name in dropped
+            view.has_last_copy = name in last_copies
+            view.dropped = name in dropped or not self._is_current(self.members[name])
         was_awaited, self._awaited, self._to_fence = self._awaited, set(), set()
         for name, member in list(self.members.items()):
             member.view.has_workers = name in busy
@@ -159,21 +165,43 @@ class Heartbeats:
             member.tend(wanted, now, is_voter=is_voter)
 
     async def keep_pinging(self) -> None:
-        """Ask the scheduler whether it hears us, for as long as some member does not."""
+        """Ask the scheduler whether it hears us, for as long as the mandate may rest on that."""
         witnesses, command = self._context.witnesses, self._context.allocator.ping_command()
         while True:
             began = time.monotonic()
-            if self._overdue:
+            needed = bool(self._overdue) or (self._some_are_missing and self._lacks_disk())
+            if needed:
                 if await future.in_thread(_succeeds, command, FRESH * self._timeout):
                     witnesses.scheduler_answered(began)
                 else:
                     witnesses.scheduler_failed(time.monotonic())
-            share = POLL if self._overdue else POLL / 2
+            share = POLL if needed else POLL / 2
             await asyncio.sleep(began + share * self._timeout - time.monotonic())
 
     def _renew_mandate(self, now: float) -> None:
-        answered = [self.members[name].answered_poll_at for name in self._voters]
-        self.mandate = liveness.mandate(self.mandate, self._context.witnesses, answered, now)
+        voters = [self.members[name] for name in self._voters]
+        # Half of the old voters can miss most of the new, so a new one counts once all know of it.
+        if all(self._new_voter in voter.known_voters for voter in voters):
+            self._new_voter = None
+        answered = [
+            -math.inf if voter.host.name == self._new_voter else voter.answered_poll_at
+            for voter in voters
+        ]
+        self.mandate = liveness.mandate(
+            self.mandate, self._context.witnesses, answered, now, missing=self._some_are_missing
+        )
+
+    def _may_have_outsiders(self, dropped: Collection[str]) -> bool:
+        """Whether an agent that is no member may be running."""
+        state = self._context.state
+        for host in state.hosts.values():
+            is_out = host.health == "starting" or (host.health, host.loss) == ("lost", "silent")
+            if is_out and state.jobs[host.job].live and host.name not in dropped:
+                return True
+        return any(job.live and job.phase == "pending" for job in state.jobs.values())
+
+    def _lacks_disk(self) -> bool:
+        return time.monotonic() - self._context.witnesses.disk_at > _MISSED_REWRITE * self._timeout
 
     def _next_poll(self, member: Member) -> protocol.Poll:
         seen, now = member.seen, time.monotonic()
@@ -189,7 +217,8 @@ class Heartbeats:
             seen.revision if seen else -1,
             self._timeout * POLL / (4 if in_haste else 1),
             granted,
-            show_on_disk=bool(self._overdue) and member.host.name in self._voters,
+            show_on_disk=member.host.name in self._voters
+            and (bool(self._overdue) or self._lacks_disk()),
         )
 
     def _judge(self, member: Member, now: float) -> None:
@@ -204,11 +233,10 @@ class Heartbeats:
                 self._on_doubt()
             if not view.draining:  # a host that is being reclaimed stops its workers first
                 self._drop(member, verdict.reason)
-        elif record is None or record.job != member.job or record.health == "lost":
-            if not view.has_workers:
-                self._drop(member, record.reason if record else "its job was released")
-            elif verdict != "keep":  # its job is over, so the scheduler is killing its workers
-                self._drop(member, "it is silent, and its job has ended")
+        elif (
+            not (is_current or view.has_workers or name in self._overdue) and self.mandate.in_touch
+        ):
+            self._drop(member, record.reason if record else "its job was released")
         elif verdict != "keep":
             self._awaited.add(name)
             if verdict == "fence":
@@ -243,10 +271,13 @@ class Heartbeats:
         usable = [
             name
             for name, member in self.members.items()
-            if self._is_current(member)
-            and (name in self._voters or witnesses.is_fresh(member.answered_poll_at, now))
+            if name in self._voters
+            or (self._is_current(member) and witnesses.is_fresh(member.answered_poll_at, now))
         ]
-        self._voters = liveness.choose_voters(self._voters, usable, may_add=settled)
+        old = self._voters
+        self._voters = liveness.choose_voters(old, usable, may_add=settled and not self._new_voter)
+        if old and self._voters[-1] not in old:
+            self._new_voter = self._voters[-1]
         self._renew_mandate(now)
 
     def _is_current(self, member: Member) -> bool:
@@ -258,6 +289,8 @@ class Heartbeats:
         del self.members[name]
         self._voters = [voter for voter in self._voters if voter != name]
         self._overdue.discard(name)
+        if self._new_voter == name:
+            self._new_voter = None
         member.drop(reason)
 
 

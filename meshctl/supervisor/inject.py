@@ -8,9 +8,9 @@ from meshctl import future, text
 from meshctl.errors import ConfigError
 from meshctl.remote import protocol
 from meshctl.store import events as ev
+from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import launch
 from meshctl.worker import reports
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "stop": signal.SIGSTOP}
@@ -40,7 +40,7 @@ async def inject(
     if fault == "kill-lighthouse":
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
             raise ConfigError("the run has no lighthouse at the moment")
-        host, key = heartbeats.host(state.lighthouse.host), launch.lighthouse_key(state)
+        host, key = heartbeats.host(state.lighthouse.host), keys.lighthouse_key(state)
         target = await announce(f"the lighthouse on {host.name}")
         await host.call(protocol.Signal(key, signal.SIGKILL))
         return target
@@ -74,7 +74,7 @@ async def inject(
         number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
         target = await announce(f"replica {replica.index} rank {worker.rank} on {name}")
         await heartbeats.host(name).call(
-            protocol.Signal(launch.worker_key(replica, worker.rank), number)
+            protocol.Signal(keys.worker_key(replica, worker.rank), number)
         )
     else:
         raise ConfigError(f"{fault} needs a trainer started as `python ...`; try stop or kill")

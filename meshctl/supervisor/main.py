@@ -91,12 +91,14 @@ class Supervisor:
 
     def _step(self) -> None:
         context, heartbeats, training = self._context, self._heartbeats, self._training
-        heartbeats.review(training.observer.replicas() if training else [], self._scheduler.dropped)
         if training:
             training.observer.observe()
+            training.quorum.observe()
+        replicas = list(training.quorum.replicas().values()) if training else []
+        heartbeats.review(replicas, self._scheduler.dropped)
         if self._may_decide():
             actions.settle(context.state, time.time, self)
-        heartbeats.configure(training.observer.membership() if training else None)
+        heartbeats.configure(training.quorum.membership() if training else None)
         context.flush()
         context.changed.clear()
 

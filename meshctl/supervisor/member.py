@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from meshctl import wire
 from meshctl.errors import MeshError, SupervisionError
@@ -14,6 +14,7 @@ from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.witnesses import OVERDUE, POLL
 from meshctl.store import events as ev
+from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.policy.liveness import MemberView
 
@@ -44,6 +45,8 @@ class Member:
         self.relay_port = 0
         self._wanted: protocol.Configure | None = None
         self._configured: protocol.Configure | None = None
+        self.known_voters: Collection[str] = ()
+        self.is_met = False  # it has answered, and runs nothing that the journal lacks
         self._port_changes = 0  # how many have been recorded
         self._backed_up = 0  # lines
         self._duties: dict[str, asyncio.Task[None]] = {}
@@ -85,9 +88,11 @@ class Member:
 
     async def _configure(self) -> None:
         while self._wanted and not self.is_configured:
-            sent = self._wanted
+            sent, known = self._wanted, self.known_voters
             self.relay_port = await self.host.call(sent, None)
-            self._configured = sent
+            self._configured, self.known_voters = sent, sent.voters
+            if len(sent.voters) > len(known) and self.host.name in sent.voters:
+                self._context.changed.set()  # the next voter can be added
 
     async def _reconfigure(self) -> None:
         # The heartbeat repeats this when it reconnects, and says why it had to.
@@ -99,6 +104,8 @@ class Member:
             try:
                 self._configured = None
                 await self._configure()
+                if not self.is_met:
+                    await self._stop_strays()
                 while True:
                     sent_at = time.monotonic()
                     self._hear(await self.host.call(self._next_poll(self), None))
@@ -106,6 +113,17 @@ class Member:
             except MeshError as error:
                 self._note(error)
                 await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _stop_strays(self) -> None:
+        """An earlier supervisor may have started processes, and died before anyone learnt of it."""
+        context, sent_at = self._context, time.monotonic()
+        await self.refresh()
+        self.answered_poll_at = sent_at
+        running = self.seen.procs if self.seen else ()
+        if strays := [key for key in running if keys.is_stray(key, self.host.name, context.state)]:
+            log.warning("stopping %s on %s, which the journal lacks", strays, self.host.name)
+            await self.host.call(protocol.Stop(strays, 0, context.epoch), None)
+        self.is_met = True
 
     def _note(self, error: MeshError) -> None:
         log.warning("no heartbeat from %s: %s", self.host.name, error)

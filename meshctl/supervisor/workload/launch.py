@@ -4,7 +4,6 @@ import asyncio
 import importlib.util
 import json
 import logging
-import re
 import secrets
 import signal
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from meshctl.remote.protocol import ProcSpec
 from meshctl.store import atomic
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
-from meshctl.store.state import State
+from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.member import Member
@@ -31,30 +30,6 @@ from meshctl.supervisor.workload.command import Command
 log = logging.getLogger(__name__)
 _READ_SECONDS = 0.5
 _IMPORT_SECONDS = 900  # torch, from a slow file system, on a busy host
-
-
-def prefix(replica: Replica) -> str:
-    """What the keys of all processes of a replica's latest incarnation start with."""
-    return f"replica{replica.index}.{replica.incarnation}."
-
-
-def worker_key(replica: Replica, rank: int) -> str:
-    return f"{prefix(replica)}rank{rank}."
-
-
-def is_stray(key: str, host: str, state: State) -> bool:
-    """Whether a supervisor started this process, and the state has no place for it."""
-    if re.fullmatch(r"lighthouse\.\d+\.", key):
-        lighthouse = state.lighthouse
-        return not (lighthouse and lighthouse.host == host and key == lighthouse_key(state))
-    if not re.match(r"replica\d+\.\d+\.", key):
-        return False
-    known = (r for r in state.replicas if r.phase != "idle" and host in r.hosts)
-    return not any(key.startswith(prefix(replica)) for replica in known)
-
-
-def lighthouse_key(state: State) -> str:
-    return f"lighthouse.{state.lighthouses}."
 
 
 class Launcher:
@@ -108,7 +83,7 @@ class Launcher:
     async def start(self, replica: Replica) -> list[ev.Worker]:
         hosts = [self._heartbeats.host(name) for name in replica.hosts]
         await together(map(self._warm_up, hosts))
-        store = f"{prefix(replica)}store"
+        store = f"{keys.prefix(replica)}store"
         port = await hosts[0].call(protocol.Reserve(store))
         counts = [self._procs(host) for host in hosts]
         ranks = torch_env.rank_variables(counts, hosts[0].address.ip, port)
@@ -119,7 +94,7 @@ class Launcher:
 
         def spec(rank: int) -> ProcSpec:
             return ProcSpec(
-                worker_key(replica, rank),
+                keys.worker_key(replica, rank),
                 run.cold,
                 self._context.folder.worker_log(replica.index, rank, on[rank].name).name,
                 self._trainer.workdir,
@@ -131,7 +106,7 @@ class Launcher:
         if not self.has_shim:
             await self._serve_store(hosts[0], store, envs)
         if self._under_mpi:
-            plan = self._context.folder.path / "jobs" / f"{prefix(replica)}ranks"
+            plan = self._context.folder.path / "jobs" / f"{keys.prefix(replica)}ranks"
             whole = [{**host.settings.env, **env} for host, env in zip(on, envs, strict=True)]
             await future.in_thread(atomic.replace, plan, json.dumps(whole).encode())
             local = self._context.plan.on_one_machine

@@ -1,7 +1,6 @@
 """Telling the policy what becomes of the workers and the lighthouse, and killing hung workers."""
 
 import asyncio
-import dataclasses
 import logging
 import math
 import signal
@@ -18,20 +17,16 @@ from meshctl.remote import protocol
 from meshctl.remote.protocol import ProcState
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
+from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.policy import copies
-from meshctl.supervisor.workload import failures, launch
+from meshctl.supervisor.workload import failures, launch, news
 
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.03  # for the report of a first cause to overtake those of its consequences
 _RETRY_SECONDS = 0.05
 # Progress is recorded after each hundredth of the run's age, within these bounds.
 _PROGRESS_SHARE, _MIN_PROGRESS_SECONDS, _MAX_PROGRESS_SECONDS = 0.01, 2, 60
-
-
-def _has_ended(worker: ProcState) -> bool:
-    return worker.exit_code is not None or worker.failed_for is not None
 
 
 class Observer:
@@ -42,12 +37,7 @@ class Observer:
         self._progress_due = 0.0
 
     def _workers(self, replica: Replica) -> dict[int, ProcState]:
-        """The latest news of each rank that there is news of."""
-        found = {}
-        for worker in replica.workers:
-            if proc := self._latest(worker.host, launch.worker_key(replica, worker.rank)):
-                found[worker.rank] = proc
-        return found
+        return news.workers(self._heartbeats, replica)
 
     def steps(self) -> dict[int, int]:
         running = (
@@ -63,56 +53,14 @@ class Observer:
         replicas = self._context.state.replicas
         return max((w.quorum or 0 for r in replicas for w in self._workers(r).values()), default=0)
 
-    def replicas(self) -> list[copies.ReplicaView]:
-        """Those that run, and have lost no worker."""
-        views = []
-        for replica in self._context.state.replicas:
-            workers = self._workers(replica) if replica.phase == "running" else None
-            if workers is not None and not any(map(_has_ended, workers.values())):
-                views.append((replica, self._view(replica, workers)))
-        # After a take-over, only the journal tells of a silent host. Its replica may be the latest.
-        latest = max((view.committed_in or 0 for _, view in views), default=0)
-        return [
-            dataclasses.replace(view, committed_in=latest)
-            if view.committed_in is None and replica.step is not None
-            else view
-            for replica, view in views
-        ]
-
-    def _view(self, replica: Replica, workers: dict[int, ProcState]) -> copies.ReplicaView:
-        member = self._heartbeats.members.get(replica.hosts[0])
-        seen = member.seen if member and 0 in workers else None
-        quorums = [w.committed_in for w in workers.values() if w.committed_in is not None]
-        return copies.ReplicaView(
-            replica.hosts,
-            uses_torchft=bool(seen and seen.relayed),
-            torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
-            committed_in=max(quorums, default=None),
-        )
-
-    def membership(self) -> tuple[str, protocol.Membership] | None:
-        """What the lighthouse is to be told, and its key."""
-        state, heartbeats = self._context.state, self._heartbeats
-        if not isinstance(state.lighthouse, ev.LighthouseStarted):
-            return None
-        replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
-        in_touch = heartbeats.mandate.in_touch
-        wanted = copies.membership(replicas, heartbeats.overdue(), in_touch=in_touch)
-        return launch.lighthouse_key(state), wanted
-
-    def _cannot_be_counted(self, view: copies.ReplicaView) -> bool:
-        """It uses no torchft, or its agent is of a release that does not learn the id."""
-        member = self._heartbeats.members.get(view.hosts[0])
-        return bool(member and member.seen and member.seen.torchft_id is None)
-
-    def _latest(self, host: str, key: str) -> ProcState | None:
-        member = self._heartbeats.members.get(host)
-        return member.seen.procs.get(key) if member and member.seen else None
-
     def _observe_lighthouse(self, host: str) -> None:
-        context, key = self._context, launch.lighthouse_key(self._context.state)
-        proc = self._latest(host, key)
+        context, key = self._context, keys.lighthouse_key(self._context.state)
+        proc = news.process(self._heartbeats, host, key)
         if proc is None:
+            member, started = self._heartbeats.members.get(host), context.state.lighthouse
+            # One that we started ourselves may be missing only because its host has yet to tell.
+            if member and member.seen and started and started.epoch != context.epoch:
+                context.record(ev.LighthouseLost("it is gone"))
             return
         for warning in proc.warnings:
             context.notify(warning)
@@ -224,7 +172,7 @@ class Observer:
         )
 
     async def _kill_hung(self, replica: Replica, rank: int, summary: str) -> ev.Event:
-        key, name = launch.worker_key(replica, rank), replica.workers[rank].host
+        key, name = keys.worker_key(replica, rank), replica.workers[rank].host
         worker, stacks = self._workers(replica)[rank], ""
         since = time.time() - (worker.stopped_for or worker.idle_for)
         with tolerate(log, f"kill the hung {key}", MeshError):

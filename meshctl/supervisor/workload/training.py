@@ -8,10 +8,12 @@ from meshctl.future import together
 from meshctl.remote import lighthouse, protocol
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
+from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.workload import launch
 from meshctl.supervisor.workload.observer import Observer
+from meshctl.supervisor.workload.quorum import Quorum
 from meshctl.worker.lighthouse import Settings
 
 log = logging.getLogger(__name__)
@@ -26,9 +28,8 @@ class Training:
         self._context, self._heartbeats = context, heartbeats
         self.launcher = launch.Launcher(context, heartbeats)
         self.observer = Observer(context, heartbeats, self.launcher)
+        self.quorum = Quorum(context, heartbeats)
         self._starting: dict[int, asyncio.Task[None]] = {}
-        self._may_have_strays = context.epoch > 1
-        self._clearing = asyncio.Lock()
 
     def start(self, index: int) -> None:
         self._starting[index] = self._context.spawn(
@@ -36,7 +37,8 @@ class Training:
         )
 
     async def _start(self, replica: Replica) -> None:
-        await self._stop_strays()
+        while not self._heartbeats.has_met_everyone():
+            await asyncio.sleep(_MEET_SECONDS)
         try:
             self._context.record(
                 ev.ReplicaStarted(replica.index, await self.launcher.start(replica))
@@ -56,27 +58,13 @@ class Training:
     def _is_in_doubt(self, name: str) -> bool:
         return name in self._heartbeats.members and self._heartbeats.is_overdue(name)
 
-    async def _stop_strays(self) -> None:
-        """An earlier supervisor may have started processes, and died before anyone learnt of it."""
-        async with self._clearing:
-            while self._may_have_strays and not self._heartbeats.has_met_everyone():
-                await asyncio.sleep(_MEET_SECONDS)
-            for name, member in list(
-                self._heartbeats.members.items() if self._may_have_strays else ()
-            ):
-                for key in list(member.seen.procs if member.seen else ()):
-                    if launch.is_stray(key, name, self._context.state):
-                        log.warning("stopping %s on %s, which the journal lacks", key, name)
-                        await self._stop_on(name, key, 0)
-            self._may_have_strays = False
-
     async def stop(self, index: int, grace: float) -> None:
         replica, members = self._context.state.replicas[index], self._heartbeats.members
         if starting := self._starting.pop(index, None):
             starting.cancel()
             await asyncio.wait([starting])
         hosts = [members[name].host for name in replica.hosts if name in members]
-        await together(self._stop_on(host.name, launch.prefix(replica), grace) for host in hosts)
+        await together(self._stop_on(host.name, keys.prefix(replica), grace) for host in hosts)
         self._context.record(ev.ReplicaStopped(index))
 
     async def _stop_on(self, name: str, prefix: str, grace: float) -> None:
@@ -105,7 +93,7 @@ class Training:
         try:
             host = self._heartbeats.host(name)
             await host.stop(["lighthouse."], 0)
-            proc = await lighthouse.start(host, launch.lighthouse_key(state), settings)
+            proc = await lighthouse.start(host, keys.lighthouse_key(state), settings)
             event: ev.Event = ev.LighthouseStarted(name, proc.pid, proc.port)
         except MeshError as error:
             event = ev.LighthouseLost(str(error))

@@ -1,0 +1,89 @@
+"""Following torchft's quorum: it gathers what `copies` decides on, and records the outcome."""
+
+import dataclasses
+import time
+
+from meshctl.remote.protocol import Membership, ProcState
+from meshctl.store import events as ev
+from meshctl.store.records import Replica
+from meshctl.supervisor import keys
+from meshctl.supervisor.context import Context
+from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.policy import copies
+from meshctl.supervisor.policy.copies import ReplicaView
+from meshctl.supervisor.workload import news
+
+
+class Quorum:
+    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
+        self._context, self._heartbeats = context, heartbeats
+        self._frontier = copies.Frontier()
+
+    def replicas(self) -> dict[int, ReplicaView]:
+        """Those that run, and have lost no worker."""
+        views = {}
+        for replica in self._context.state.replicas:
+            if replica.phase == "running":
+                workers = news.workers(self._heartbeats, replica)
+                if all(w.exit_code is None and w.failed_for is None for w in workers.values()):
+                    views[replica.index] = self._view(replica, workers)
+        # After a take-over, only the journal tells of a silent host. Its replica may be the latest.
+        latest = max((view.committed_in or 0 for view in views.values()), default=0)
+        for index, view in views.items():
+            replica = self._context.state.replicas[index]
+            if view.committed_in is None and replica.step is not None and replica.behind_at is None:
+                views[index] = dataclasses.replace(view, committed_in=latest)
+        return views
+
+    def observe(self) -> None:
+        """Record the replicas that the quorum has left behind, and those that have caught up."""
+        context, members = self._context, self._heartbeats.members
+        if not context.config.lighthouse:
+            return
+        live = (replica for replica in context.state.replicas if replica.live)
+        workers = {replica.index: news.workers(self._heartbeats, replica) for replica in live}
+        quorums = (w.committed_in for ranks in workers.values() for w in ranks.values())
+        self._frontier.note(quorums, time.monotonic())
+        views = self.replicas()
+        others = list(views.values())
+        for index, view in views.items():
+            replica, member = context.state.replicas[index], members.get(view.hosts[0])
+            step = max((worker.step or 0 for worker in workers[index].values()), default=0)
+            if replica.behind_at is not None:
+                if step > replica.behind_at:
+                    context.record(ev.ReplicaJoined(index, step))
+                continue
+            if member is None or self._is_uncounted(view):
+                continue
+            if self._frontier.leaves_behind(view, member.answered_poll_at, others):
+                context.record(ev.ReplicaBehind(index, step))
+
+    def membership(self) -> tuple[str, Membership] | None:
+        """The lighthouse's key, and what it is to be told."""
+        state, heartbeats = self._context.state, self._heartbeats
+        if not isinstance(state.lighthouse, ev.LighthouseStarted):
+            return None
+        everyone = list(self.replicas().values())
+        counted = [view for view in everyone if not self._is_uncounted(view)]
+        may_be_held = self._frontier.is_held(counted) or any(
+            view.committed_in is not None and self._is_uncounted(view) for view in everyone
+        )
+        loss_is_untold = state.model_in_memory and not may_be_held
+        in_touch = heartbeats.mandate.in_touch and not loss_is_untold
+        wanted = copies.membership(counted, heartbeats.overdue(), in_touch=in_touch)
+        return keys.lighthouse_key(state), wanted
+
+    def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:
+        seen = news.host(self._heartbeats, replica.hosts[0]) if 0 in workers else None
+        quorums = [w.committed_in for w in workers.values() if w.committed_in is not None]
+        return ReplicaView(
+            replica.hosts,
+            uses_torchft=bool(seen and seen.relayed),
+            torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
+            committed_in=max(quorums, default=None) if replica.behind_at is None else None,
+        )
+
+    def _is_uncounted(self, view: ReplicaView) -> bool:
+        """It uses no torchft, or its agent is of a release that does not learn its id."""
+        seen = news.host(self._heartbeats, view.hosts[0])
+        return seen is not None and seen.torchft_id is None
