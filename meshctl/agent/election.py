@@ -71,6 +71,11 @@ class ElectionView:
         self.heard_at, self.connected = now, True
         return True
 
+    def require_lease(self) -> None:
+        """The supervisor is one that grants leases, so no worker may run before the first."""
+        if self.lease_until is None:
+            self.lease_until = self.heard_at
+
     def granted(self, in_touch_at: float) -> None:
         """The supervisor counts this host as a member, and was in touch at that moment."""
         self.disowned = False

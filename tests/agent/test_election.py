@@ -85,6 +85,13 @@ def test_voters_renew_a_lease_neither_early_nor_once_it_has_run_out(now, lease_u
     assert view.lease_until == lease_until
 
 
+def test_no_worker_may_run_before_the_first_lease():
+    view = ElectionView("me", 10, Witnesses(10), awake_since=0)
+    view.admit(1, 5)
+    view.require_lease()
+    assert view.lease_until == 5
+
+
 def test_an_agent_kills_its_own_supervisor_when_that_is_frozen_or_replaced():
     view = agent()
     view.own = OwnSupervisor(3, started_at=-50)

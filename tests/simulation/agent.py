@@ -74,6 +74,7 @@ class Agent(Process):
         view.place, view.voters, view.lost = wanted.place, wanted.voters, wanted.lost
         self._supervisor_host, self.relay_target = wanted.supervisor_host, wanted.lighthouse
         self._membership = wanted.membership
+        view.require_lease()
         self._call_the_roll()
 
     def polled(self, in_touch_at, show_on_disk):

@@ -33,7 +33,7 @@ class Member:
         self.dropped = False
         self.clearing = None  # the duty that stops what the journal has no place for
         self.wanted = self.configured = None
-        self._backed_up = 0
+        self.backed_up = 0
         self._polling = self._configuring = self._backing_up = None
 
     def call(self, request, *arguments, long_poll=False):
@@ -72,7 +72,7 @@ class Member:
             self._polling = supervisor.spawn(self._keep_polling())
         elif self.configured is not self.wanted and not is_running(self._configuring):
             self._configuring = supervisor.spawn(self._configure())
-        behind = is_voter and self._backed_up < len(supervisor.events)
+        behind = is_voter and self.backed_up < len(supervisor.events)
         if behind and not is_running(self._backing_up):
             self._backing_up = supervisor.spawn(self._back_up())
         if is_overdue and self.host.powered and self._network.is_quick(self._own, self.name):
@@ -118,7 +118,7 @@ class Member:
     def _back_up(self):
         events = list(self._supervisor.events)
         if (yield from self.call(self.host.agent.hold_backup, self._supervisor.epoch, events)):
-            self._backed_up = len(events)
+            self.backed_up = len(events)
 
 
 class Heartbeats:

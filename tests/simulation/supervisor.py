@@ -188,6 +188,12 @@ class Supervisor(Process):
             disk.claim(self.epoch, EpochFile(name))
         return True
 
+    def is_stored(self, count):
+        """Whether the journal's first events are on the disk, or with most voters."""
+        members, voters = self.heartbeats.members, self.heartbeats.voters
+        holders = sum(members[name].backed_up >= count for name in voters)
+        return len(self.events) - len(self._unwritten) >= count or 2 * holders > len(voters)
+
     def _write_journal(self):
         if (yield from self._may_write()):
             self.world.disk.journal += self._unwritten

@@ -59,6 +59,7 @@ def find(invariant):
     pytest.fail(f"no history breaks the invariant: {invariant}")
 
 
+@pytest.mark.slow
 def test_it_finds_a_supervisor_that_judges_without_a_majority(monkeypatch):
     real = liveness.decide
 

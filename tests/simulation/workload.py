@@ -35,10 +35,10 @@ class Workload:
         return {name: seen.procs.get(key) for name in replica.hosts if (seen := self._seen(name))}
 
     def replicas(self):
-        """Those that run, and have lost no worker."""
+        """Those that may be running, and have lost no worker."""
         views = []
         for replica in self._state.replicas:
-            if replica.phase == "running":
+            if replica.active:
                 reports = [report for report in self._reports(replica).values() if report]
                 if not any(report.ended for report in reports):
                     views.append((replica, self._view(replica, reports)))
@@ -133,7 +133,8 @@ class Workload:
         self._starting[index] = self._supervisor.spawn(self._start(self._state.replicas[index]))
 
     def _start(self, replica):
-        while not self._heartbeats.has_met_everyone():
+        decided = len(self._supervisor.events)
+        while not (self._heartbeats.has_met_everyone() and self._supervisor.is_stored(decided)):
             yield
         world = self._world
         name = f"replica {replica.index}.{replica.incarnation} of epoch {self._supervisor.epoch}"
