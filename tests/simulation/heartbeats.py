@@ -129,6 +129,7 @@ class Heartbeats:
         self.mandate = liveness.Mandate()
         self.overdue, self.to_fence, self._awaited = [], [], []
         self._some_are_missing, self._new_voter = False, None
+        self.needed_on_disk = 0  # events, up to the last loss that no majority has witnessed
         self._resumed_at = -math.inf
         self._inherited = "", 0.0
 
@@ -232,6 +233,8 @@ class Heartbeats:
         if isinstance(verdict, ev.HostLost):
             if is_current:
                 self._supervisor.record(verdict)
+                if verdict.kind == "silent" and self.mandate.majority_since == math.inf:
+                    self.needed_on_disk = len(self._supervisor.events)
             self._drop(member)
         elif not (is_current or view.has_workers or name in self.overdue) and self.mandate.in_touch:
             self._drop(member)

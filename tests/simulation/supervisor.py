@@ -36,7 +36,7 @@ class Supervisor(Process):
         self.workload = Workload(self)
         self.events, self._unwritten, self._seq = [], [], 0
         self._rewrites, self._resigned = 0, False
-        self._dropped, self._may_lack_jobs = [], claim.epoch > 1
+        self._dropped = []
         self._settled = self._writing = None
         self._has_taken_over = False
         self.begin(self._keep_epoch(), self._take_over(claim, voters, backup))
@@ -188,11 +188,14 @@ class Supervisor(Process):
             disk.claim(self.epoch, EpochFile(name))
         return True
 
+    def is_on_disk(self, count):
+        return len(self.events) - len(self._unwritten) >= count
+
     def is_stored(self, count):
         """Whether the journal's first events are on the disk, or with most voters."""
         members, voters = self.heartbeats.members, self.heartbeats.voters
         holders = sum(members[name].backed_up >= count for name in voters)
-        return len(self.events) - len(self._unwritten) >= count or 2 * holders > len(voters)
+        return self.is_on_disk(count) or 2 * holders > len(voters)
 
     def _write_journal(self):
         if (yield from self._may_write()):
@@ -223,10 +226,9 @@ class Supervisor(Process):
     def _read_jobs(self):
         yield from self._reach_scheduler()
         state, scheduler = self.state, self.world.scheduler
-        for job in scheduler.live_jobs() if self._may_lack_jobs else ():
+        for job in scheduler.live_jobs():  # a replaced supervisor can still submit one
             if job.id not in state.jobs:
                 self.record(ev.JobSubmitted(job.id, job.size))
-        self._may_lack_jobs = False
         for known in state.jobs.values():
             job = scheduler.jobs[known.id]
             if known.live and job.phase == "ended":

@@ -59,16 +59,15 @@ def find(invariant):
     pytest.fail(f"no history breaks the invariant: {invariant}")
 
 
-@pytest.mark.slow
 def test_it_finds_a_supervisor_that_judges_without_a_majority(monkeypatch):
-    real = liveness.decide
+    real = liveness.mandate
 
-    def decide(view, mandate, now):
-        sure = dataclasses.replace(mandate, in_touch=True, may_act=True, majority_since=-math.inf)
-        return real(view, sure, now)
+    def mandate(*arguments, **options):
+        sure = {"in_touch": True, "may_act": True, "majority_since": -math.inf}
+        return dataclasses.replace(real(*arguments, **options), **sure)
 
-    monkeypatch.setattr(liveness, "decide", decide)
-    find("no rank twice")
+    monkeypatch.setattr(liveness, "mandate", mandate)
+    find("one supervisor")
 
 
 def test_it_finds_a_lighthouse_that_counts_only_those_it_hears(monkeypatch):

@@ -68,6 +68,7 @@ class Workload:
             return None, None
         replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
         loss_is_untold = self._state.model_in_memory and not self._frontier.is_held(replicas)
+        loss_is_untold |= not self._supervisor.is_on_disk(heartbeats.needed_on_disk)
         in_touch = heartbeats.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(replicas, heartbeats.overdue, in_touch=in_touch)
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
