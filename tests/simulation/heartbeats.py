@@ -213,7 +213,7 @@ class Heartbeats:
         state = self._state
         for host in state.hosts.values():
             is_out = host.health == "starting" or (host.health, host.loss) == ("lost", "silent")
-            if is_out and state.jobs[host.job].live and host.name not in dropped:
+            if is_out and host.name not in dropped:  # which has the hosts of cancelled jobs too
                 return True
         return any(job.live and job.phase == "pending" for job in state.jobs.values())
 
