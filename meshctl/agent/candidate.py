@@ -94,6 +94,8 @@ class Candidate:
         self.view.place, self.view.lost = request.place, request.lost
         self._supervisor_host, self._ping = request.supervisor_host, request.ping
         self._set_voters(request.voters)
+        if request.supervisor_host:  # a supervisor of release 0.1.0 names none, and grants no lease
+            self.view.require_lease()
 
     def polled(self, request: protocol.Poll) -> None:
         if request.in_touch_at is not None:

@@ -50,6 +50,7 @@ class Process:
         self.reported = Reported()
         self.belongings: Belongings | None = None  # if it is to be swept up after
         self.pid = 0
+        self.terminated = False
         self.exit: asyncio.Future[int] | None = None
         self.exit_code: int | None = None  # once its output is in, too
         self.untie: Callable[[], object] = lambda: None
@@ -286,7 +287,9 @@ class Processes:
             await process.started.wait()
         if process.belongings and process.is_alive():
             await self._look_at(process.belongings)
-        process.signal(signal.SIGTERM, group=True)
+        if not process.terminated:  # a second one could cut a save short
+            process.terminated = True
+            process.signal(signal.SIGTERM, group=True)
         self._wake(process, group=True)
         await _happens(process.ended, grace)
         # A sweep kills the rest of the group, after a moment for those that clean up.

@@ -68,7 +68,7 @@ class Agent:
         lighthouse = plan.config.lighthouse
         quiet_after = max(_QUIET_SECONDS, lighthouse.heartbeat_timeout if lighthouse else 0)
         self._relay = Relay(self._changed, quiet_after)
-        self._membership: tuple[str, protocol.Membership] | None = None
+        self._membership: tuple[str, protocol.QuorumMembership] | None = None
         self._to_keeper = to_keeper
         self._lease_until: float | None = None  # as the keeper knows it
         self._revision = 0

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
-from meshctl import provision
+from meshctl import provision, wire
 from meshctl.allocators import OtherClusterError
 from meshctl.client import job_ends, release, requests, resubmission
 from meshctl.client.view import RunView
@@ -37,6 +37,8 @@ class RunControl:
         self.view = RunView(folder)
         self.journal = JournalWriter(folder.journal)
         self._give_up_lease = give_up_lease
+        if give_up_lease:  # the owner must be able to call the supervisor while the disk is out
+            wire.tls.preload(folder.key, folder.key.read_bytes())
 
     def follow(self) -> Iterator[list[ev.Event]]:
         """As the view does, but act for a run that has no supervisor to act for it."""

@@ -72,7 +72,7 @@ class HostState(Struct, frozen=True):
     vouched: dict[str, float] = field(default_factory=dict)  # how long ago, for whose lease
 
 
-class Membership(Struct, frozen=True):
+class QuorumMembership(Struct, frozen=True):
     """Whom the lighthouse is to count."""
 
     ids: list[str]
@@ -120,7 +120,7 @@ class Configure(Request[int], frozen=True):
     ping: list[str] = field(
         default_factory=list
     )  # a command that succeeds if the scheduler answers
-    membership: tuple[str, Membership] | None = None  # with the lighthouse's key, on its host
+    membership: tuple[str, QuorumMembership] | None = None  # with the lighthouse's key, on its host
 
 
 class Poll(Request[HostState], frozen=True):

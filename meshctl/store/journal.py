@@ -105,7 +105,19 @@ class JournalWriter:
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._unwritten)
+        return bool(self._inherited or self._unwritten)
+
+    @property
+    def unwritten(self) -> int:
+        return len(self._inherited) + len(self._unwritten)
+
+    def has_written(self, seq: int) -> bool:
+        return self._seq - len(self._unwritten) >= seq
+
+    @property
+    def seq(self) -> int:
+        """Of the last event that was added."""
+        return self._seq
 
     def write(self) -> None:
         """Raises OSError if the disk refuses, and keeps the events for the next try."""

@@ -175,7 +175,12 @@ class Discovery:
         if record.health == "lost":  # whatever it still runs has been replaced
             if not self._heartbeats.mandate.may_act:
                 raise SupervisionError("this supervisor may be cut off")
-            await host.call(protocol.Stop([""], 0, self._context.epoch))
+            try:
+                await host.call(protocol.Stop([""], 0, self._context.epoch))
+            except wire.UnreachableError:
+                raise
+            except SupervisionError as error:  # it has voted for a later epoch, which must now come
+                self._context.quit(f"{host.name} refuses us: {error}")
 
     async def _choose_interface(self, info: protocol.AgentInfo) -> Interface | None:
         """The host's best address that answers, or None if it is too early to tell."""

@@ -6,6 +6,8 @@ import math
 import time
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from meshctl import future, text
 from meshctl.process_log import tolerate
 from meshctl.remote.witnesses import POLL
@@ -190,6 +192,10 @@ class Disk:
                 await future.in_thread(self._folder.ended.touch)
 
     async def _store_outcome(self, ended: ev.Ended) -> None:
+        if not await self._context.flushed(_RETRY_SECONDS):
+            lacking = text.count(self._context.journal.unwritten, "event")
+            note = f"The journal may lack its last {lacking}: the disk took no more."
+            ended = replace(ended, detail=f"{note}\n{ended.detail}".strip())
         with tolerate(log, "write the run's outcome", OSError):
             await future.in_thread(outcome.write, self._folder, ended)
             self._outcome_stored = True

@@ -25,6 +25,7 @@ from meshctl.supervisor.policy.copies import ReplicaView
 
 log = logging.getLogger(__name__)
 
+_STORED_SECONDS = 0.002
 _MISSED_REWRITE = 2 * POLL  # of host_timeout
 
 
@@ -41,6 +42,7 @@ class Heartbeats:
         self._voters: list[str] = []
         self._new_voter: str | None = None
         self._some_are_missing = False
+        self._needed_on_disk = 0
         self._overdue: set[str] = set()
         self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
         self._to_fence: set[str] = set()
@@ -62,6 +64,22 @@ class Heartbeats:
         """Whether no member can be running workers that we know nothing of."""
         leases_are_over = time.monotonic() - self._resumed_at > self._timeout
         return leases_are_over or all(member.is_met for member in self.members.values())
+
+    async def stored(self) -> None:
+        """Wait until all that has been recorded is on the disk, or with most voters."""
+        context = self._context
+        seq, lines = context.journal.seq, len(context.backup)
+        while not context.journal.has_written(seq):
+            if (
+                sum(self.members[name].backed_up >= lines for name in self._voters)
+                > len(self._voters) / 2
+            ):
+                return
+            await asyncio.sleep(_STORED_SECONDS)
+
+    def owes_the_disk(self) -> bool:
+        """Whether a loss that no majority has witnessed is yet to be written."""
+        return not self._context.journal.has_written(self._needed_on_disk)
 
     def should_yield(self) -> bool:
         views = [member.view for member in self.members.values()] if self._awaited else []
@@ -134,7 +152,7 @@ class Heartbeats:
             self._explain_wait(newly)
         self._choose_voters(now)
 
-    def configure(self, membership: tuple[str, protocol.Membership] | None) -> None:
+    def configure(self, membership: tuple[str, protocol.QuorumMembership] | None) -> None:
         """Keep each member's heartbeat going and its configuration current."""
         context, state, now = self._context, self._context.state, time.monotonic()
         lighthouse, lighthouse_host = None, None
@@ -231,6 +249,8 @@ class Heartbeats:
                 since = round(time.time() - (now - verdict.since), 3)
                 self._context.record(replace(verdict, since=since))
                 self._on_doubt()
+                if verdict.kind == "silent" and self.mandate.majority_since == math.inf:
+                    self._needed_on_disk = self._context.journal.seq
             if not view.draining:  # a host that is being reclaimed stops its workers first
                 self._drop(member, verdict.reason)
         elif (

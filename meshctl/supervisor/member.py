@@ -48,7 +48,7 @@ class Member:
         self.known_voters: Collection[str] = ()
         self.is_met = False  # it has answered, and runs nothing that the journal lacks
         self._port_changes = 0  # how many have been recorded
-        self._backed_up = 0  # lines
+        self.backed_up = 0  # lines
         self._duties: dict[str, asyncio.Task[None]] = {}
         self.tasks: list[asyncio.Task[None]] = []  # others' work that ends with its membership
 
@@ -67,7 +67,7 @@ class Member:
             self._duties["poll"] = self._context.spawn(self._keep_polling())
         elif not self.is_configured and self._is_idle("configure"):
             self._duties["configure"] = self._context.spawn(self._reconfigure())
-        if is_voter and self._backed_up < len(self._context.backup) and self._is_idle("backup"):
+        if is_voter and self.backed_up < len(self._context.backup) and self._is_idle("backup"):
             self._duties["backup"] = self._context.spawn(self._back_up())
         if self.is_overdue(now):
             self.overdue_at = now
@@ -153,13 +153,13 @@ class Member:
 
     async def _back_up(self) -> None:
         context = self._context
-        while self._backed_up < len(context.backup):
-            lines = context.backup[self._backed_up :]
+        while self.backed_up < len(context.backup):
+            lines = context.backup[self.backed_up :]
             try:
                 if sum(map(len, context.backup)) > _MAX_BACKUP_BYTES:
                     raise MeshError("it has grown too long")
-                request = protocol.Backup(context.epoch, self._backed_up, lines)
-                self._backed_up = await self.host.call(request, None)
+                request = protocol.Backup(context.epoch, self.backed_up, lines)
+                self.backed_up = await self.host.call(request, None)
             except MeshError as error:
                 log.warning("could not copy the journal to %s: %s", self.host.name, error)
                 await asyncio.sleep(POLL * self._timeout)

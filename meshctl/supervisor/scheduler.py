@@ -63,7 +63,9 @@ class Scheduler:
         """Record what has become of the jobs. False if the scheduler gave no answer."""
         async with self._turn:
             try:
-                if self._may_lack_jobs:
+                # A replaced supervisor can still submit one.
+                has_rivals = self._context.epoch > 1 and not self._context.state.submitting
+                if self._may_lack_jobs or has_rivals:
                     await self._adopt()
                 await self._read_jobs()
             except _FAILURES as error:
@@ -157,9 +159,14 @@ class Scheduler:
         """Wait until the state has every job and its end. False if the run is to end instead."""
         state = self._context.state
 
+        def has_disk() -> bool:
+            """Without it a submission fails, which would pass for the scheduler's refusal."""
+            witnesses = self._context.witnesses
+            return witnesses.is_fresh(witnesses.disk_at, time.monotonic())
+
         async def ask() -> None:
             # A user's scancel looks like lost hosts until the scheduler is asked.
-            while not await self.refresh() or self._may_be_cancelled():
+            while not await self.refresh() or self._may_be_cancelled() or not has_disk():
                 await asyncio.sleep(_RETRY_SECONDS)
 
         asking = self._context.spawn(ask())

@@ -7,6 +7,7 @@ Its agent keeps writing a `Roll` to its standard input, each as a line of JSON.
 
 import json
 import logging
+import math
 import signal
 import sys
 import threading
@@ -43,22 +44,21 @@ class Roll(NamedTuple):
 
 
 class _Rolls:
-    """The latest from standard input."""
+    """The latest from standard input. Until the first, the `expected` replicas are held."""
 
-    def __init__(self) -> None:
-        self._roll: Roll | None = None
+    def __init__(self, expected: int) -> None:
+        self._roll = Roll([], hold=expected > 1, replicas=expected, valid_until=math.inf)
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
         for line in sys.stdin:
             self._roll = Roll(*json.loads(line))
+        self._roll = Roll([], hold=False, replicas=0, valid_until=math.inf)  # nobody supervises
 
     def to_count(self) -> list[str]:
         from meshctl.worker.compat import torchft
 
         roll = self._roll
-        if roll is None:
-            return []
         hold = roll.hold or time.monotonic() > roll.valid_until
         return [*roll.ids, *torchft.placeholders(roll.replicas if hold else 0)]
 
@@ -97,7 +97,7 @@ def main(arguments: LighthouseArgs) -> None:
         )
     log.info("ready at %s after %.2fs", url, time.monotonic() - started)
     reports.send("port", port, retry=True)
-    beating = coordination, url, _Rolls().to_count, settings.heartbeat_timeout
+    beating = coordination, url, _Rolls(settings.expected).to_count, settings.heartbeat_timeout
     threading.Thread(target=torchft.send_heartbeats, args=beating, daemon=True).start()
 
     if not is_replacement and settings.expected > settings.min_replicas:

@@ -241,7 +241,8 @@ def test_a_restart_removes_what_is_the_workers_and_nothing_else(on_host, block_n
         (SHM / f"{block_name}earlier").touch()
         await host.spawn("other", "reports.progress(1); time.sleep(1000)", warm_args=None)
         await host.stepped("other")
-        _, ended = await host.children.start(["setsid", "--fork", "sleep", "1000"])
+        daemon = "import subprocess; subprocess.Popen(['sleep', '1000'], start_new_session=True)"
+        _, ended = await host.children.start([sys.executable, "-c", daemon])
         await ended
         others = {child.pid for child in psutil.Process().children(recursive=True)}
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from meshctl.remote.protocol import Membership
+from meshctl.remote.protocol import QuorumMembership
 from meshctl.supervisor.policy import copies, liveness
 from tests.simulation.agent import Agent
 from tests.simulation.invariants import ViolationError
@@ -71,7 +71,7 @@ def test_it_finds_a_supervisor_that_judges_without_a_majority(monkeypatch):
 
 
 def test_it_finds_a_lighthouse_that_counts_only_those_it_hears(monkeypatch):
-    monkeypatch.setattr(copies, "membership", lambda *_, **__: Membership([], hold=False))
+    monkeypatch.setattr(copies, "membership", lambda *_, **__: QuorumMembership([], hold=False))
     find("one history")
 
 

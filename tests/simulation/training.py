@@ -54,7 +54,7 @@ class Worker(Child):
 
 @dataclass(eq=False)
 class Lighthouse(Child):
-    roll: object = None  # the latest Membership
+    roll: object = None  # the latest QuorumMembership
     valid_until: float = -math.inf
     beats: dict = field(default_factory=dict)  # when each id's own heartbeat last came
     asking: dict = field(default_factory=dict)  # trainer: since when

@@ -184,3 +184,20 @@ def test_healthy_workers_get_time_to_save_when_the_run_fails(local):
     local.wait_event("replica_joined", 2)
     local.cli("inject", "mesh", "kill", "--replica", "1")
     assert (up.wait(60), (local.folder / "saved").exists()) == (1, True)
+
+
+def test_a_worker_gets_one_sigterm_however_many_want_it_stopped(local):
+    local.write(
+        "save.py",
+        "import pathlib, signal, sys, time, meshctl\n"
+        "def save(*_):\n"
+        "    signal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
+        "    time.sleep(1); pathlib.Path('saved').touch(); sys.exit()\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "meshctl.progress(1); signal.pause()\n",
+    )
+    local.cli("up", local.config(trainer={"command": "python save.py"}), "--detach")
+    local.wait_event("replica_joined")
+    local.cli("inject", "mesh", "cancel-job")
+    local.assert_nothing_left()
+    assert (local.folder / "saved").exists()

@@ -1,6 +1,7 @@
 """The supervisor's dealings with the scheduler, on real local jobs."""
 
 import asyncio
+import math
 
 from meshctl import variables
 from meshctl.allocators import JobRequest
@@ -22,14 +23,15 @@ def test_a_successor_adopts_an_unrecorded_job_and_outlives_its_damaged_record(lo
 
     async def scenario():
         async with asyncio.TaskGroup() as tasks:
-            context = Context(HostArgs.from_environment(), 2, tasks)
+            context = Context(HostArgs.from_environment(), folder.plan(), 2, tasks)
+            context.witnesses.disk_at = math.inf
             allocator = context.allocator
             job = allocator.submit(allocator.prepare(JobRequest("mesh", 1, "sleep 1000")))
             await Scheduler(context).grow()
             assert {job.id: job.phase for job in context.state.jobs.values()} == {job: "running"}
 
             (folder.path / "jobs" / f"{job}.json").write_bytes(b"")
-            successor = Context(HostArgs.from_environment(), 3, tasks)
+            successor = Context(HostArgs.from_environment(), folder.plan(), 3, tasks)
             successor.state = context.state
             assert not await Scheduler(successor).refresh()
             assert context.state.jobs[job].live

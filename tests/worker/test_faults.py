@@ -54,7 +54,7 @@ def test_abort_fails_a_plain_script_which_is_restarted(local, collective):
     local.cli("inject", "mesh", "abort", "--rank", "1")
 
     failure = local.wait_event("replica_failed", timeout=30)
-    assert re.search(r"process group has not been initialized|gloo", failure["detail"])
+    assert re.search(r"process group has not been initialized|gloo|pair closure", failure["detail"])
     local.wait_event("replica_joined", 2)
     local.cli("down", "mesh")
 

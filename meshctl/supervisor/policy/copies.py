@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from meshctl.remote.protocol import Membership
+from meshctl.remote.protocol import QuorumMembership
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def last_copies(replicas: Sequence[ReplicaView], silent: Collection[str]) -> set
 
 def membership(
     replicas: Sequence[ReplicaView], silent: Collection[str], *, in_touch: bool
-) -> Membership:
+) -> QuorumMembership:
     """The lighthouse counts every running replica, heard or not, until the supervisor gives it up.
 
     So one that is cut off together with the lighthouse is never a majority by itself. The quorum
@@ -43,7 +43,7 @@ def membership(
     ids = [replica.torchft_id for replica in replicas if replica.torchft_id]
     held = [replica for replica in holders(replicas) if replica.committed_in is not None]
     present = all(r.torchft_id and not any(host in silent for host in r.hosts) for r in held)
-    return Membership(ids, hold=not (in_touch and present))
+    return QuorumMembership(ids, hold=not (in_touch and present))
 
 
 @dataclass

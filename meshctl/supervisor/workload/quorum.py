@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from meshctl.remote.protocol import Membership, ProcState
+from meshctl.remote.protocol import ProcState, QuorumMembership
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
@@ -20,10 +20,10 @@ class Quorum:
         self._frontier = copies.Frontier()
 
     def replicas(self) -> dict[int, ReplicaView]:
-        """Those that run, and have lost no worker."""
+        """Those that may be running, and have lost no worker."""
         views = {}
         for replica in self._context.state.replicas:
-            if replica.phase == "running":
+            if replica.active:
                 workers = news.workers(self._heartbeats, replica)
                 if all(w.exit_code is None and w.failed_for is None for w in workers.values()):
                     views[replica.index] = self._view(replica, workers)
@@ -58,7 +58,7 @@ class Quorum:
             if self._frontier.leaves_behind(view, member.answered_poll_at, others):
                 context.record(ev.ReplicaBehind(index, step))
 
-    def membership(self) -> tuple[str, Membership] | None:
+    def membership(self) -> tuple[str, QuorumMembership] | None:
         """The lighthouse's key, and what it is to be told."""
         state, heartbeats = self._context.state, self._heartbeats
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
@@ -68,7 +68,7 @@ class Quorum:
         may_be_held = self._frontier.is_held(counted) or any(
             view.committed_in is not None and self._is_uncounted(view) for view in everyone
         )
-        loss_is_untold = state.model_in_memory and not may_be_held
+        loss_is_untold = (state.model_in_memory and not may_be_held) or heartbeats.owes_the_disk()
         in_touch = heartbeats.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(counted, heartbeats.overdue(), in_touch=in_touch)
         return keys.lighthouse_key(state), wanted

@@ -37,6 +37,7 @@ class Training:
         )
 
     async def _start(self, replica: Replica) -> None:
+        await self._heartbeats.stored()  # or a successor could start it a second time
         while not self._heartbeats.has_met_everyone():
             await asyncio.sleep(_MEET_SECONDS)
         try:

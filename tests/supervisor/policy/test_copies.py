@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from meshctl.remote.protocol import Membership
+from meshctl.remote.protocol import QuorumMembership
 from meshctl.supervisor.policy.copies import Frontier, ReplicaView, last_copies, membership
 
 A, B = (ReplicaView([name], True, name.upper(), committed_in=5) for name in "ab")
@@ -19,9 +19,9 @@ def test_without_torchft_every_replica_is_a_last_copy_even_before_a_step_is_seen
 
 
 def test_the_quorum_may_shrink_only_while_every_holder_can_be_counted_on():
-    assert membership([A, B], (), in_touch=True) == Membership(["A", "B"], hold=False)
-    assert membership([A, B], {"b"}, in_touch=True) == Membership(["A", "B"], hold=True)
-    assert membership([A, QUIET], (), in_touch=True) == Membership(["A"], hold=True)
+    assert membership([A, B], (), in_touch=True) == QuorumMembership(["A", "B"], hold=False)
+    assert membership([A, B], {"b"}, in_touch=True) == QuorumMembership(["A", "B"], hold=True)
+    assert membership([A, QUIET], (), in_touch=True) == QuorumMembership(["A"], hold=True)
     assert membership([A, B], (), in_touch=False).hold
     assert not membership([A, FRESH], {"b"}, in_touch=True).hold
 
