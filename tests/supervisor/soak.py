@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from subprocess import DEVNULL
 from typing import NamedTuple
 
 from meshctl.worker.reports import FAULT_SIGNALS
@@ -52,7 +53,7 @@ class Soak:
 
     def run(self, count):
         site, training, recoveries, pauses = self.site, self.training, [], []
-        up = site.start_cli("up", training.config)
+        up = site.start_cli("up", training.config, stdout=DEVNULL, stderr=DEVNULL)  # nobody reads
         training.wait_full_strength(180)
         while count > 0:
             fault, outages = self._draw()
