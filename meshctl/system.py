@@ -1,10 +1,12 @@
 """Linux process controls that the standard library lacks."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -71,6 +73,17 @@ def mark_of(pid: int) -> int | None:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     except OSError:
         return None
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the garbage collector away from modules, to start sooner."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def children_of(pid: int) -> list[int]:

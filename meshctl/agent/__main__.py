@@ -72,8 +72,8 @@ def main() -> int:
         os.close(leases)
         os.set_blocking(to_keeper, False)
         system.die_with_parent(signal.SIGTERM)
-        from meshctl.agent import server
-
+        with system.lasting_imports():
+            from meshctl.agent import server
         server.main(to_keeper)
     os.close(to_keeper)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(agent, signal.SIGTERM))

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from meshctl import files, system, worker
 from meshctl.errors import MeshError
 
@@ -129,7 +127,7 @@ class Children:
 
     def exit_of(self, pid: int) -> asyncio.Future[int]:
         ended = self._loop.create_future()
-        if pid in self._unclaimed and not psutil.pid_exists(pid):
+        if pid in self._unclaimed and not Path(f"/proc/{pid}").exists():
             ended.set_result(self._unclaimed.pop(pid))
         else:
             self._waiting[pid] = ended

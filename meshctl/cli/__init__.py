@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -9,6 +11,7 @@ from meshctl import variables
 from meshctl.cli import doctor, down, execute, fabric, init, inject, journal, logs, status, up
 from meshctl.errors import INTERRUPTED, ConfigError, MeshError
 
+_OBJECTS_PER_COLLECTION = 50_000
 _SECTIONS = {
     "Start": (init.init, doctor.doctor, up.up, init.schema),
     "Fabric": (fabric.rdma_check, fabric.devices, fabric.hosts),
@@ -58,6 +61,10 @@ def _is_under_home(path: object) -> bool:
 
 
 def main() -> None:
+    # Most of a short command's objects are modules. Searching them for garbage, on the way in and
+    # at exit, would only delay it.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     try:
         _log_to_stderr_on_request()
         sys.exit(cli(prog_name="meshctl", standalone_mode=False))

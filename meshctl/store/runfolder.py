@@ -3,19 +3,19 @@
 import logging
 import os
 import re
-import secrets
 import time
 from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from meshctl import text, variables
-from meshctl.config.spec import PLAN_VERSION, Plan
 from meshctl.errors import ConfigError
 from meshctl.process_log import tolerate
 from meshctl.store import atomic
+
+if TYPE_CHECKING:  # a run's guard needs only the paths, and starts while the agents do
+    from meshctl.config.spec import Plan
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,11 @@ class RunFolder:
     def report(self, number: int) -> Path:
         return self.path / "checks" / f"{number}.json"
 
-    def plan(self) -> Plan:
+    def plan(self) -> "Plan":
+        import msgspec
+
+        from meshctl.config.spec import PLAN_VERSION, Plan
+
         try:
             data = self.plan_file.read_bytes()
             self._note_device()
@@ -111,11 +115,13 @@ class RunFolder:
         return False
 
     @classmethod
-    def create(cls, plan: Plan) -> "RunFolder":
+    def create(cls, plan: "Plan") -> "RunFolder":
+        import msgspec
+
         from meshctl.wire import tls
 
         stamp = datetime.now(UTC).strftime(f"{_STAMP}-%f")[:-3]  # to the millisecond
-        folder = cls(home() / "runs" / plan.config.name / f"{stamp}{secrets.token_hex(1)}")
+        folder = cls(home() / "runs" / plan.config.name / f"{stamp}{os.urandom(1).hex()}")
         try:
             home().mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.path.mkdir(mode=0o700, parents=True)

@@ -1,3 +1,6 @@
-from meshctl.supervisor.main import main
+from meshctl import system
+
+with system.lasting_imports():
+    from meshctl.supervisor.main import main
 
 main()

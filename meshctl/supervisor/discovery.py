@@ -55,6 +55,13 @@ class Discovery:
         self._troubles: dict[str, _Trouble] = {}
         self._told: set[str] = set()
         self._own_ip: str | None = None  # from which we reach the other hosts
+        self._some_are_starting = asyncio.Event()
+
+    def review(self) -> None:
+        if any(host.health == "starting" for host in self._context.state.hosts.values()):
+            self._some_are_starting.set()
+        else:
+            self._some_are_starting.clear()
 
     async def watch(self) -> None:
         context = self._context
@@ -62,12 +69,13 @@ class Discovery:
         while True:
             with tolerate(log, f"list {context.folder.hosts}", OSError):
                 await self._look()
-            if any(host.health == "starting" for host in context.state.hosts.values()):
+            if self._some_are_starting.is_set():
                 waited = context.clock() - waiting_since
-                pause = min(_FIRST_PAUSE + _PAUSE_PER_SECOND_WAITED * waited, _LONGEST_PAUSE)
+                pause = _FIRST_PAUSE + _PAUSE_PER_SECOND_WAITED * waited
+                await asyncio.sleep(min(pause, _LONGEST_PAUSE))
             else:
-                waiting_since, pause = context.clock(), _IDLE_PAUSE
-            await asyncio.sleep(pause)
+                await future.pause(_IDLE_PAUSE, unless=self._some_are_starting)
+                waiting_since = context.clock()
 
     async def _look(self) -> None:
         state = self._context.state

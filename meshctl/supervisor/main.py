@@ -45,6 +45,7 @@ class Supervisor:
         self._tick = min(_TICK_SECONDS, POLL * context.config.recovery.host_timeout)
         self._scheduler = Scheduler(context)
         self._heartbeats = Heartbeats(context, self._welcome, self._scheduler.ask_soon)
+        self._discovery = Discovery(context, self._heartbeats, self._scheduler.ask_soon)
         self._checks = Checks(context, self._heartbeats)
         self._training = Training(context, self._heartbeats) if context.state.replicas else None
         self._disk = Disk(context, self._heartbeats, self._stop)
@@ -79,13 +80,12 @@ class Supervisor:
         if self._training:
             await self._training.launcher.read_script()
         heartbeats.resume(handover.voters, arguments.silent_host, arguments.silence)
-        discovery = Discovery(context, heartbeats, self._scheduler.ask_soon)
         for duty in (
             disk.keep_journal(),
             disk.watch_owner(),
             heartbeats.keep_pinging(),
             self._scheduler.watch(),
-            discovery.watch(),
+            self._discovery.watch(),
         ):
             context.spawn(duty)
 
@@ -96,6 +96,7 @@ class Supervisor:
             training.quorum.observe()
         replicas = list(training.quorum.replicas().values()) if training else []
         heartbeats.review(replicas, self._scheduler.dropped)
+        self._discovery.review()
         if self._may_decide():
             actions.settle(context.state, time.time, self)
         heartbeats.configure(training.quorum.membership() if training else None)
