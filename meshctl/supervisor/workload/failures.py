@@ -63,11 +63,11 @@ def stuck(
     for key, worker in live.items():
         overdue = worker.first_step is not None and worker.silent_for > limit
         if worker.stopped_for > (0 if overdue else min(limit, recovery.host_timeout)):
-            return key, f"hung: stopped by a signal for {text.duration(worker.stopped_for)}"
+            return key, _symptom(worker, limit)
     armed = {key: worker for key, worker in live.items() if worker.first_step is not None}
     for key, worker in armed.items():
         if worker.silent_for > limit:
-            return key, f"hung: none of its threads ran for {text.duration(worker.silent_for)}"
+            return key, _symptom(worker, limit)
 
     def furthest_behind(key: K) -> tuple[int, float]:
         return armed[key].step or 0, -armed[key].busy_for
@@ -75,10 +75,19 @@ def stuck(
     busy = [key for key, worker in armed.items() if worker.busy_for > limit]
     if busy and since_last_kill > limit:
         key = min(busy, key=furthest_behind)
-        return key, f"hung: no step for {text.duration(armed[key].idle_for)}"
+        return key, _symptom(armed[key], limit)
     deadlock = DEADLOCK_TIMEOUTS * limit
     waiting = [worker.idle_for > deadlock for worker in armed.values()]
     if armed and len(armed) == len(live) and all(waiting) and since_last_kill > deadlock:
         key = min(armed, key=furthest_behind)
         return key, f"hung: every worker has waited for {text.duration(armed[key].idle_for)}"
     return None
+
+
+def _symptom(worker: ProcState, limit: float) -> str:
+    """The most telling one. Its timers start moments apart, so any of them may run out first."""
+    if worker.stopped_for:
+        return f"hung: stopped by a signal for {text.duration(worker.stopped_for)}"
+    if worker.silent_for > limit / 2:
+        return f"hung: none of its threads ran for {text.duration(worker.silent_for)}"
+    return f"hung: no step for {text.duration(worker.idle_for)}"

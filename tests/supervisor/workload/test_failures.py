@@ -21,6 +21,15 @@ def test_the_one_that_is_stuck_is_killed_and_not_those_that_wait_for_it():
     assert victim(a=worker(6, busy_for=70), b=worker(5, busy_for=65)) == "b"
 
 
+def test_a_hang_is_named_by_its_cause_whichever_timer_runs_out_first():
+    def summary(**times):
+        return stuck({"a": worker(idle_for=60.1, busy_for=60.1, **times)}, RECOVERY, 1e9)[1]
+
+    assert "stopped by a signal" in summary(silent_for=59.9, stopped_for=9)
+    assert "none of its threads ran" in summary(silent_for=59.9)
+    assert "no step" in summary(silent_for=0.5)
+
+
 def test_start_up_and_healing_are_not_hangs():
     starting = worker(step=None, idle_for=1e4, busy_for=1e4, silent_for=1e4)
     assert victim(a=starting, b=worker(idle_for=1e4)) is None
