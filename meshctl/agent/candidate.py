@@ -267,7 +267,7 @@ class Candidate:
             return False
         if claim.by == "votes":
             view.epoch = max(view.epoch, claim.epoch)
-            if not view.witnesses.is_fresh(view.witnesses.disk_at, time.monotonic()):
+            if not view.witnesses.has_disk(time.monotonic()):
                 return True
         creating = future.in_thread(epochs.claim, self._folder, claim.epoch, self._host)
         try:

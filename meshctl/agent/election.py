@@ -244,7 +244,7 @@ def _voters_agree(view: ElectionView, now: float) -> bool:
 
 def _disk_agrees(view: ElectionView, now: float) -> bool:
     seen, file = view.witnesses, view.file
-    if file is None or not seen.is_fresh(seen.disk_at, now):
+    if file is None or not seen.has_disk(now):
         return False
     willing = _willing(view, now)
     if view.voters and not seen.is_fresh(view.canvassed_at, now):

@@ -77,6 +77,9 @@ class Witnesses:
     def is_fresh(self, moment: float, now: float) -> bool:
         return now - moment <= FRESH * self.timeout
 
+    def has_disk(self, now: float) -> bool:
+        return self.is_fresh(self.disk_at, now)
+
     def in_touch_at(self, voters: Iterable[float], now: float, *, missing: bool = False) -> float:
         """The latest moment at which we were in touch, given when each voter last answered.
 

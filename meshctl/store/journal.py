@@ -105,7 +105,7 @@ class JournalWriter:
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._inherited or self._unwritten)
+        return self.unwritten > 0
 
     @property
     def unwritten(self) -> int:

@@ -168,7 +168,7 @@ class Disk:
                 return self._stop("the run's folder was deleted")
             now = context.clock()
             # While the disk fails us, it may fail the owner too.
-            has_disk = context.witnesses.is_fresh(context.witnesses.disk_at, time.monotonic())
+            has_disk = context.witnesses.has_disk(time.monotonic())
             lasted = time.monotonic() - context.witnesses.disk_since if has_disk else 0
             if latest is None or latest != stamp:
                 stamp, renewed_at = latest, now

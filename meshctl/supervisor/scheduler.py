@@ -162,7 +162,7 @@ class Scheduler:
         def has_disk() -> bool:
             """Without it a submission fails, which would pass for the scheduler's refusal."""
             witnesses = self._context.witnesses
-            return witnesses.is_fresh(witnesses.disk_at, time.monotonic())
+            return witnesses.has_disk(time.monotonic())
 
         async def ask() -> None:
             # A user's scancel looks like lost hosts until the scheduler is asked.

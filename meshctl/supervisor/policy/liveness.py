@@ -37,7 +37,7 @@ def mandate(
     """
     in_touch_at = seen.in_touch_at(voters, now, missing=missing)
     in_touch = seen.is_fresh(in_touch_at, now)
-    has_disk = seen.is_fresh(seen.disk_at, now)
+    has_disk = seen.has_disk(now)
     has_scheduler = seen.is_fresh(seen.scheduler_at, now)
     has_majority = seen.is_fresh(witnesses.majority_at(voters), now)
     # A silent host that lives may have voted for another supervisor while there was no disk.
