@@ -83,6 +83,21 @@ async def pause(seconds: float, unless: asyncio.Event) -> None:
             await unless.wait()
 
 
+class Bell:
+    """Rung whenever something may have come true that a task waits for."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+        self._rung.clear()
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            await self._rung.wait()
+
+
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """The results of a TaskGroup, in order. Its earliest error is raised as it is, ungrouped."""
     try:

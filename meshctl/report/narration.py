@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from meshctl import text
+from meshctl import hostlist, text
 from meshctl.report import terminal
 from meshctl.store import events as ev
 
@@ -114,6 +114,9 @@ def _of_training(event: ev.Event) -> Remark | None:
                 "training goes on from the script's last checkpoint, or from the start"
             )
             return Remark("train", message, "fail")
+        case ev.StepsInDoubt():
+            silent = f"{hostlist.fold(event.hosts)} fell silent together"
+            return Remark("train", f"{silent}: any steps taken only there are lost", "warn")
         case ev.Injected():
             return Remark("inject", f"{event.fault}: {event.target}", "warn")
     return None

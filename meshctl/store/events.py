@@ -276,6 +276,12 @@ class StateLost(Event, frozen=True, tag="state_lost"):
     only_replica: bool = False  # so that this is how every restart goes
 
 
+class StepsInDoubt(Event, frozen=True, tag="steps_in_doubt"):
+    """Most hosts are given up at once. They may have trained on without the rest, unrecorded."""
+
+    hosts: list[str]
+
+
 class Injected(Event, frozen=True, tag="injected"):
     fault: str
     target: str

@@ -1,12 +1,13 @@
 """What the parts of a supervisor share: the state, the way to change it, and their tasks."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from meshctl import process_log, system
+from meshctl import future, process_log, system
 from meshctl.allocators.registry import allocator_for
 from meshctl.config.spec import Plan
 from meshctl.remote.arguments import HostArgs
@@ -29,6 +30,7 @@ class Context:
         self.clock = system.AwakeClock()
         self.witnesses = Witnesses(plan.config.recovery.host_timeout)
         self.changed = asyncio.Event()
+        self.bell = future.Bell()  # after each step, and each time that events are stored
         self.journal = JournalWriter(self.folder.journal, epoch)
         self.flush_wanted = asyncio.Event()
         self.backup: list[bytes] = []  # the whole journal but for its progress, for the voters
@@ -59,9 +61,9 @@ class Context:
     async def flushed(self, seconds: float) -> bool:
         """Whether the recorded events could be written within that time."""
         self.flush()
-        deadline = self.clock() + seconds
-        while self.journal.is_behind and self.clock() < deadline:
-            await asyncio.sleep(0.005)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.bell.until(lambda: not self.journal.is_behind)
         return not self.journal.is_behind
 
     def quit(self, why: str) -> NoReturn:

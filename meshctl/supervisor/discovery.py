@@ -110,7 +110,7 @@ class Discovery:
                 problem=trouble.problem if trouble else "",
             )
             lost = liveness.decide_on_newcomer(view, time.time())
-            if lost and record.health == "starting" and self._heartbeats.mandate.may_act:
+            if lost and record.health == "starting" and self._heartbeats.roster.mandate.may_act:
                 context.record(lost)
         if announcement.name in files and (not trouble or context.clock() >= trouble.retry_at):
             self._joining.add(name)
@@ -181,7 +181,7 @@ class Discovery:
         if host.name != self._context.host:
             self._own_ip = self._own_ip or (await host.connection()).local_address
         if record.health == "lost":  # whatever it still runs has been replaced
-            if not self._heartbeats.mandate.may_act:
+            if not self._heartbeats.roster.mandate.may_act:
                 raise SupervisionError("this supervisor may be cut off")
             try:
                 await host.call(protocol.Stop([""], 0, self._context.epoch))

@@ -89,28 +89,28 @@ class Disk:
                 await self._rewrite()
 
     async def _rewrite(self) -> None:
-        context, heartbeats = self._context, self._heartbeats
+        context, roster = self._context, self._heartbeats.roster
         async with self._rewriting:
             self._rewrites += 1
             content = EpochFile(
                 context.host,
                 self._rewrites,
-                heartbeats.voter_addresses(),
-                heartbeats.given_up(),
+                self._heartbeats.voter_addresses(),
+                roster.given_up(),
                 self._resigned,
-                fenced=heartbeats.to_fence(),
+                fenced=sorted(roster.to_fence),
                 ping=context.allocator.ping_command(),
             )
             began = time.monotonic()
             try:
-                beats = await future.in_thread(self._exchange, content, heartbeats.overdue())
+                beats = await future.in_thread(self._exchange, content, list(roster.overdue))
             except _ReplacedError as error:
                 context.quit(str(error))
             except OSError as error:
                 log.warning("could not rewrite the epoch's file: %s", error)
             else:
                 context.witnesses.disk_answered(began, time.monotonic(), beats)
-                heartbeats.fenced(content.fenced)
+                roster.fenced(content.fenced, time.monotonic())
 
     def _exchange(self, content: EpochFile, overdue: Collection[str]) -> dict[str, bytes]:
         self._check_ownership()
@@ -143,6 +143,7 @@ class Disk:
                 await asyncio.sleep(_RETRY_SECONDS)
                 context.flush()
                 continue
+            context.bell.ring()
             outage, behind_since = time.monotonic() - behind_since, math.inf
             if outage > _TELL_AFTER_SECONDS and not context.state.ended:
                 took = text.duration(outage)

@@ -102,13 +102,14 @@ class Supervisor:
         heartbeats.configure(training.quorum.membership() if training else None)
         context.flush()
         context.changed.clear()
+        context.bell.ring()
 
     def _may_decide(self) -> bool:
         """Not if we may be cut off, or have yet to learn that our own job has started."""
         state = self._context.state
         own_job = state.jobs.get(self._context.job)
         is_behind = own_job is not None and own_job.live and own_job.phase == "pending"
-        return bool(state.ending) or (self._heartbeats.mandate.may_act and not is_behind)
+        return bool(state.ending) or (self._heartbeats.roster.mandate.may_act and not is_behind)
 
     # The policy's `Actions`
 
@@ -154,7 +155,7 @@ class Supervisor:
         job, host = state.jobs.get(context.job), state.hosts.get(context.host)
         if job is None or state.submitting or state.ending:
             return None
-        if self._heartbeats.should_yield():
+        if self._heartbeats.roster.should_yield(time.monotonic()):
             return "the run is split in two, and the other half has the model"
         reclaimed = host is not None and host.job == job.id and host.reclaimed
         successor_has_hosts = any(other.live for other in state.jobs.values())
@@ -176,7 +177,7 @@ class Supervisor:
         async def dismiss(member: Member) -> None:
             with tolerate(log, f"shut {member.host.name} down", Exception):
                 await member.host.call(protocol.Shutdown(context.epoch), _SHUTDOWN_SECONDS)
-                shut_down[member.job] += 1
+                shut_down[member.view.job] += 1
 
         await asyncio.gather(*map(dismiss, list(self._heartbeats.members.values())))
         jobs = context.state.jobs.values()

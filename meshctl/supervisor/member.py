@@ -5,14 +5,14 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from meshctl import wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
-from meshctl.remote.witnesses import OVERDUE, POLL
+from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
@@ -31,45 +31,32 @@ class Member:
         self,
         context: Context,
         host: RemoteHost,
-        job: str,
+        view: MemberView,
         next_poll: Callable[["Member"], protocol.Poll],
     ) -> None:
-        self._context, self.host, self.job, self._next_poll = context, host, job, next_poll
-        recovery = context.config.recovery
-        self._timeout = recovery.host_timeout
-        self.view = MemberView(host.name, self._timeout, recovery.replace_timeout, time.monotonic())
+        self._context, self.host, self.view, self._next_poll = context, host, view, next_poll
+        self._timeout = view.timeout
         self.seen: protocol.HostState | None = None
         self.seen_at = -math.inf
-        self.answered_poll_at = -math.inf  # when the last poll that it answered was sent
         self.overdue_at = -math.inf
         self.relay_port = 0
         self._wanted: protocol.Configure | None = None
-        self._configured: protocol.Configure | None = None
-        self.known_voters: Collection[str] = ()
-        self.is_met = False  # it has answered, and runs nothing that the journal lacks
         self._port_changes = 0  # how many have been recorded
         self.backed_up = 0  # lines
         self._duties: dict[str, asyncio.Task[None]] = {}
         self.tasks: list[asyncio.Task[None]] = []  # others' work that ends with its membership
 
-    @property
-    def is_configured(self) -> bool:
-        return self._configured is self._wanted
-
-    def is_overdue(self, now: float) -> bool:
-        return now - self.view.heard_at > OVERDUE * self._timeout
-
     def tend(self, wanted: protocol.Configure, now: float, *, is_voter: bool) -> None:
         """Start whatever is due: its heartbeat, a new configuration or backup, a look into it."""
         if wanted != self._wanted:
-            self._wanted = wanted
+            self._wanted, self.view.is_configured = wanted, False
         if not self.view.refused and self._is_idle("poll"):
             self._duties["poll"] = self._context.spawn(self._keep_polling())
-        elif not self.is_configured and self._is_idle("configure"):
+        elif not self.view.is_configured and self._is_idle("configure"):
             self._duties["configure"] = self._context.spawn(self._reconfigure())
         if is_voter and self.backed_up < len(self._context.backup) and self._is_idle("backup"):
             self._duties["backup"] = self._context.spawn(self._back_up())
-        if self.is_overdue(now):
+        if self.view.is_overdue(now):
             self.overdue_at = now
             if self._is_idle("knock"):
                 self._duties["knock"] = self._context.spawn(self._knock())
@@ -87,10 +74,10 @@ class Member:
         return duty not in self._duties or self._duties[duty].done()
 
     async def _configure(self) -> None:
-        while self._wanted and not self.is_configured:
-            sent, known = self._wanted, self.known_voters
+        while self._wanted and not self.view.is_configured:
+            sent, known = self._wanted, self.view.known_voters
             self.relay_port = await self.host.call(sent, None)
-            self._configured, self.known_voters = sent, sent.voters
+            self.view.is_configured, self.view.known_voters = sent is self._wanted, sent.voters
             if len(sent.voters) > len(known) and self.host.name in sent.voters:
                 self._context.changed.set()  # the next voter can be added
 
@@ -102,14 +89,14 @@ class Member:
     async def _keep_polling(self) -> None:
         while not self.view.refused:
             try:
-                self._configured = None
+                self.view.is_configured = False
                 await self._configure()
-                if not self.is_met:
+                if not self.view.is_met:
                     await self._stop_strays()
                 while True:
                     sent_at = time.monotonic()
                     self._hear(await self.host.call(self._next_poll(self), None))
-                    self.answered_poll_at = sent_at
+                    self.view.answered_poll_at = sent_at
             except MeshError as error:
                 self._note(error)
                 await asyncio.sleep(_REDIAL_SECONDS)
@@ -118,12 +105,13 @@ class Member:
         """An earlier supervisor may have started processes, and died before anyone learnt of it."""
         context, sent_at = self._context, time.monotonic()
         await self.refresh()
-        self.answered_poll_at = sent_at
+        self.view.answered_poll_at = sent_at
         running = self.seen.procs if self.seen else ()
         if strays := [key for key in running if keys.is_stray(key, self.host.name, context.state)]:
             log.warning("stopping %s on %s, which the journal lacks", strays, self.host.name)
             await self.host.call(protocol.Stop(strays, 0, context.epoch), None)
-        self.is_met = True
+        self.view.is_met = True
+        context.changed.set()
 
     def _note(self, error: MeshError) -> None:
         log.warning("no heartbeat from %s: %s", self.host.name, error)
@@ -138,7 +126,7 @@ class Member:
 
     def _hear(self, seen: protocol.HostState) -> None:
         context, now = self._context, time.monotonic()
-        was_overdue = self.is_overdue(now)
+        was_overdue = self.view.is_overdue(now)
         self.view.heard_at, self.view.problem, self.view.fenced_at = now, "", None
         if self.seen and seen.revision < self.seen.revision:
             return
@@ -150,6 +138,7 @@ class Member:
         if self.seen is None or seen.revision != self.seen.revision or was_overdue:
             context.changed.set()
         self.seen, self.seen_at = seen, now
+        self.view.vouches = {host: now - age for host, age in seen.vouched.items()}
 
     async def _back_up(self) -> None:
         context = self._context
@@ -160,6 +149,7 @@ class Member:
                     raise MeshError("it has grown too long")
                 request = protocol.Backup(context.epoch, self.backed_up, lines)
                 self.backed_up = await self.host.call(request, None)
+                context.bell.ring()
             except MeshError as error:
                 log.warning("could not copy the journal to %s: %s", self.host.name, error)
                 await asyncio.sleep(POLL * self._timeout)
@@ -167,7 +157,7 @@ class Member:
     async def _knock(self) -> None:
         """While it is silent, see whether its host accepts connections, as a live kernel does."""
         address, patience, was_cut = self.host.address, POLL * self._timeout, False
-        while self.is_overdue(time.monotonic()):
+        while self.view.is_overdue(time.monotonic()):
             began = time.monotonic()
             try:
                 async with asyncio.timeout(patience):

@@ -30,8 +30,9 @@ _FAILURES = (AllocationError, OSError)
 
 class Scheduler:
     def __init__(self, context: Context) -> None:
-        self.dropped: set[str] = set()  # hosts taken out of a job of ours that still runs
         self._context = context
+        self._taken_out: set[str] = set()  # hosts, of a job of ours that still runs
+        self._cancelled: set[str] = set()
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
         self._switches: dict[str, str] | None = None
@@ -40,6 +41,12 @@ class Scheduler:
         self._closed: set[str] = set()  # jobs of whose end no more can be read
         self._uncancelled: set[str] = set()
         self._may_lack_jobs = context.epoch > 1  # ones that were submitted, but not recorded
+
+    @property
+    def dropped(self) -> set[str]:
+        """The hosts that the scheduler is known to have taken from us."""
+        hosts = self._context.state.hosts.values()
+        return self._taken_out | {host.name for host in hosts if host.job in self._cancelled}
 
     def ask_soon(self) -> None:
         """Something suggests that a job has changed."""
@@ -97,7 +104,7 @@ class Scheduler:
             if self._is_open(job):
                 self._note(job, found[job.id])
         kept = {job: set(seen.hosts) for job, seen in found.items() if seen.phase == "running"}
-        self.dropped = {
+        self._taken_out = {
             host.name
             for host in state.hosts.values()
             if kept.get(host.job) and host.name not in kept[host.job]
@@ -229,3 +236,4 @@ class Scheduler:
             self._uncancelled.update(jobs)
         else:
             self._uncancelled.difference_update(jobs)
+            self._cancelled.update(jobs)

@@ -17,6 +17,8 @@ class Invariants:
         # By model. With torchft there is one, and without it each replica trains its own.
         self._committed = {}  # the last step since its loss was announced
         self._heard_of = False  # a step since then, by any supervisor
+        self._steps_in_doubt = False  # a supervisor has said that steps may be lost
+        self._abandoned = []  # trainers whose steps have since been taken again
         self._latest_actor = None
 
     def _model(self, index):
@@ -27,11 +29,20 @@ class Invariants:
     def committing(self, quorum, step):
         """Each commit makes new weights, so no step may come twice."""
         model = self._model(quorum[0].index)
-        if step <= self._committed.get(model, 0) and not self._vanished_unheard(model):
-            names = [trainer.id for trainer in quorum]
+        names = [trainer.id for trainer in quorum]
+        if any(trainer in self._abandoned for trainer in quorum):
+            raise ViolationError("one history", f"{names} bring back steps that were lost")
+        is_repeat = step <= self._committed.get(model, 0)
+        if is_repeat and not (self._is_announced_loss(step) or self._vanished_unheard(model)):
             detail = f"{names} commit step {step} again, after step {self._committed[model]}"
             raise ViolationError("one history", detail)
-        self._committed[model] = step
+        self._committed[model], self._steps_in_doubt = step, False
+
+    def _is_announced_loss(self, step):
+        """Every replica that has that step was given up. None may ever commit again."""
+        ahead = [trainer for trainer in self._world.training.trainers if trainer.step >= step]
+        self._abandoned += ahead
+        return self._steps_in_doubt and all(t.given_up or not t.is_whole for t in ahead)
 
     def _vanished_unheard(self, model):
         """A known limit: a model's first steps, and every copy gone before any supervisor heard.
@@ -46,6 +57,8 @@ class Invariants:
             case ev.StateLost():
                 self._committed.pop("shared", None)
                 self._heard_of = False
+            case ev.StepsInDoubt():
+                self._steps_in_doubt = True
             case ev.ReplicaJoined():
                 self._heard_of = True
             case ev.ReplicaStarting():  # which without torchft says that it starts afresh
@@ -80,9 +93,12 @@ class Invariants:
     # The last copy is never killed
 
     def _is_copy(self, trainer):
-        """Whether it has its model's latest step, and nothing has doomed it."""
+        """Whether it has its model's latest step, and is not known to be doomed."""
         now, latest = self._world.clock.now, self._committed.get(self._model(trainer.index))
-        doomed = any(w.agent.host.evicted or w.stopped_for(now) > TIMEOUT for w in trainer.workers)
+        dropped = self._latest_actor.dropped if self._latest_actor else ()
+        doomed = any(
+            w.agent.name in dropped or w.stopped_for(now) > TIMEOUT for w in trainer.workers
+        )
         return trainer.step == latest and trainer.is_whole and not (doomed or trainer.given_up)
 
     def _is_last_copy(self, trainer):

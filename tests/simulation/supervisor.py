@@ -36,7 +36,7 @@ class Supervisor(Process):
         self.workload = Workload(self)
         self.events, self._unwritten, self._seq = [], [], 0
         self._rewrites, self._resigned = 0, False
-        self._dropped = []
+        self.dropped = []
         self._settled = self._writing = None
         self._has_taken_over = False
         self.begin(self._keep_epoch(), self._take_over(claim, voters, backup))
@@ -84,8 +84,8 @@ class Supervisor(Process):
     def _step(self):
         heartbeats, workload = self.heartbeats, self.workload
         workload.observe()
-        heartbeats.review(workload.replicas(), self._dropped)
-        if heartbeats.mandate.may_act:
+        heartbeats.review(workload.replicas(), self.dropped)
+        if heartbeats.roster.mandate.may_act:
             self.world.invariants.acting(self)
             # The rules are dear, and without news only their timers can change anything.
             news = self._seq, self.clock.now // (4 * TURN)
@@ -99,7 +99,7 @@ class Supervisor(Process):
         job = state.jobs.get(self.host.job)
         if job is None or state.submitting:
             return None
-        if self.heartbeats.should_yield():
+        if self.heartbeats.roster.should_yield(self.clock.now):
             return "the other half has the model"
         if not job.live and any(other.live for other in state.jobs.values()):
             return "its host is going"
@@ -158,21 +158,21 @@ class Supervisor(Process):
             yield
 
     def _rewrite(self):
-        heartbeats, disk, began = self.heartbeats, self.world.disk, self.clock.now
+        roster, disk, began = self.heartbeats.roster, self.world.disk, self.clock.now
         self._rewrites += 1
         file = EpochFile(
             self.host.name,
             self._rewrites,
-            dict.fromkeys(heartbeats.voters),
-            heartbeats.given_up(),
+            dict.fromkeys(roster.voters.names),
+            roster.given_up(),
             self._resigned,
-            fenced=heartbeats.to_fence,
+            fenced=sorted(roster.to_fence),
         )
-        overdue = heartbeats.overdue
+        overdue = sorted(roster.overdue)
         if (yield from self._may_write()):
             disk.epochs[self.epoch] = file
             self.witnesses.disk_answered(began, self.clock.now, disk.read_beats(overdue))
-            heartbeats.fenced(file.fenced)
+            roster.fenced(file.fenced, self.clock.now)
 
     def _may_write(self):
         disk, name = self.world.disk, self.host.name
@@ -193,7 +193,7 @@ class Supervisor(Process):
 
     def is_stored(self, count):
         """Whether the journal's first events are on the disk, or with most voters."""
-        members, voters = self.heartbeats.members, self.heartbeats.voters
+        members, voters = self.heartbeats.members, self.heartbeats.roster.voters.names
         holders = sum(members[name].backed_up >= count for name in voters)
         return self.is_on_disk(count) or 2 * holders > len(voters)
 
@@ -206,7 +206,7 @@ class Supervisor(Process):
 
     def _ping(self):
         while True:
-            if self.heartbeats.needs_scheduler():
+            if self.heartbeats.roster.needs_scheduler(self.clock.now):
                 yield from self.world.ping_scheduler(self.host.name, self.witnesses)
             yield
 
@@ -236,7 +236,7 @@ class Supervisor(Process):
             elif known.live and (known.phase, job.phase) == ("pending", "running"):
                 self.record(ev.JobStarted(job.id, [host.name for host in job.hosts]))
         hosts = self.world.hosts
-        self._dropped = [name for name in state.hosts if hosts[name].evicted]
+        self.dropped = [name for name in state.hosts if hosts[name].evicted]
 
     def _grow(self):
         world = self.world
@@ -266,7 +266,7 @@ class Supervisor(Process):
             yield
 
     def _try_to_join(self, record):
-        world, name, may_act = self.world, record.name, self.heartbeats.mandate.may_act
+        world, name, may_act = self.world, record.name, self.heartbeats.roster.mandate.may_act
         agent, own = world.hosts[name].agent, self.host.name
         is_found = agent.announced and not {"stalled", "failing"} & {*world.disk.trouble(own)}
         if is_found and agent.awake and world.network.is_up(own, name):

@@ -69,8 +69,8 @@ class Workload:
         replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
         loss_is_untold = self._state.model_in_memory and not self._frontier.is_held(replicas)
         loss_is_untold |= not self._supervisor.is_on_disk(heartbeats.needed_on_disk)
-        in_touch = heartbeats.mandate.in_touch and not loss_is_untold
-        wanted = copies.membership(replicas, heartbeats.overdue, in_touch=in_touch)
+        in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
+        wanted = copies.membership(replicas, heartbeats.roster.overdue, in_touch=in_touch)
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
 
     def _cannot_be_counted(self, view):
@@ -95,7 +95,7 @@ class Workload:
         views = self.replicas()
         for view in views:
             member = self._members.get(view.hosts[0])
-            if member and self._frontier.leaves_behind(view, member.answered_poll_at, views):
+            if member and self._frontier.leaves_behind(view, member.view.answered_poll_at, views):
                 replica = next(r for r in self._state.replicas if r.hosts is view.hosts)
                 step = max(report.step for report in self._reports(replica).values() if report)
                 self._supervisor.record(ev.ReplicaBehind(replica.index, step))
@@ -135,9 +135,11 @@ class Workload:
 
     def _start(self, replica):
         decided = len(self._supervisor.events)
-        while not (self._heartbeats.has_met_everyone() and self._supervisor.is_stored(decided)):
+        world, roster = self._world, self._heartbeats.roster
+        while not (
+            roster.has_met_everyone(world.clock.now) and self._supervisor.is_stored(decided)
+        ):
             yield
-        world = self._world
         name = f"replica {replica.index}.{replica.incarnation} of epoch {self._supervisor.epoch}"
         ready_at = world.clock.now + world.dice.uniform(0, 3 * TURN)
         trainer = Trainer(replica.index, name, len(replica.hosts), ready_at)
@@ -153,7 +155,15 @@ class Workload:
     def stop_strays(self, member):
         """An earlier supervisor may have started them, and died before anyone learnt of it."""
         strays = [key for key in member.seen.procs if self._is_stray(key, member.name)]
-        return self._supervisor.spawn(self._stop_on(member.name, strays)) if strays else None
+
+        def stopping():
+            yield from self._stop_on(member.name, strays)
+            member.view.is_met = True
+
+        if strays:
+            self._supervisor.spawn(stopping())
+        else:
+            member.view.is_met = True
 
     def _is_stray(self, key, name):
         state = self._state

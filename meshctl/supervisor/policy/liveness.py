@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from meshctl import text
@@ -25,6 +25,10 @@ class Mandate:
     disk_since: float = math.inf
     disk_at: float = -math.inf  # the disk tells nothing of the time since
     has_scheduler: bool = False
+
+    @property
+    def has_majority(self) -> bool:
+        return self.majority_since < math.inf
 
 
 def mandate(
@@ -53,16 +57,6 @@ def mandate(
     )
 
 
-def choose_voters(current: Sequence[str], usable: Sequence[str], *, may_add: bool) -> list[str]:
-    """Drop those that are gone, or add one, so that an old and a new majority always overlap."""
-    staying = [name for name in current if name in usable]
-    others = [name for name in usable if name not in staying]
-    if not others or len(staying) >= witnesses.MAX_VOTERS or (staying and not may_add):
-        return staying
-    spread = len(staying) * len(others) // witnesses.MAX_VOTERS  # over the run's jobs and racks
-    return [*staying, others[spread]]
-
-
 @dataclass
 class MemberView:
     """A host whose agent has joined."""
@@ -71,6 +65,12 @@ class MemberView:
     timeout: float  # host_timeout
     longest_wait: float  # replace_timeout
     heard_at: float
+    job: str = ""
+    answered_poll_at: float = -math.inf  # when the last heartbeat that it answered was sent
+    is_met: bool = False  # it has answered, and runs nothing that the journal lacks
+    is_configured: bool = False  # it has been told all that it is to know
+    known_voters: Collection[str] = ()
+    vouches: Mapping[str, float] = field(default_factory=dict)  # when it renewed others' leases
     draining: bool = False  # its agent has had the scheduler's SIGTERM
     refused: bool = False  # the host answers that nothing listens on the agent's port
     problem: str = ""  # with the last attempt to reach it
@@ -83,6 +83,9 @@ class MemberView:
     has_last_copy: bool = False  # of the model's state
     dropped: bool = False  # by the scheduler, from a job that goes on
     fenced_at: float | None = None  # since when the disk tells it to give up its lease
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.heard_at > witnesses.OVERDUE * self.timeout
 
 
 Verdict = ev.HostLost | Literal["keep", "wait", "fence"]
@@ -119,7 +122,7 @@ def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
         return "wait"
     if has_passed(mandate.majority_since, view.vouched_at):  # so nobody has renewed its lease
         return lost
-    if mandate.majority_since < math.inf:
+    if mandate.has_majority:
         return "wait"
 
     # Half against half. The other half renews its own lease, until it reads that it must not.
@@ -133,7 +136,7 @@ def decide(view: MemberView, mandate: Mandate, now: float) -> Verdict:
 
 def should_yield(views: Collection[MemberView], mandate: Mandate, now: float) -> bool:
     """Whether the model lives on in the other half of a split run, which should then lead."""
-    if not mandate.in_touch or mandate.majority_since < math.inf:
+    if not mandate.in_touch or mandate.has_majority:
         return False
     if any(v.has_workers and now - v.heard_at <= v.timeout for v in views):
         return False
@@ -143,13 +146,6 @@ def should_yield(views: Collection[MemberView], mandate: Mandate, now: float) ->
         and now - view.on_disk_at < witnesses.STALE * view.timeout
         for view in holders
     )
-
-
-def note_vouches(views: Mapping[str, MemberView], ages: Mapping[str, float], now: float) -> None:
-    """A voter has told how long ago it last renewed these hosts' leases."""
-    for host, age in ages.items():
-        if host in views:
-            views[host].vouched_at = max(views[host].vouched_at, now - age)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Quorum:
                 continue
             if member is None or self._is_uncounted(view):
                 continue
-            if self._frontier.leaves_behind(view, member.answered_poll_at, others):
+            if self._frontier.leaves_behind(view, member.view.answered_poll_at, others):
                 context.record(ev.ReplicaBehind(index, step))
 
     def membership(self) -> tuple[str, QuorumMembership] | None:
@@ -69,8 +69,8 @@ class Quorum:
             view.committed_in is not None and self._is_uncounted(view) for view in everyone
         )
         loss_is_untold = (state.model_in_memory and not may_be_held) or heartbeats.owes_the_disk()
-        in_touch = heartbeats.mandate.in_touch and not loss_is_untold
-        wanted = copies.membership(counted, heartbeats.overdue(), in_touch=in_touch)
+        in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
+        wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
         return keys.lighthouse_key(state), wanted
 
     def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import together
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 _SPARE_QUORUM_IDS = 50  # for changes since the last report
 _QUORUM_IDS_PER_LIGHTHOUSE = 100
 _RETRY_SECONDS = 0.05
-_MEET_SECONDS = 0.01
 
 
 class Training:
@@ -38,8 +38,8 @@ class Training:
 
     async def _start(self, replica: Replica) -> None:
         await self._heartbeats.stored()  # or a successor could start it a second time
-        while not self._heartbeats.has_met_everyone():
-            await asyncio.sleep(_MEET_SECONDS)
+        bell, roster = self._context.bell, self._heartbeats.roster
+        await bell.until(lambda: roster.has_met_everyone(time.monotonic()))
         try:
             self._context.record(
                 ev.ReplicaStarted(replica.index, await self.launcher.start(replica))
@@ -48,16 +48,12 @@ class Training:
             log.warning("could not start replica %d: %s", replica.index, error)
             if isinstance(error, SupervisionError):  # let the heartbeats name the host, if they can
                 await asyncio.sleep(self._context.config.recovery.host_timeout)
-                while replica.phase == "starting" and any(map(self._is_in_doubt, replica.hosts)):
-                    await asyncio.sleep(_RETRY_SECONDS)
+                await bell.until(lambda: roster.overdue.isdisjoint(replica.hosts))
             if replica.phase == "starting":
                 why, host = str(error), replica.hosts[0]
                 self._context.record(
                     ev.ReplicaFailed(replica.index, "exit", host, None, why, error=why)
                 )
-
-    def _is_in_doubt(self, name: str) -> bool:
-        return name in self._heartbeats.members and self._heartbeats.is_overdue(name)
 
     async def stop(self, index: int, grace: float) -> None:
         replica, members = self._context.state.replicas[index], self._heartbeats.members

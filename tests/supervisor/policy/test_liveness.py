@@ -7,6 +7,7 @@ from meshctl.remote.witnesses import Witnesses
 from meshctl.store import events as ev
 from meshctl.supervisor.policy import liveness
 from meshctl.supervisor.policy.liveness import Mandate, MemberView, NewcomerView
+from meshctl.supervisor.policy.voters import Voters
 
 NOW = 100
 SILENT = MemberView("h", timeout=10, longest_wait=1800, heard_at=89)
@@ -67,10 +68,18 @@ def test_half_of_a_run_yields_to_the_half_that_has_the_model():
     assert not liveness.should_yield([replace(holder, on_disk_at=90)], HALF, NOW)
 
 
-def test_voters_are_added_one_at_a_time():
-    assert liveness.choose_voters(["a", "x"], ["a", "b", "c"], may_add=False) == ["a"]
-    assert liveness.choose_voters(["a"], ["a", "b", "c"], may_add=True) == ["a", "b"]
-    assert liveness.choose_voters([*"abcdefg"], [*"abcdefgh"], may_add=True) == [*"abcdefg"]
+def test_voters_are_added_one_at_a_time_and_count_once_all_know_of_them():
+    members = {n: replace(SILENT, host=n, answered_poll_at=NOW, is_configured=True) for n in "abc"}
+    voters = Voters(members, ["a"])
+    voters.add_one([*"abc"])
+    voters.add_one([*"abc"])
+    assert (voters.names, voters.answered_at()) == (["a", "b"], [NOW, -math.inf])
+    members["a"].known_voters = members["b"].known_voters = voters.names
+    assert voters.answered_at() == [NOW, NOW]
+    voters.add_one([*"ac"])
+    assert voters.names == ["a", "b"]
+    voters.add_one([*"abc"])
+    assert voters.names == ["a", "b", "c"]
 
 
 def test_a_newcomer_has_until_start_timeout_unless_its_script_has_failed():

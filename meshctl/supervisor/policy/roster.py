@@ -1,0 +1,217 @@
+"""A supervisor's members as a whole: what it may conclude from them, and whom it gives up. Pure.
+
+`liveness` judges one member. This gathers the evidence for that, and keeps what must be remembered
+from one review to the next. The simulation runs it as it is.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from meshctl import hostlist
+from meshctl.remote.witnesses import POLL, Witnesses
+from meshctl.store import events as ev
+from meshctl.store.state import State
+from meshctl.supervisor.policy import copies, liveness
+from meshctl.supervisor.policy.copies import ReplicaView
+from meshctl.supervisor.policy.liveness import Mandate, MemberView
+from meshctl.supervisor.policy.voters import Voters
+
+_MISSED_REWRITE = 2 * POLL  # of host_timeout
+
+
+class Dismissal(NamedTuple):
+    """A host is a member no more."""
+
+    host: str
+    reason: str
+
+
+class Roster:
+    """`host` is the supervisor's own."""
+
+    def __init__(self, state: State, witnesses: Witnesses, host: str) -> None:
+        self._state, self._witnesses, self._host = state, witnesses, host
+        self._timeout = witnesses.timeout
+        self.members: dict[str, MemberView] = {}
+        self.voters = Voters(self.members)
+        self.mandate = Mandate()
+        self.overdue: set[str] = set()
+        self.to_fence: set[str] = set()
+        self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
+        self._some_are_missing = False
+        self._resumed_at = -math.inf
+        self._inherited = "", 0.0  # the last supervisor's host, and how long it has been silent
+
+    def add(self, name: str, now: float) -> MemberView:
+        longest_wait = self._state.plan.config.recovery.replace_timeout
+        view = MemberView(name, self._timeout, longest_wait, now, self._state.hosts[name].job)
+        self.members[name] = view
+        return view
+
+    def resume(self, voters: Sequence[str], silent_host: str, silence: float, now: float) -> None:
+        """Take over the members of an earlier supervisor, whose own host may have gone silent."""
+        for record in self._state.hosts.values():
+            if record.agent and record.health != "lost":
+                self._resumed_at = now
+                self.add(record.name, now)
+        still_there = [name for name in voters if name in self.members]
+        self.voters = Voters(self.members, still_there or list(self.members)[:1])
+        if silent_host in self.members:
+            # The election has watched it for that long, with the same witnesses.
+            self._inherited = silent_host, min(silence, liveness.INHERITED_SILENCE * self._timeout)
+            self.members[silent_host].heard_at -= self._inherited[1]
+
+    def fenced(self, names: Collection[str], now: float) -> None:
+        """The disk now tells these hosts to give up their leases."""
+        for name in self.to_fence.intersection(names, self.members):
+            view = self.members[name]
+            view.fenced_at = view.fenced_at or now
+
+    # Questions
+
+    def given_up(self) -> list[str]:
+        hosts = self._state.hosts.values()
+        return [h.name for h in hosts if h.health == "lost" and h.name not in self.members]
+
+    def has_met_everyone(self, now: float) -> bool:
+        """Whether no member can be running workers that we know nothing of."""
+        leases_are_over = now - self._resumed_at > self._timeout
+        return leases_are_over or all(view.is_met for view in self.members.values())
+
+    def should_yield(self, now: float) -> bool:
+        views = self.members.values() if self._awaited else ()
+        return liveness.should_yield(views, self.mandate, now)
+
+    def needs_scheduler(self, now: float) -> bool:
+        """Whether the mandate may come to rest on the scheduler's answering."""
+        return bool(self.overdue) or (self._some_are_missing and self._lacks_disk(now))
+
+    def must_show_on_disk(self, name: str, now: float) -> bool:
+        """A voter does, so that hosts that we cannot reach do not take it for dead."""
+        return name in self.voters.names and (bool(self.overdue) or self._lacks_disk(now))
+
+    def places(self) -> dict[str, int]:
+        """In the line of candidates. All but the voters' are rounded, so a loss changes few."""
+        first = self.voters.names
+        rest = {name: len(first) + 2 ** i.bit_length() for i, name in enumerate(self.members)}
+        return rest | {name: place for place, name in enumerate(first)}
+
+    def _lacks_disk(self, now: float) -> bool:
+        return now - self._witnesses.disk_at > _MISSED_REWRITE * self._timeout
+
+    # Reviewing
+
+    def renew_mandate(self, now: float) -> None:
+        answered_at, missing = self.voters.answered_at(), self._some_are_missing
+        self.mandate = liveness.mandate(
+            self.mandate, self._witnesses, answered_at, now, missing=missing
+        )
+
+    def review(
+        self, replicas: Sequence[ReplicaView], dropped: Collection[str], now: float
+    ) -> Iterator[ev.Event | Dismissal]:
+        """Each event is to be recorded before the next is taken. `dropped` have left their jobs."""
+        self.overdue = {name for name, view in self.members.items() if view.is_overdue(now)}
+        self._some_are_missing = bool(self.overdue) or self._may_have_outsiders(dropped)
+        self.renew_mandate(now)
+        self._gather_evidence(replicas, dropped)
+        was_awaited, self._awaited, self.to_fence = self._awaited, set(), set()
+        doubt = self._steps_in_doubt(replicas)
+        for view in list(self.members.values()):
+            for outcome in self._judge(view, now):
+                if doubt and isinstance(outcome, ev.HostLost) and view.host in self.overdue:
+                    yield doubt
+                    doubt = None
+                yield outcome
+        if newly := self._awaited - was_awaited:
+            yield self._explain_wait(newly)
+        self._choose_voters(now)
+
+    def _may_have_outsiders(self, dropped: Collection[str]) -> bool:
+        """Whether an agent that is no member may be running."""
+        state = self._state
+        for host in state.hosts.values():
+            is_out = host.health == "starting" or (host.health, host.loss) == ("lost", "silent")
+            if is_out and state.jobs[host.job].phase != "ended" and host.name not in dropped:
+                return True
+        return any(job.live and job.phase == "pending" for job in state.jobs.values())
+
+    def _gather_evidence(self, replicas: Sequence[ReplicaView], dropped: Collection[str]) -> None:
+        busy = {name for replica in self._state.replicas if replica.live for name in replica.hosts}
+        for name, view in self.members.items():
+            view.has_workers = name in busy
+        last_copies = copies.last_copies(replicas, self.overdue) if self.overdue else ()
+        voters = [self.members[name] for name in self.voters.names]
+        for name in self.overdue:
+            view = self.members[name]
+            vouches = (voter.vouches.get(name, -math.inf) for voter in voters)
+            view.vouched_at = max([view.vouched_at, *vouches])
+            view.on_disk_at = self._witnesses.changed_at.get(name, -math.inf)
+            view.has_last_copy = name in last_copies
+            view.dropped = name in dropped or not self._is_current(view)
+
+    def _steps_in_doubt(self, replicas: Sequence[ReplicaView]) -> ev.StepsInDoubt | None:
+        """To be said if we give up a majority, which can have trained on without us or the disk."""
+        if self.mandate.in_touch or not self._state.model_in_memory:
+            return None
+        holders = copies.holders(replicas)
+        silent = [replica for replica in holders if self.overdue.intersection(replica.hosts)]
+        return ev.StepsInDoubt(sorted(self.overdue)) if 0 < len(silent) < len(holders) else None
+
+    def _judge(self, view: MemberView, now: float) -> Iterator[ev.Event | Dismissal]:
+        name, is_current = view.host, self._is_current(view)
+        view.draining &= is_current
+        verdict = liveness.decide(view, self._mandate_over(view), now)
+        is_idle = not (view.has_workers or name in self.overdue)
+        if isinstance(verdict, ev.HostLost):
+            if is_current:
+                yield verdict
+            if not view.draining:  # a host that is being reclaimed stops its workers first
+                yield self._dismiss(name, verdict.reason)
+        elif not is_current and is_idle and self.mandate.in_touch:
+            record = self._state.hosts.get(name)
+            yield self._dismiss(name, record.reason if record else "its job was released")
+        elif verdict != "keep":
+            self._awaited.add(name)
+            if verdict == "fence":
+                self.to_fence.add(name)
+
+    def _mandate_over(self, view: MemberView) -> Mandate:
+        """The majority that elected us has been watching the last supervisor's host already."""
+        host, silence = self._inherited
+        if view.host != host or view.answered_poll_at > -math.inf or view.has_last_copy:
+            return self.mandate
+        since = self.mandate.majority_since
+        return dataclasses.replace(self.mandate, majority_since=since - silence)
+
+    def _dismiss(self, name: str, reason: str) -> Dismissal:
+        del self.members[name]
+        self.voters.drop(name)
+        self.overdue.discard(name)
+        return Dismissal(name, reason)
+
+    def _explain_wait(self, names: set[str]) -> ev.Notice:
+        if not self.mandate.may_act:
+            why = f"the supervisor on {self._host} may be the one that is cut off"
+        elif any(self.members[name].has_last_copy for name in names):
+            why = "no other host has the model's state"
+        else:
+            why = "it may be alive"
+        return ev.Notice(f"{hostlist.fold(names)} is silent, but is kept for now: {why}")
+
+    def _choose_voters(self, now: float) -> None:
+        voters = self.voters.names
+        answering = [
+            name
+            for name, view in self.members.items()
+            if self._witnesses.is_fresh(view.answered_poll_at, now)
+            and (name in voters or self._is_current(view))
+        ]
+        self.voters.add_one(answering)
+        self.renew_mandate(now)
+
+    def _is_current(self, view: MemberView) -> bool:
+        record = self._state.hosts.get(view.host)
+        return bool(record and record.job == view.job and record.health != "lost")

@@ -1,0 +1,43 @@
+"""Which members are the voters. Pure.
+
+They change one at a time, so that an old and a new majority always overlap.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from meshctl.remote.witnesses import MAX_VOTERS
+from meshctl.supervisor.policy.liveness import MemberView
+
+
+class Voters:
+    def __init__(self, members: Mapping[str, MemberView], names: Sequence[str] = ()) -> None:
+        self._members = members
+        self.names = list(names)
+        self._newcomer: str | None = None
+
+    def answered_at(self) -> list[float]:
+        """For each, when the last heartbeat that it answered was sent."""
+        views = [self._members[name] for name in self.names]
+        # Half of the old voters can miss most of the new, so a new one counts once all know of it.
+        if self._newcomer and all(self._newcomer in view.known_voters for view in views):
+            self._newcomer = None
+        return [-math.inf if v.host == self._newcomer else v.answered_poll_at for v in views]
+
+    def add_one(self, answering: Sequence[str]) -> None:
+        """From the members that answer, if there is room and the last change has settled."""
+        others = [name for name in answering if name not in self.names]
+        if others and len(self.names) < MAX_VOTERS and self._have_settled(answering):
+            spread = len(self.names) * len(others) // MAX_VOTERS  # over the run's jobs and racks
+            self._newcomer = others[spread] if self.names else None
+            self.names = [*self.names, others[spread]]
+
+    def drop(self, name: str) -> None:
+        self.names = [voter for voter in self.names if voter != name]
+        if self._newcomer == name:
+            self._newcomer = None
+
+    def _have_settled(self, answering: Collection[str]) -> bool:
+        return not self._newcomer and all(
+            name in answering and self._members[name].is_configured for name in self.names
+        )
