@@ -56,6 +56,7 @@ class Candidate:
         self.view = ElectionView(host, timeout, Witnesses(timeout), awake_since=time.monotonic())
         self._voters = Voters(host, folder.key, self.handlers())
         self._supervisor_host = ""
+        self._supervisor_address: wire.Address | None = None
         self._ping: list[str] = []
         self._claiming = False
         self._backup_epoch = 0
@@ -74,6 +75,7 @@ class Candidate:
             protocol.Canvass: self._standing,
             protocol.Vote: self._vote,
             protocol.HearsSupervisor: lambda _: election.hears(self.view, time.monotonic()),
+            protocol.FindSupervisor: lambda _: self._supervisor_address,
             protocol.Backup: self._hold_backup,
             protocol.FetchBackup: lambda _: self._backup,
         }
@@ -93,6 +95,7 @@ class Candidate:
     def configure(self, request: protocol.Configure) -> None:
         self.view.place, self.view.lost = request.place, request.lost
         self._supervisor_host, self._ping = request.supervisor_host, request.ping
+        self._supervisor_address = request.supervisor
         self._set_voters(request.voters)
         if request.supervisor_host:  # a supervisor of release 0.1.0 names none, and grants no lease
             self.view.require_lease()

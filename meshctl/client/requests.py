@@ -8,12 +8,17 @@ from typing import TypeVar
 from meshctl import future, wire
 from meshctl.client.view import RunView
 from meshctl.errors import MeshError
+from meshctl.process_log import tolerate
+from meshctl.remote import protocol
+from meshctl.remote.witnesses import MAX_VOTERS
+from meshctl.store import events as ev
 
 log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
 _DIAL_SECONDS = 10
+_FIND_SECONDS = 1
 _TAKE_OVER_SECONDS = 10  # for a new supervisor to start, once the old one is missed
 
 
@@ -22,24 +27,43 @@ def ask(view: RunView, request: wire.Request[R], timeout: float = 30) -> R:
     state = view.refresh()
     if state.ended:
         raise MeshError(f"{view.name} has ended ({state.ended.state})")
-    supervisor = state.supervisor
-    host = state.hosts.get(supervisor.host) if supervisor else None
-    if not (supervisor and host and host.agent):
+    if state.supervisor_address is None:
         raise wire.UnreachableError(f"{view.name} has no hosts yet; try again soon")
-    address = wire.Address(host.agent.address, supervisor.port)
-
-    async def call() -> R:
-        dial = min(timeout, _DIAL_SECONDS)
-        connection = await wire.connect(
-            address, view.folder.key, "the supervisor", dial, keepalive=_DIAL_SECONDS
-        )
-        with contextlib.closing(connection):
-            return await connection.call(request, timeout)
-
     try:
-        return future.start(call()).get()
+        return future.start(_ask(view, state.supervisor_address, request, timeout)).get()
     except OSError as error:  # the run's key is on the shared disk
         raise wire.UnreachableError(f"cannot call the supervisor: {error}") from None
+
+
+async def _ask(view: RunView, known: wire.Address, request: wire.Request[R], timeout: float) -> R:
+    try:
+        return await _call(view, known, "the supervisor", request, timeout)
+    except wire.UnreachableError:
+        # One that was elected while the disk took no writes is not in the journal.
+        others = await _supervisors_that_agents_know(view) - {known}
+        if not others:
+            raise
+    return await _call(view, others.pop(), "the supervisor", request, timeout)
+
+
+async def _supervisors_that_agents_know(view: RunView) -> set[wire.Address]:
+    async def find(agent: ev.HostJoined) -> wire.Address | None:
+        with tolerate(log, f"ask {agent.host} for the supervisor", MeshError, level=logging.INFO):
+            address = wire.Address(agent.address, agent.port)
+            return await _call(view, address, agent.host, protocol.FindSupervisor(), _FIND_SECONDS)
+        return None
+
+    agents = [host.agent for host in view.state.hosts.values() if host.agent and host.usable]
+    return set(filter(None, await future.together(map(find, agents[:MAX_VOTERS]))))
+
+
+async def _call(
+    view: RunView, address: wire.Address, who: str, request: wire.Request[R], timeout: float
+) -> R:
+    dial = min(timeout, _DIAL_SECONDS)
+    connection = await wire.connect(address, view.folder.key, who, dial, keepalive=_DIAL_SECONDS)
+    with contextlib.closing(connection):
+        return await connection.call(request, timeout)
 
 
 def ask_with_failover(view: RunView, request: wire.Request[R], timeout: float = 30) -> R:

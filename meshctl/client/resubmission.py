@@ -6,15 +6,17 @@ from meshctl.allocators import JobStatus
 from meshctl.store import events as ev
 from meshctl.store.state import State
 
-MAX_RESUBMISSIONS = 5
+MAX_RESUBMISSIONS = 5  # in a row, with no sustained progress between
 
 
-def is_due(state: State, last_jobs: Mapping[str, JobStatus]) -> bool:
+def is_due(state: State, last_jobs: Mapping[str, JobStatus], now: float) -> bool:
     """Whether the run deserves one, now that `last_jobs` have ended and it has no other."""
     limit = min(MAX_RESUBMISSIONS, state.plan.config.recovery.max_restarts)
     wants_hosts = bool(state.replicas) and not (state.ending or state.finished)
     taken_away = all(seen.end in ("node-failure", "preempted") for seen in last_jobs.values())
-    return wants_hosts and taken_away and state.plan.can_grow and state.resubmissions < limit
+    is_forgiven = any(replica.active and replica.has_progressed(now) for replica in state.replicas)
+    used = 0 if is_forgiven else state.resubmissions
+    return wants_hosts and taken_away and state.plan.can_grow and used < limit
 
 
 def is_under_way(state: State) -> bool:

@@ -183,8 +183,8 @@ class RunView:
         last = job_ends.last_jobs(state, self.jobs)
         if any(job.forgotten for job in last.values()) and self.epoch_is_fresh():
             return
-        owner_may_act = resubmission.is_due(state, last) or resubmission.is_under_way(state)
-        if owner_may_act and lease.is_fresh(self.folder):
+        is_due = resubmission.is_due(state, last, time.time())
+        if (is_due or resubmission.is_under_way(state)) and lease.is_fresh(self.folder):
             self.lost_jobs = last
             return
         ending = state.ending or job_ends.ending(self.folder, state, last)

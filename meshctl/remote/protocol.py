@@ -117,10 +117,9 @@ class Configure(Request[int], frozen=True):
     supervisor_host: str = ""
     voters: dict[str, Address] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # told only to voters
-    ping: list[str] = field(
-        default_factory=list
-    )  # a command that succeeds if the scheduler answers
+    ping: list[str] = field(default_factory=list)  # a command that succeeds if the scheduler does
     membership: tuple[str, QuorumMembership] | None = None  # with the lighthouse's key, on its host
+    supervisor: Address | None = None  # for clients
 
 
 class Poll(Request[HostState], frozen=True):
@@ -156,6 +155,10 @@ class Vote(Request[bool], frozen=True):
 
 class HearsSupervisor(Request[bool], frozen=True):
     """All that the agents of release 0.1.0 ask of a voter."""
+
+
+class FindSupervisor(Request[Address | None], frozen=True):
+    """Where the one that this agent last heard takes requests. The journal may be behind."""
 
 
 class Warm(Request[bool], frozen=True):

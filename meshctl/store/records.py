@@ -6,6 +6,9 @@ from typing import Literal
 from meshctl.allocators import JobEnd
 from meshctl.store import events as ev
 
+PROGRESS_SECONDS = 60
+UNSEEN_PROGRESS_SECONDS = 3600  # for a script whose steps cannot be seen
+
 JobPhase = Literal[
     "pending",  # submitted, and waiting for hosts
     "running",  # it has its hosts
@@ -101,3 +104,10 @@ class Replica:
     def active(self) -> bool:
         """Whether it is meant to be training."""
         return self.phase in ("starting", "running")
+
+    def has_progressed(self, now: float) -> bool:
+        """Whether it has run long enough, and past their steps, for its failures to be forgiven."""
+        lasted = now - self.started_at
+        if self.step is None:
+            return self.furthest_failure < 0 and lasted >= UNSEEN_PROGRESS_SECONDS
+        return self.step > self.furthest_failure and lasted >= PROGRESS_SECONDS

@@ -5,21 +5,12 @@ import logging
 from meshctl.config.spec import Plan
 from meshctl.store import events as ev
 from meshctl.store.records import Host, Job, Replica
+from meshctl.wire import Address
 
 log = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 120  # a worker that fails sooner, before any step, failed to start
 HOST_MEMORY_SECONDS = 1800  # how long a worker's failure counts against its host
-# A replica's earlier failures are forgiven once it has run this long, and past their steps.
-PROGRESS_SECONDS = 60
-UNSEEN_PROGRESS_SECONDS = 3600  # for a script whose steps cannot be seen
-
-
-def _has_progressed(replica: Replica, failure: ev.ReplicaFailed) -> bool:
-    lasted = (failure.since or failure.time) - replica.started_at
-    if replica.step is None:
-        return replica.furthest_failure < 0 and lasted >= UNSEEN_PROGRESS_SECONDS
-    return replica.step > replica.furthest_failure and lasted >= PROGRESS_SECONDS
 
 
 class State:
@@ -53,7 +44,7 @@ class State:
         self.finished: ev.ReplicaFinished | None = None
         self.time_up: ev.TimeUp | None = None
         self.renewals = 0
-        self.resubmissions = 0  # by the owner
+        self.resubmissions = 0  # by the owner, since the last sustained progress
         self.notices: set[str] = set()
         self.ending: ev.Ending | None = None
         self.ended: ev.Ended | None = None
@@ -63,6 +54,13 @@ class State:
         hosts = self.groups[group]
         good = all(self.hosts[name].health == "good" for name in hosts)
         return good and len(hosts) == self.plan.groups[group]
+
+    @property
+    def supervisor_address(self) -> Address | None:
+        host = self.hosts.get(self.supervisor.host) if self.supervisor else None
+        if self.supervisor and host and host.agent:
+            return Address(host.agent.address, self.supervisor.port)
+        return None
 
     def has_workers(self, host: str) -> bool:
         return any(replica.live and host in replica.hosts for replica in self.replicas)
@@ -270,7 +268,9 @@ class State:
 
     def _fail(self, replica: Replica, event: ev.ReplicaFailed) -> None:
         replica.phase, replica.last_failure = "failed", event
-        replica.failures = 1 if _has_progressed(replica, event) else replica.failures + 1
+        if replica.has_progressed(event.since or event.time):
+            replica.failures = self.resubmissions = 0
+        replica.failures += 1
         replica.furthest_failure = max(replica.furthest_failure, replica.step or -1)
         self.first_failure = self.first_failure or event
         early = replica.step is None and event.time - replica.started_at < STARTUP_SECONDS

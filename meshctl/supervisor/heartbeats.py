@@ -122,6 +122,7 @@ class Heartbeats:
                 lost if is_voter else [],
                 ping,
                 membership if name == lighthouse_host else None,
+                state.supervisor_address,
             )
             member.tend(wanted, now, is_voter=is_voter)
 

@@ -1,6 +1,7 @@
 """When the owner replaces a whole allocation, and how the jobs' ends are worded."""
 
 import pytest
+from msgspec.structs import replace
 
 from meshctl.allocators import JobStatus
 from meshctl.client import job_ends, resubmission
@@ -28,8 +29,21 @@ def lose_a_job(state, end):
 )
 def test_only_jobs_that_were_taken_away_are_replaced_and_not_for_ever(end, max_restarts, times):
     state = State(load({"trainer": {"command": "x"}, "recovery": {"max_restarts": max_restarts}}))
-    while resubmission.is_due(state, last := lose_a_job(state, end)):
+    while resubmission.is_due(state, last := lose_a_job(state, end), now=1):
         for event in list(resubmission.events(state, last)):
             state.apply(event)
     assert (state.resubmissions, state.renewals) == (times, 0)
     assert ("cancelled" in job_ends.in_words(last)) == (end == "cancelled")
+
+
+def test_a_run_that_trains_between_its_preemptions_is_always_resubmitted():
+    state = State(load({"trainer": {"command": "x"}}))
+    for hour in range(1, 3 * resubmission.MAX_RESUBMISSIONS):
+        began, now = 3600 * hour, 3600 * hour + 600
+        last = lose_a_job(state, "preempted")
+        state.apply(ev.Placed("replica_0", ["n1"]))
+        state.apply(ev.ReplicaStarting(0, hour, time=began))
+        state.apply(ev.ReplicaJoined(0, step=hour, time=began))
+        assert resubmission.is_due(state, last, now)
+        for event in list(resubmission.events(state, last)):
+            state.apply(replace(event, time=now))

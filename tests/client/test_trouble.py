@@ -41,6 +41,22 @@ def test_an_end_survives_a_full_disk_and_reaches_the_journal_later(local, small_
     assert [event["cause"] for event in local.events("ended")] == ["why?"]
 
 
+def test_commands_find_a_supervisor_that_the_journal_lacks(local, small_disk):
+    local.cli("up", local.config(mesh={"replicas": 1, "spares": 2}, trainer=SLEEP), "--detach")
+    local.wait_event("replica_started")
+    first = psutil.Process(local.status()["supervisor"]["pid"])
+    with (local.run_dir() / "events.jsonl").open("ab") as journal:  # leave no room in its last page
+        journal.write(b"\n" * (-journal.tell() % 4096))
+    subprocess.run(["cp", "/dev/zero", local.home / "filler"], capture_output=True)
+    first.kill()
+
+    eventually(lambda: local.cli("inject", "mesh", "kill", status=None).returncode == 0)
+
+    assert (local.status()["state"], len(local.events("supervisor_started"))) == ("running", 1)
+    local.cli("down", "mesh")
+    assert "The journal may lack" in outcome.read(RunFolder(local.run_dir())).detail
+
+
 def test_an_unmounted_disk_is_no_deletion(local, small_disk):
     kept, deleted = RunFolder.create(load({})), RunFolder.create(load({"name": "other"}))
     shutil.rmtree(deleted.path.parent)

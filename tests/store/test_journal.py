@@ -45,3 +45,13 @@ def test_a_replaced_supervisors_events_and_repeated_ones_are_dropped(tmp_path):
         file.write(path.read_text().splitlines(keepends=True)[1])
     client.append(ev.Notice("client"))
     assert messages(JournalReader(path)) == ["old", "new", "client"]
+
+
+def test_a_successor_writes_the_events_that_only_the_voters_had(tmp_path):
+    old, new = JournalWriter(tmp_path / "j", 1), JournalWriter(tmp_path / "j", 2)
+    written = old.add(ev.Notice("written"))
+    old.write()
+    new.inherit([written, old.add(ev.Notice("held"))])
+    assert new.is_behind
+    new.write()
+    assert (messages(JournalReader(tmp_path / "j")), new.is_behind) == (["written", "held"], False)
