@@ -27,6 +27,7 @@ from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, SupervisorArgs
 from meshctl.remote.witnesses import DEAF, FRESH, POLL, Witnesses
 from meshctl.store import epochs
+from meshctl.store.epochs import EpochFile
 from meshctl.store.runfolder import DeletionWatch, RunFolder
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,6 @@ class Candidate:
         wire.tls.preload(folder.key, self._key)
         self.view = ElectionView(host, timeout, Witnesses(timeout), awake_since=time.monotonic())
         self._voters = Voters(host, folder.key, self.handlers())
-        self._supervisor_host = ""
         self._supervisor_address: wire.Address | None = None
         self._ping: list[str] = []
         self._claiming = False
@@ -80,11 +80,11 @@ class Candidate:
             protocol.FetchBackup: lambda _: self._backup,
         }
 
-    def admit(self, epoch: int) -> None:
+    def admit(self, epoch: int, host: str = "") -> None:
         """Note a request from a supervisor, or refuse it if that one has been replaced."""
         if not epoch:
             return
-        if not self.view.admit(epoch, time.monotonic()):
+        if not self.view.admit(epoch, time.monotonic(), host):
             raise SupervisionError(f"supervisor {epoch} has been replaced by {self.view.epoch}")
         caller = wire.Connection.caller()
         if caller is not self._connection:
@@ -94,8 +94,7 @@ class Candidate:
 
     def configure(self, request: protocol.Configure) -> None:
         self.view.place, self.view.lost = request.place, request.lost
-        self._supervisor_host, self._ping = request.supervisor_host, request.ping
-        self._supervisor_address = request.supervisor
+        self._supervisor_address, self._ping = request.supervisor, request.ping
         self._set_voters(request.voters)
         if request.supervisor_host:  # a supervisor of release 0.1.0 names none, and grants no lease
             self.view.require_lease()
@@ -164,7 +163,7 @@ class Candidate:
         else:
             self._deaf.set()
             self._disk_wanted.set()
-            await self._act(election.decide(view, began, self._supervisor_host))
+            await self._act(election.decide(view, began))
             seconds = _TICK_SECONDS
         began = time.monotonic()
         await future.pause(seconds, unless=self._news)
@@ -272,7 +271,8 @@ class Candidate:
             view.epoch = max(view.epoch, claim.epoch)
             if not view.witnesses.has_disk(time.monotonic()):
                 return True
-        creating = future.in_thread(epochs.claim, self._folder, claim.epoch, self._host)
+        first = EpochFile(self._host, witnesses=dict(self._voters.addresses), ping=self._ping)
+        creating = future.in_thread(epochs.claim, self._folder, claim.epoch, first)
         try:
             # On a slow disk, a claim that rests on it alone must wait for its answer.
             async with asyncio.timeout(self._patience if claim.by == "votes" else None):

@@ -43,6 +43,7 @@ class ElectionView:
     place: int = MAX_VOTERS + 1  # in the line of candidates, from 0
     voters: Collection[str] = ()
     lost: Collection[str] = ()
+    supervisor_host: str = ""
     heard_epoch: int = 0
     heard_at: float = -math.inf
     connected: bool = False
@@ -63,10 +64,16 @@ class ElectionView:
     crashes: int = 0
     has_workers: bool = False
 
-    def admit(self, epoch: int, now: float) -> bool:
-        """A supervisor has called. False if it has been replaced."""
-        if epoch < self.epoch:
+    def admit(self, epoch: int, now: float, host: str = "") -> bool:
+        """A supervisor has called, which says its `host` first. False if it has been replaced.
+
+        Two can have one epoch, if one won it by votes and the other by the disk.
+        """
+        has_rival = host and epoch == self.heard_epoch and self.supervisor_host not in ("", host)
+        if epoch < self.epoch or has_rival:
             return False
+        if host or epoch > self.heard_epoch:
+            self.supervisor_host = host
         self.epoch = self.heard_epoch = epoch
         self.heard_at, self.connected = now, True
         return True
@@ -177,8 +184,7 @@ class Claim:
 Action = Claim | Literal["wait", "kill-own", "shut-down"]
 
 
-def decide(view: ElectionView, now: float, supervisor_host: str = "") -> Action:
-    """`supervisor_host` is where the last supervisor that this agent heard ran."""
+def decide(view: ElectionView, now: float) -> Action:
     broken = view.crashes >= MAX_CRASHES
     if view.run_ended or (broken and not view.has_workers and not hears(view, now)):
         return "shut-down"
@@ -193,10 +199,10 @@ def decide(view: ElectionView, now: float, supervisor_host: str = "") -> Action:
     if by == "disk" and not _disk_agrees(view, now):
         return "wait"
     known = [view.epoch, view.file_epoch or 0, *(a.epoch for a in view.answers.values())]
-    if supervisor_host in view.answers or supervisor_host == view.host:
+    if view.supervisor_host in view.answers or view.supervisor_host == view.host:
         return Claim(max(known) + 1, by)
     silences = [now - view.heard_at, *(answer.silence for answer in view.answers.values())]
-    return Claim(max(known) + 1, by, supervisor_host, min(silences))
+    return Claim(max(known) + 1, by, view.supervisor_host, min(silences))
 
 
 def _own_is_useless(view: ElectionView, own: OwnSupervisor, now: float) -> bool:

@@ -186,7 +186,7 @@ class Agent:
         self._look_at_ports.set()  # a port that has just flapped may be the cause
 
     def _configure(self, request: protocol.Configure) -> int:
-        self._candidate.admit(request.epoch)
+        self._candidate.admit(request.epoch, request.supervisor_host)
         self._candidate.configure(request)
         self._relay.aim(request.lighthouse)
         self._membership = request.membership

@@ -132,6 +132,12 @@ class Plan(Section, frozen=True, kw_only=True):
         return self.on_one_machine or not pinned
 
     @property
+    def join_timeout(self) -> float:
+        """The lighthouse's. A side that is cut off has frozen by then, and cannot go on alone."""
+        wanted = self.config.lighthouse.join_timeout if self.config.lighthouse else 0
+        return max(wanted, self.config.recovery.host_timeout)
+
+    @property
     def min_groups(self) -> int:
         """How many whole groups the run needs to go on."""
         if self.config.trainer and self.config.lighthouse:

@@ -115,8 +115,8 @@ def _of_training(event: ev.Event) -> Remark | None:
             )
             return Remark("train", message, "fail")
         case ev.StepsInDoubt():
-            silent = f"{hostlist.fold(event.hosts)} fell silent together"
-            return Remark("train", f"{silent}: any steps taken only there are lost", "warn")
+            hosts = hostlist.fold(event.hosts)
+            return Remark("train", f"any steps that were taken only on {hosts} are lost", "warn")
         case ev.Injected():
             return Remark("inject", f"{event.fault}: {event.target}", "warn")
     return None

@@ -52,9 +52,9 @@ def read_newest(folder: RunFolder) -> tuple[int, EpochFile | None]:
     return epoch, read(folder, epoch) if epoch else None
 
 
-def claim(folder: RunFolder, epoch: int, host: str) -> bool:
+def claim(folder: RunFolder, epoch: int, content: EpochFile) -> bool:
     """Of all hosts that claim one epoch, exactly one gets True."""
-    return atomic.create(folder.epochs / str(epoch), msgspec.json.encode(EpochFile(host)))
+    return atomic.create(folder.epochs / str(epoch), msgspec.json.encode(content))
 
 
 def rewrite(folder: RunFolder, epoch: int, content: EpochFile) -> None:

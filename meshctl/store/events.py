@@ -277,7 +277,7 @@ class StateLost(Event, frozen=True, tag="state_lost"):
 
 
 class StepsInDoubt(Event, frozen=True, tag="steps_in_doubt"):
-    """Most hosts are given up at once. They may have trained on without the rest, unrecorded."""
+    """Hosts that were given up may have trained without the rest, and unrecorded."""
 
     hosts: list[str]
 

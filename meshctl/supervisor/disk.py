@@ -113,11 +113,13 @@ class Disk:
                 roster.fenced(content.fenced, time.monotonic())
 
     def _exchange(self, content: EpochFile, overdue: Collection[str]) -> dict[str, bytes]:
-        self._check_ownership()
+        last = self._check_ownership()
+        # Until we have resumed, a newcomer must still find the voters here.
+        content = replace(content, witnesses=content.witnesses or last.witnesses)
         epochs.rewrite(self._folder, self._context.epoch, content)
         return epochs.read_beats(self._folder, overdue)
 
-    def _check_ownership(self) -> None:
+    def _check_ownership(self) -> EpochFile:
         """A supervisor that was elected without the disk may find that another was, with it."""
         context = self._context
         if self._folder.ended.exists() and not context.state.ended:
@@ -125,8 +127,10 @@ class Disk:
         epoch, file = epochs.read_newest(self._folder)
         if epoch > context.epoch or (epoch == context.epoch and file and file.host != context.host):
             raise _ReplacedError("another supervisor has taken over")
-        if epoch < context.epoch and not epochs.claim(self._folder, context.epoch, context.host):
-            self._check_ownership()
+        ours = EpochFile(context.host, witnesses=file.witnesses if file else {})
+        if epoch < context.epoch and not epochs.claim(self._folder, context.epoch, ours):
+            return self._check_ownership()
+        return ours
 
     async def keep_journal(self) -> None:
         context, behind_since = self._context, math.inf

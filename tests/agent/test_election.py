@@ -11,7 +11,7 @@ FILE = EpochFile("boss", count=7)
 def agent(host="me", voters=("me", "peer", "boss")):
     """It last heard supervisor 3 at time 0, and has a lease until 9."""
     view = ElectionView(host, 10, Witnesses(10), awake_since=-100, place=0, voters=voters)
-    view.admit(3, 0)
+    view.admit(3, 0, "boss")
     view.granted(0)
     return view
 
@@ -37,13 +37,18 @@ def test_the_first_epoch_is_claimed_on_the_disk():
     assert election.decide(view, 0) == Claim(1, "disk")
 
 
+def test_of_two_supervisors_with_one_epoch_only_the_first_is_admitted():
+    view = agent()
+    assert [view.admit(3, 1, "rival"), view.admit(3, 1), view.admit(4, 2, "rival")] == [0, 1, 1]
+
+
 def test_most_voters_elect_without_the_disk_unless_one_of_them_still_hears():
     view, peer = agent(), agent("peer")
     canvass(view, 6, peer)
-    assert election.decide(view, 6, "boss") == Claim(4, "votes", "boss", 6)
+    assert election.decide(view, 6) == Claim(4, "votes", "boss", 6)
     peer.admit(3, 6)
     canvass(view, 7, peer)
-    assert election.decide(view, 7, "boss") == "wait"
+    assert election.decide(view, 7) == "wait"
 
 
 def test_a_voter_has_one_vote_and_then_refuses_older_supervisors():
@@ -60,7 +65,7 @@ def test_a_minority_claims_only_if_the_others_are_dead(alive, scheduler, claims)
     view = agent()
     watch_disk(view, 8, alive=alive)
     canvass(view, 8, scheduler=scheduler)
-    assert election.decide(view, 8, "boss") == (Claim(4, "disk", "boss", 8) if claims else "wait")
+    assert election.decide(view, 8) == (Claim(4, "disk", "boss", 8) if claims else "wait")
 
 
 def test_a_host_that_was_given_up_stands_only_when_no_member_is_left():

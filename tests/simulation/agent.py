@@ -44,7 +44,7 @@ class Agent(Process):
         self.supervisor = None  # the last that it started
         self.caller = None  # the last that it admitted
         self.backup_epoch, self.backup = 0, []
-        self._supervisor_host, self._membership = "", None
+        self._membership = None
         self._deaf = self._disk_wanted = self._claiming = False
         self.begin(self._start())
 
@@ -64,7 +64,7 @@ class Agent(Process):
     # What a supervisor asks, once it is admitted
 
     def admit(self, supervisor):
-        if not self.view.admit(supervisor.epoch, self.clock.now):
+        if not self.view.admit(supervisor.epoch, self.clock.now, supervisor.host.name):
             return False
         self.caller = supervisor
         return True
@@ -72,7 +72,7 @@ class Agent(Process):
     def configure(self, wanted):
         view = self.view
         view.place, view.voters, view.lost = wanted.place, wanted.voters, wanted.lost
-        self._supervisor_host, self.relay_target = wanted.supervisor_host, wanted.lighthouse
+        self.relay_target = wanted.lighthouse
         self._membership = wanted.membership
         view.require_lease()
         self._call_the_roll()
@@ -214,7 +214,7 @@ class Agent(Process):
             while not self._deaf:
                 yield
             view.has_workers = any(proc.alive for proc in self.procs.values())
-            action = election.decide(view, self.clock.now, self._supervisor_host)
+            action = election.decide(view, self.clock.now)
             if isinstance(action, Claim):
                 self._claiming = action.by == "votes"
                 yield from self.hiccup()
@@ -243,7 +243,7 @@ class Agent(Process):
                 return True
         if not (yield from disk.use(self.name, write=True)):
             return False
-        won = disk.claim(claim.epoch, EpochFile(self.name))
+        won = disk.claim(claim.epoch, EpochFile(self.name, 0, dict.fromkeys(view.voters)))
         view.read_disk(clock.now, claim.epoch, None, clock.now)
         return won
 

@@ -14,7 +14,6 @@ from tests.simulation.clock import is_running
 class Configure(NamedTuple):
     place: int
     lighthouse: object
-    supervisor_host: str
     voters: list[str]
     lost: list[str]
     membership: tuple | None
@@ -146,12 +145,10 @@ class Heartbeats:
                 self.needed_on_disk = len(supervisor.events)
 
     def configure(self, lighthouse, membership):
-        roster, own = self.roster, self._supervisor.host.name
+        roster = self.roster
         voters, lost, places = roster.voters.names, roster.given_up(), roster.places()
         for name, member in self.members.items():
             is_voter = name in voters
             told = membership if lighthouse and name == lighthouse.agent.name else None
-            wanted = Configure(
-                places[name], lighthouse, own, voters, lost if is_voter else [], told
-            )
+            wanted = Configure(places[name], lighthouse, voters, lost if is_voter else [], told)
             member.tend(wanted, is_voter, name in roster.overdue)

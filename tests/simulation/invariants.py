@@ -101,16 +101,21 @@ class Invariants:
         )
         return trainer.step == latest and trainer.is_whole and not (doomed or trainer.given_up)
 
-    def _is_last_copy(self, trainer):
+    def _is_last_copy(self, trainer, supervisor):
         model, trainers = self._model(trainer.index), self._world.training.trainers
-        return [t for t in trainers if self._model(t.index) == model and self._is_copy(t)] == [
-            trainer
-        ]
+        copies = [t for t in trainers if self._model(t.index) == model and self._is_copy(t)]
+        return copies == [trainer] and self._is_known(trainer, supervisor)
+
+    def _is_known(self, trainer, supervisor):
+        """A known limit: a model whose very beginning has not reached the supervisor."""
+        if self._world.uses_torchft:
+            return self._heard_of
+        return trainer.started in supervisor.events
 
     def _giving_up(self, supervisor, host):
         for trainer in self._world.training.trainers:
             if any(worker.agent is host.agent for worker in trainer.workers):
-                if self._is_last_copy(trainer) and self._shows_life(host, supervisor):
+                if self._is_last_copy(trainer, supervisor) and self._shows_life(host, supervisor):
                     raise ViolationError("last copy", f"{host.name} lives, and has {trainer.id}")
                 trainer.given_up = True
 
@@ -125,7 +130,7 @@ class Invariants:
         return on_disk or world.network.is_quick(own, host.name)
 
     def killing(self, worker):
-        if self._is_last_copy(worker.trainer):
+        if self._is_last_copy(worker.trainer, worker.agent.caller):
             raise ViolationError("last copy", f"{worker.trainer.id} is killed")
 
     # Full strength, and no job leaked

@@ -170,7 +170,8 @@ class Supervisor(Process):
         )
         overdue = sorted(roster.overdue)
         if (yield from self._may_write()):
-            disk.epochs[self.epoch] = file
+            known = file.witnesses or disk.epochs[self.epoch].witnesses
+            disk.epochs[self.epoch] = replace(file, witnesses=known)
             self.witnesses.disk_answered(began, self.clock.now, disk.read_beats(overdue))
             roster.fenced(file.fenced, self.clock.now)
 
@@ -185,7 +186,7 @@ class Supervisor(Process):
         if disk.faults and not (yield from disk.use(name, write=True)):
             return False
         if epoch < self.epoch:
-            disk.claim(self.epoch, EpochFile(name))
+            disk.claim(self.epoch, EpochFile(name, witnesses=file.witnesses))
         return True
 
     def is_on_disk(self, count):

@@ -39,6 +39,7 @@ class Trainer:
     step: int = 0
     committed_in: int | None = None
     committed_at: float = -math.inf
+    started: object = None  # the event that says so
     given_up: bool = False  # a supervisor has said so
 
     @property

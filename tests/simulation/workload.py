@@ -8,7 +8,7 @@ import dataclasses
 from meshctl.store import events as ev
 from meshctl.supervisor.policy import copies
 from tests.simulation.clock import TIMEOUT, TURN, is_running
-from tests.simulation.training import Lighthouse, Trainer, Worker
+from tests.simulation.training import JOIN_TIMEOUT, Lighthouse, Trainer, Worker
 
 
 def _key(replica):
@@ -22,6 +22,7 @@ class Workload:
         self._members = supervisor.heartbeats.members
         self._starting, self._judging = {}, {}
         self._frontier = copies.Frontier()
+        self._makeweights = copies.Makeweights(JOIN_TIMEOUT)
 
     # Observing
 
@@ -71,6 +72,7 @@ class Workload:
         loss_is_untold |= not self._supervisor.is_on_disk(heartbeats.needed_on_disk)
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(replicas, heartbeats.roster.overdue, in_touch=in_touch)
+        wanted.ids.extend(self._makeweights.ids(replicas, self._world.clock.now))
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
 
     def _cannot_be_counted(self, view):
@@ -151,6 +153,7 @@ class Workload:
                 return  # its host is lost, which fails the replica
         workers = [ev.Worker(rank, name, 0) for rank, name in enumerate(replica.hosts)]
         self._supervisor.record(ev.ReplicaStarted(replica.index, workers))
+        trainer.started = self._supervisor.events[-1]
 
     def stop_strays(self, member):
         """An earlier supervisor may have started them, and died before anyone learnt of it."""

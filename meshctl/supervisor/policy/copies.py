@@ -74,3 +74,23 @@ class Frontier:
         if replica.committed_in < self.quorum:
             return asked_at > self.seen_at
         return not replica.torchft_id and any(other.torchft_id for other in holders(replicas))
+
+
+@dataclass
+class Makeweights:
+    """Made-up members, so that replicas that lack the model are never a majority by themselves.
+
+    They would train on without a holder that is late. Makeweights delay every change of quorum by
+    the join timeout, so they are added only when half of that has passed.
+    """
+
+    join_timeout: float
+    _needed_since: float = -math.inf  # a new supervisor cannot tell for how long
+
+    def ids(self, replicas: Sequence[ReplicaView], now: float) -> list[str]:
+        counted = [replica for replica in replicas if replica.torchft_id]
+        held = [replica for replica in holders(replicas) if replica.torchft_id]
+        lead = len(counted) - 2 * len(held)
+        self._needed_since = min(self._needed_since, now) if lead > 0 else math.inf
+        is_due = now - self._needed_since > self.join_timeout / 2
+        return [f"makeweight {number}" for number in range(lead if is_due else 0)]

@@ -118,13 +118,11 @@ class Roster:
         self.renew_mandate(now)
         self._gather_evidence(replicas, dropped)
         was_awaited, self._awaited, self.to_fence = self._awaited, set(), set()
-        doubt = self._steps_in_doubt(replicas)
+        overdue = [self.members[name] for name in sorted(self.overdue)]
         for view in list(self.members.values()):
-            for outcome in self._judge(view, now):
-                if doubt and isinstance(outcome, ev.HostLost) and view.host in self.overdue:
-                    yield doubt
-                    doubt = None
-                yield outcome
+            yield from self._judge(view, now)
+        if lost := [view for view in overdue if view.host not in self.members]:
+            yield from self._doubt_steps(lost, replicas)
         if newly := self._awaited - was_awaited:
             yield self._explain_wait(newly)
         self._choose_voters(now)
@@ -152,13 +150,18 @@ class Roster:
             view.has_last_copy = name in last_copies
             view.dropped = name in dropped or not self._is_current(view)
 
-    def _steps_in_doubt(self, replicas: Sequence[ReplicaView]) -> ev.StepsInDoubt | None:
-        """To be said if we give up a majority, which can have trained on without us or the disk."""
-        if self.mandate.in_touch or not self._state.model_in_memory:
-            return None
-        holders = copies.holders(replicas)
-        silent = [replica for replica in holders if self.overdue.intersection(replica.hosts)]
-        return ev.StepsInDoubt(sorted(self.overdue)) if 0 < len(silent) < len(holders) else None
+    def _doubt_steps(
+        self, lost: Sequence[MemberView], replicas: Sequence[ReplicaView]
+    ) -> Iterator[ev.StepsInDoubt]:
+        """Say so if the lost hosts can have taken steps that neither we nor the disk know of."""
+        state, names = self._state, [view.host for view in lost]
+        if state.model_in_memory:  # whose loss with its last holder is announced as such
+            is_held = any(set(names).isdisjoint(r.hosts) for r in copies.holders(replicas))
+            is_in_doubt = is_held and not self.mandate.in_touch  # as they were a majority
+        else:
+            is_in_doubt = any(view.has_workers for view in lost)
+        if is_in_doubt and state.plan.config.lighthouse:
+            yield ev.StepsInDoubt(names)
 
     def _judge(self, view: MemberView, now: float) -> Iterator[ev.Event | Dismissal]:
         name, is_current = view.host, self._is_current(view)

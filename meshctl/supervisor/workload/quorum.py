@@ -18,6 +18,7 @@ class Quorum:
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         self._context, self._heartbeats = context, heartbeats
         self._frontier = copies.Frontier()
+        self._makeweights = copies.Makeweights(context.plan.join_timeout)
 
     def replicas(self) -> dict[int, ReplicaView]:
         """Those that may be running, and have lost no worker."""
@@ -71,7 +72,8 @@ class Quorum:
         loss_is_untold = (state.model_in_memory and not may_be_held) or heartbeats.owes_the_disk()
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
-        return keys.lighthouse_key(state), wanted
+        ids = [*wanted.ids, *self._makeweights.ids(counted, time.monotonic())]
+        return keys.lighthouse_key(state), QuorumMembership(ids, wanted.hold)
 
     def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:
         seen = news.host(self._heartbeats, replica.hosts[0]) if 0 in workers else None

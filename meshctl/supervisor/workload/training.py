@@ -82,8 +82,7 @@ class Training:
         settings = Settings(
             config.min_replicas,
             config.heartbeat_timeout,
-            # A side that is cut off has frozen by then, and cannot go on without the other.
-            max(config.join_timeout, self._context.config.recovery.host_timeout),
+            state.plan.join_timeout,
             used_ids=self._used_quorum_ids(),
             expected=sum(map(state.is_whole, state.groups)),
         )
