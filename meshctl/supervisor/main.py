@@ -155,8 +155,8 @@ class Supervisor:
         job, host = state.jobs.get(context.job), state.hosts.get(context.host)
         if job is None or state.submitting or state.ending:
             return None
-        if self._heartbeats.roster.should_yield(time.monotonic()):
-            return "the run is split in two, and the other half has the model"
+        if why := self._heartbeats.roster.reason_to_resign(time.monotonic()):
+            return why
         reclaimed = host is not None and host.job == job.id and host.reclaimed
         successor_has_hosts = any(other.live for other in state.jobs.values())
         return "this host is going" if (reclaimed or not job.live) and successor_has_hosts else None

@@ -16,7 +16,7 @@ class Invariants:
         self._world = world
         # By model. With torchft there is one, and without it each replica trains its own.
         self._committed = {}  # the last step since its loss was announced
-        self._heard_of = False  # a step since then, by any supervisor
+        self._heard_of = False  # a step since then, by the latest supervisor
         self._steps_in_doubt = False  # a supervisor has said that steps may be lost
         self._abandoned = []  # trainers whose steps have since been taken again
         self._latest_actor = None
@@ -45,7 +45,7 @@ class Invariants:
         return self._steps_in_doubt and all(t.given_up or not t.is_whole for t in ahead)
 
     def _vanished_unheard(self, model):
-        """A known limit: a model's first steps, and every copy gone before any supervisor heard.
+        """A known limit: a model's first steps, and every copy gone before the supervisor heard.
 
         Nothing tells that from replicas that died before their first step.
         """
@@ -57,6 +57,8 @@ class Invariants:
             case ev.StateLost():
                 self._committed.pop("shared", None)
                 self._heard_of = False
+            case ev.SupervisorStarted():
+                self._heard_of &= supervisor.state.model_in_memory
             case ev.StepsInDoubt():
                 self._steps_in_doubt = True
             case ev.ReplicaJoined():

@@ -99,8 +99,8 @@ class Supervisor(Process):
         job = state.jobs.get(self.host.job)
         if job is None or state.submitting:
             return None
-        if self.heartbeats.roster.should_yield(self.clock.now):
-            return "the other half has the model"
+        if why := self.heartbeats.roster.reason_to_resign(self.clock.now):
+            return why
         if not job.live and any(other.live for other in state.jobs.values()):
             return "its host is going"
         return None

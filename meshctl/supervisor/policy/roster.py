@@ -40,6 +40,7 @@ class Roster:
         self.overdue: set[str] = set()
         self.to_fence: set[str] = set()
         self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
+        self._in_doubt: list[MemberView] = []  # lost, perhaps with steps that we never saw
         self._some_are_missing = False
         self._resumed_at = -math.inf
         self._inherited = "", 0.0  # the last supervisor's host, and how long it has been silent
@@ -80,9 +81,14 @@ class Roster:
         leases_are_over = now - self._resumed_at > self._timeout
         return leases_are_over or all(view.is_met for view in self.members.values())
 
-    def should_yield(self, now: float) -> bool:
-        views = self.members.values() if self._awaited else ()
-        return liveness.should_yield(views, self.mandate, now)
+    def reason_to_resign(self, now: float) -> str | None:
+        if self._awaited and liveness.should_yield(self.members.values(), self.mandate, now):
+            return "the run is split in two, and the other half has the model"
+        # Another may have a lower epoch and yet be newer, since the disk does not tell of ours.
+        cut_off_for = now - max(self._resumed_at, self.mandate.in_touch_at)
+        if self._witnesses.disk_at == -math.inf and cut_off_for > self._timeout:
+            return "it was elected without the disk, and is out of touch"
+        return None
 
     def needs_scheduler(self, now: float) -> bool:
         """Whether the mandate may come to rest on the scheduler's answering."""
@@ -121,8 +127,9 @@ class Roster:
         overdue = [self.members[name] for name in sorted(self.overdue)]
         for view in list(self.members.values()):
             yield from self._judge(view, now)
-        if lost := [view for view in overdue if view.host not in self.members]:
-            yield from self._doubt_steps(lost, replicas)
+        self._in_doubt += filter(self._may_have_trained_alone, overdue)
+        if self._in_doubt:
+            yield from self._tell_of_doubt(replicas)
         if newly := self._awaited - was_awaited:
             yield self._explain_wait(newly)
         self._choose_voters(now)
@@ -150,18 +157,19 @@ class Roster:
             view.has_last_copy = name in last_copies
             view.dropped = name in dropped or not self._is_current(view)
 
-    def _doubt_steps(
-        self, lost: Sequence[MemberView], replicas: Sequence[ReplicaView]
-    ) -> Iterator[ev.StepsInDoubt]:
-        """Say so if the lost hosts can have taken steps that neither we nor the disk know of."""
-        state, names = self._state, [view.host for view in lost]
-        if state.model_in_memory:  # whose loss with its last holder is announced as such
-            is_held = any(set(names).isdisjoint(r.hosts) for r in copies.holders(replicas))
-            is_in_doubt = is_held and not self.mandate.in_touch  # as they were a majority
-        else:
-            is_in_doubt = any(view.has_workers for view in lost)
-        if is_in_doubt and state.plan.config.lighthouse:
-            yield ev.StepsInDoubt(names)
+    def _may_have_trained_alone(self, view: MemberView) -> bool:
+        """A majority can, without the disk. So can a replica that has just begun a model."""
+        if view.host in self.members or not self._state.plan.config.lighthouse:
+            return False
+        return not self.mandate.in_touch if self._state.model_in_memory else view.has_workers
+
+    def _tell_of_doubt(self, replicas: Sequence[ReplicaView]) -> Iterator[ev.StepsInDoubt]:
+        """Once no holder is awaited, and unless the loss of the whole state is about to be told."""
+        holders = [r.hosts for r in copies.holders(replicas) if self.members.keys() >= {*r.hosts}]
+        if all(map(self.overdue.isdisjoint, holders)):
+            if holders or not self._state.model_in_memory:
+                yield ev.StepsInDoubt([view.host for view in self._in_doubt])
+            self._in_doubt = []
 
     def _judge(self, view: MemberView, now: float) -> Iterator[ev.Event | Dismissal]:
         name, is_current = view.host, self._is_current(view)
