@@ -33,6 +33,7 @@ class JobRequest(Struct, frozen=True):
     host_script: str
     earlier_hosts: int = 0  # how many the run has asked for before
     exclude: tuple[str, ...] = ()
+    is_later: bool = False  # it replaces or renews one of the run's first jobs
 
 
 class Submission(Struct, frozen=True):
@@ -82,6 +83,9 @@ class Allocator(Protocol):
 
     def ping_command(self) -> list[str]:
         """A cheap command that exits 0 only if the controller answers, or [] if there is none."""
+
+    def task_variables(self, hosts: Sequence[str], counts: Sequence[int]) -> list[dict[str, str]]:
+        """For each rank, what the scheduler would tell a task in that place. It asks nobody."""
 
     def switches(self) -> dict[str, str]:
         """Each host's leaf switch, where the scheduler knows it."""

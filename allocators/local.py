@@ -96,6 +96,9 @@ class LocalAllocator:
     def ping_command(self) -> list[str]:
         return []
 
+    def task_variables(self, hosts: Sequence[str], counts: Sequence[int]) -> list[dict[str, str]]:
+        return []
+
     def switches(self) -> dict[str, str]:
         return {}
 

@@ -21,7 +21,7 @@ def allocator_for(plan: Plan, folder: Path) -> Allocator:
     if plan.config.allocator == "local":
         return LocalAllocator(folder)
     if slurm.allocation != "new":
-        return StepAllocator(folder, slurm.allocation)
+        return StepAllocator(folder, slurm.allocation, slurm.srun)
     # Otherwise SLURM may put two of the jobs on one node, which would then fail together.
     apart = slurm.jobs == "per-replica" and "oversubscribe" not in slurm.options
-    return BatchAllocator(folder, {"exclusive": apart, **slurm.options})
+    return BatchAllocator(folder, {"exclusive": apart, **slurm.options}, slurm.srun)

@@ -5,6 +5,7 @@ the order of the fields. A live agent may start a newer release's module, so add
 end, and with a default.
 """
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -12,9 +13,18 @@ from typing import TypeVar
 A = TypeVar("A", bound=tuple[object, ...])
 
 
-def command(module: str, arguments: Iterable[object] = ()) -> list[str]:
-    """The command that runs `module`, safe from files of the same name in the working folder."""
-    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "worker", "boot")  # noqa: PTH118, PTH120
+
+
+def command(
+    module: str, arguments: Iterable[object] = (), python: str = "", flags: Sequence[str] = ()
+) -> list[str]:
+    """The command that runs `module`, safe from files of the same name in the working folder.
+
+    Another `python` than ours can run only those in `meshctl.worker`.
+    """
+    start = [f"{BOOT_FOLDER}/meshctl_start.py"] if python else ["-P", "-m"]
+    return [python or sys.executable, *flags, *start, module, *map(str, arguments)]
 
 
 def parse(kind: type[A], words: Sequence[str]) -> A:

@@ -14,6 +14,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE = 436, 2
 _FIRST_FREE_DESCRIPTOR, _LAST_DESCRIPTOR = 3, 2**32 - 1
 _RLIMIT_LOCKS = 10
+# What people have a scheduler send to their scripts. It reaches every process of the job.
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -30,6 +32,18 @@ def adopt_orphans() -> None:
 
 def die_with_parent(sig: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, sig)
+
+
+def ignore_user_signals() -> None:
+    for number in USER_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def heed_user_signals() -> None:
+    """As a new Python process does."""
+    for number in USER_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def avoid_vfork() -> None:
@@ -134,11 +148,27 @@ def bind_to_node(pid: int, node: int) -> None:
 
 def is_stopped(pid: int) -> bool:
     """Whether a signal has stopped the process. One that is gone is not stopped."""
+    return b"\nState:\tT" in _status(pid)
+
+
+def is_alive(pid: int) -> bool:
+    """False too for one that has ended, and is yet to be waited for."""
+    status = _status(pid)
+    return bool(status) and b"\nState:\tZ" not in status
+
+
+def _status(pid: int) -> bytes:
     try:
         # Not `stat`, whose reader waits for an exec that may be stuck on a disk.
-        return b"\nState:\tT" in Path(f"/proc/{pid}/status").read_bytes()
+        return Path(f"/proc/{pid}/status").read_bytes()
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return b""
+
+
+def memory_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in any cgroup of this host."""
+    counts = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+    return int(counts.get("oom_kill", 0))
 
 
 def signal_group(pid: int, sig: int) -> None:
@@ -156,10 +186,14 @@ def describe_exit(code: int) -> str:
     """Words for an exit code as `subprocess` reports it."""
     if code >= 0:
         return f"exited with status {code}"
+    return f"was killed by {signal_name(-code)}"
+
+
+def signal_name(number: int) -> str:
     try:
-        return f"was killed by {signal.Signals(-code).name}"
+        return signal.Signals(number).name
     except ValueError:
-        return f"was killed by signal {-code}"
+        return f"signal {number}"
 
 
 class AwakeClock:

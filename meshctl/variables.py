@@ -12,6 +12,9 @@ CHANNELS = "MESHCTL_CHANNELS"
 RUN_DIR = "MESHCTL_RUN_DIR"
 JOB = "MESHCTL_JOB"
 HOST = "MESHCTL_HOST"
+USER_PYTHON = "MESHCTL_USER_PYTHON"  # the interpreter that the user's environment has chosen
+ENTER = "MESHCTL_ENTER"  # a command, quoted for a shell, that starts the image's interpreter
+HOLDER = "MESHCTL_HOLDER"  # the process whose container that enters, under pyxis
 
 # Set by the agent, for all that it starts.
 RDMA_MODE = "MESHCTL_RDMA_MODE"  # the config's rdma.mode
@@ -25,4 +28,9 @@ PORTS = "MESHCTL_PORTS"  # the RDMA ports that passed, in rail order
 NIC = "MESHCTL_NIC"  # the device nearest its GPU
 LISTENER = "MESHCTL_LISTENER"  # the descriptor of a listening socket that it inherits
 REPORT = "MESHCTL_REPORT"  # its agent's socket, and the token that names the process there
+PLACE = "MESHCTL_PLACE"  # a worker's place in its world, whatever it does to torchrun's variables
+SCRIPT = "MESHCTL_SCRIPT"  # the id of the worker's first Python process
+PATIENCE = "MESHCTL_PATIENCE"  # seconds for which threads may keep a finished script alive
+SNAPSHOT = "MESHCTL_SNAPSHOT"  # the user's code and its frozen copy, as a JSON pair
+INSIDE = "MESHCTL_INSIDE"  # the folder and variables that it is to have in the image, as JSON
 PYTHON = "MESHCTL_PYTHON"  # the interpreter for mpirun's remote shell

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from meshctl import hostlist
 from meshctl.allocators import JobRequest, JobStatus, Submission
-from meshctl.allocators.slurm import job_output, queries, states
+from meshctl.allocators.slurm import job_output, queries, states, tasks
 from meshctl.allocators.slurm.cluster import HomeCluster
 from meshctl.allocators.slurm.queries import ControllerAwayError
 from meshctl.config.sbatch_options import Options, overriding_variables
@@ -25,14 +25,15 @@ _RETRY_SECONDS = 2
 
 
 class BatchAllocator:
-    def __init__(self, folder: Path, options: Options) -> None:
-        self._folder, self._options = folder, options
+    def __init__(self, folder: Path, options: Options, srun: Sequence[str] = ()) -> None:
+        self._folder, self._options, self._srun = folder, options, srun
         self._cluster = HomeCluster(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
         from meshctl.allocators.slurm import script  # submitit is slow to import
 
-        return Submission(script.write(self._folder, request, self._options), request.hosts)
+        text = script.write(self._folder, request, self._options, self._srun)
+        return Submission(text, request.hosts)
 
     def submit(self, submission: Submission) -> str:
         if not shutil.which("sbatch"):
@@ -116,6 +117,9 @@ class BatchAllocator:
 
     def ping_command(self) -> list[str]:
         return list(queries.PING)
+
+    def task_variables(self, hosts: Sequence[str], counts: Sequence[int]) -> list[dict[str, str]]:
+        return tasks.variables(hosts, counts)
 
     def switches(self) -> dict[str, str]:
         return queries.switches()

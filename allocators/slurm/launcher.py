@@ -51,6 +51,7 @@ step() {{
     done
 }}
 
+trap '' USR1 USR2 # which are meant for the workers
 hosts=({hosts})
 size=$(((${{#hosts[@]}} + {MAX_STEPS - 1}) / {MAX_STEPS}))
 for ((first = 0; first < ${{#hosts[@]}}; first += size)); do

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import submitit
@@ -11,7 +12,7 @@ import submitit
 from meshctl import hostlist
 from meshctl.allocators import JobRequest
 from meshctl.allocators.slurm import launcher, queries
-from meshctl.config.sbatch_options import Options, overriding_variables
+from meshctl.config.sbatch_options import FIRST_JOBS_ONLY, Options, overriding_variables
 from meshctl.errors import AllocationError
 
 _TIMED_OUT = 124  # as timeout(1) reports it
@@ -37,9 +38,11 @@ class _Sender(_Executor):
         return [*self._sbatch, str(submission_file_path)]
 
 
-def write(folder: Path, request: JobRequest, options: Options) -> str:
+def write(folder: Path, request: JobRequest, options: Options, srun: Sequence[str]) -> str:
     """The script for `request`. It names no run folder: sbatch starts it there."""
-    chosen = {"job-name": request.name, **options}
+    # The supervisor sends the signal, as SLURM's would reach wrappers and data loaders too.
+    left_out = {"signal", *(FIRST_JOBS_ONLY if request.is_later else ())}
+    chosen = {"job-name": request.name, **{k: v for k, v in options.items() if k not in left_out}}
     if request.exclude:
         excluded = hostlist.expand(str(options.get("exclude", "")))
         chosen["exclude"] = hostlist.fold([*excluded, *request.exclude])
@@ -58,11 +61,9 @@ def write(folder: Path, request: JobRequest, options: Options) -> str:
     # From 22.05 to 23.11, srun does not inherit this from sbatch.
     cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
     hosts = '$(scontrol show hostnames "$SLURM_JOB_NODELIST")'
-    steps = launcher.with_srun(request.host_script, hosts, cpus)
+    steps = launcher.with_srun(request.host_script, hosts, [*cpus, *srun])
     script = executor._make_submission_file_text(f"export MESHCTL_JOB=$SLURM_JOB_ID\n{steps}", "")
-    if "signal" in options:
-        return script
-    # submitit always asks for its requeue signal, which would kill the agents.
+    # submitit always asks for its requeue signal.
     return re.sub(r"(?m)^#SBATCH --signal=.*\n", "", script, count=1)
 
 

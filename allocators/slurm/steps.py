@@ -11,9 +11,18 @@ from msgspec.structs import replace
 from meshctl import text
 from meshctl.allocators import JobRequest, JobStatus, Submission
 from meshctl.allocators.local import LocalAllocator
-from meshctl.allocators.slurm import launcher, queries
+from meshctl.allocators.slurm import launcher, queries, tasks
 from meshctl.allocators.slurm.cluster import HomeCluster
-from meshctl.errors import AllocationError
+from meshctl.errors import AllocationError, ConfigError
+
+
+def surrounding_job() -> str | None:
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        raise ConfigError(
+            "srun has started meshctl once for each task, and each would train on its own; "
+            "leave srun out of that line"
+        )
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def hosts_of(job: str) -> tuple[str, ...]:
@@ -26,9 +35,9 @@ def hosts_of(job: str) -> tuple[str, ...]:
 class StepAllocator(LocalAllocator):
     """Our job is a local bash that runs srun. Cancelling it leaves the user's allocation alone."""
 
-    def __init__(self, folder: Path, job: str) -> None:
+    def __init__(self, folder: Path, job: str, srun: Sequence[str] = ()) -> None:
         super().__init__(folder)
-        self._job = job
+        self._job, self._srun = job, srun
         self._cluster = HomeCluster(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
@@ -40,7 +49,8 @@ class StepAllocator(LocalAllocator):
             )
         excluded_last = sorted(available, key=lambda host: host in request.exclude)
         hosts = tuple(excluded_last[: request.hosts])
-        steps = launcher.with_srun(request.host_script, shlex.join(hosts), [f"--jobid={self._job}"])
+        options = [f"--jobid={self._job}", *self._srun]
+        steps = launcher.with_srun(request.host_script, shlex.join(hosts), options)
         return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
 
     def submit(self, submission: Submission) -> str:
@@ -70,6 +80,9 @@ class StepAllocator(LocalAllocator):
 
     def ping_command(self) -> list[str]:
         return list(queries.PING)
+
+    def task_variables(self, hosts: Sequence[str], counts: Sequence[int]) -> list[dict[str, str]]:
+        return tasks.variables(hosts, counts)
 
     def switches(self) -> dict[str, str]:
         return queries.switches()

@@ -64,6 +64,7 @@ def _log_death(code: int) -> None:
 
 
 def main() -> int:
+    system.ignore_user_signals()
     system.raise_limits()
     system.adopt_orphans()
     leases, to_keeper = os.pipe()

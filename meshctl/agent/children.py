@@ -17,7 +17,7 @@ from meshctl.errors import MeshError
 
 _MAX_UNCLAIMED = 1024
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM)
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ, *system.USER_SIGNALS)  # by Python, and by us
 _STDIN = 0
 _MAX_COMPLAINT = 8192
 _COULD_NOT_START = 127
@@ -61,7 +61,7 @@ class Children:
             if mark is not None:
                 system.mark(mark)
             _arrange_descriptors(given, pass_fds)
-            for number in _IGNORED_BY_PYTHON:
+            for number in _IGNORED:
                 signal.signal(number, signal.SIG_DFL)
             _enter(cwd, theirs)
             with _complaining(theirs, argv[0] if argv else "an empty command"):

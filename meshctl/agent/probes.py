@@ -8,9 +8,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from meshctl import system, wire, worker
+from meshctl.agent import image
 from meshctl.agent.children import Children
 from meshctl.agent.output import OutputPipe
+from meshctl.config.spec import Config
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.rdma.host import survey
 from meshctl.rdma.probing import prober
@@ -30,8 +34,9 @@ class _Prober(NamedTuple):
 
 
 class Probes:
-    def __init__(self, children: Children, key: Path, log: Path, timeout: float) -> None:
-        self._children, self._key, self._log, self._timeout = children, key, log, timeout
+    def __init__(self, children: Children, key: Path, log: Path, config: Config) -> None:
+        self._children, self._key, self._log = children, key, log
+        self._timeout, self._mode = config.recovery.host_timeout, config.rdma.mode
         self._child: _Prober | None = None
 
     def handlers(self) -> wire.Handlers:
@@ -49,6 +54,13 @@ class Probes:
         self._child = None
 
     async def _survey(self, request: prober.TakeSurvey) -> survey.Survey:
+        if not image.is_in_use():
+            return await self._survey_the_host(request)
+        inside = await image.describe(self._children)
+        found = await self._survey_the_host(replace(request, env=inside.settings(request.env)))
+        return inside.judge(found, required=self._mode == "require")
+
+    async def _survey_the_host(self, request: prober.TakeSurvey) -> survey.Survey:
         self.dismiss()  # one may be left from a check that was cut short
         if not survey.has_drivers():
             # It reads NCCL's settings, which may be in a home folder on the shared disk.

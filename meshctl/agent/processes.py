@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import logging
 import math
-import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -13,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from meshctl import system, variables, wire, worker
+from meshctl.agent import image
 from meshctl.agent.children import Children
 from meshctl.agent.leftovers import Belongings, Leftovers
-from meshctl.agent.lines import LinePipe
-from meshctl.agent.output import OutputPipe
-from meshctl.agent.reports import Reported, ReportSocket
+from meshctl.agent.process import Process
 from meshctl.agent.tasks import in_background
 from meshctl.agent.warm import ForkServer
 from meshctl.errors import MeshError, SupervisionError
@@ -31,48 +29,8 @@ _KILL_SECONDS = 10  # for a process that is stuck in the kernel
 _START_SECONDS = 1  # that a stop waits for a start, before it calls that off
 _TAIL_BYTES = 4000
 _ABANDON_SECONDS = 2  # of grace, for a process whose client has gone
+_TERMINATED = (-signal.SIGTERM, system.shell_status(-signal.SIGTERM))
 _STACKS_PAUSE, _STACKS_TRIES = 0.15, 10
-
-
-class Process:
-    def __init__(
-        self,
-        spec: ProcSpec,
-        log_file: Path,
-        hear: Callable[["Process", object, list[Any]], None],
-        *,
-        supervised: bool,
-    ) -> None:
-        self.supervised = supervised
-        self.output = OutputPipe(log_file)
-        self.lines = LinePipe() if spec.reads_lines else None
-        self.reports = ReportSocket(lambda kind, values: hear(self, kind, values))
-        self.reported = Reported()
-        self.belongings: Belongings | None = None  # if it is to be swept up after
-        self.pid = 0
-        self.terminated = False
-        self.exit: asyncio.Future[int] | None = None
-        self.exit_code: int | None = None  # once its output is in, too
-        self.untie: Callable[[], object] = lambda: None
-        self.call_off_start: Callable[[], object] = lambda: None
-        self.started = asyncio.Event()  # or failed to
-        self.announced = asyncio.Event()  # a port, or its end
-        self.ended = asyncio.Event()
-        self.swept = asyncio.Event()  # it has ended, and what it left has gone
-
-    def is_alive(self) -> bool:
-        return self.exit is not None and not self.exit.done()
-
-    def signal(self, number: int, *, group: bool = False) -> None:
-        if self.is_alive():
-            send = os.killpg if group else os.kill
-            with contextlib.suppress(ProcessLookupError):  # its exit is about to be seen
-                send(self.pid, number)
-
-    def hang_up(self) -> None:
-        self.reports.close()
-        if self.lines:
-            self.lines.close()
 
 
 class Processes:
@@ -98,8 +56,7 @@ class Processes:
         return {key: self._state(p) for key, p in self._table.items() if p.started.is_set()}
 
     def supervised_groups(self) -> list[int]:
-        """The live supervised processes. Each leads its process group."""
-        return [p.pid for p in self._table.values() if p.supervised and p.is_alive()]
+        return [group for p in self._table.values() if p.supervised for group in p.groups()]
 
     def set_fenced(self, fenced: bool) -> None:
         """Note whether something else holds the supervised processes with SIGSTOP.
@@ -126,8 +83,12 @@ class Processes:
         if process and process.lines:
             process.lines.tell(line)
 
-    def reserve(self, key: str) -> int:
-        self._reserved[key] = listener = wire.listening_socket(loopback=self._loopback)
+    def reserve(self, key: str, port: int = 0) -> int:
+        try:
+            listener = wire.listening_socket(loopback=self._loopback, port=port)
+        except (OSError, OverflowError) as error:
+            raise MeshError(f"cannot listen on port {port} of {self._host}: {error}") from None
+        self._reserved[key] = listener
         return int(listener.getsockname()[1])
 
     async def warm(self, request: Warm) -> bool:
@@ -216,8 +177,9 @@ class Processes:
                 importlib.import_module(module).main()
 
             return await children.fork_in(spec.cwd, "meshctl-actor", become, [out, *fds])
+        argv, env = image.as_users(spec.argv, spec.cwd, env) if spec.is_users else (spec.argv, env)
         return await children.start(
-            spec.argv,
+            argv,
             cwd=spec.cwd,
             env=env,
             stdin=process.lines.fd if process.lines else None,
@@ -232,8 +194,7 @@ class Processes:
         try:
             log.info("process %d %s", process.pid, system.describe_exit(code))
             process.hang_up()
-            if code and process.reported.failed_at is None:
-                process.reported.failed_at = now
+            process.reported.exited(code, system.memory_kills(), now)
             await process.output.drain()
         finally:
             process.exit_code = code
@@ -242,8 +203,12 @@ class Processes:
             self._changed()
 
     async def _sweep(self, process: Process, ended: asyncio.Future[int]) -> None:
-        await ended
+        # A scheduler's SIGTERM reaches a wrapper too, and the script below it may be saving.
+        if await ended in _TERMINATED and process.scripts():
+            process.terminate()
         try:
+            if process.termination:
+                await asyncio.wait([process.termination])
             if process.belongings:
                 await self._leftovers.sweep(process.belongings, process.pid)
         finally:
@@ -261,7 +226,9 @@ class Processes:
         """Have a Python worker write its threads' stacks to its log, and return them."""
         process = self.find(key)
         before = seen = process.output.total
-        process.signal(reports.STACKS_SIGNAL)
+        if not process.scripts():
+            return ""
+        process.signal_script(reports.STACKS_SIGNAL)
         self._wake(process)
         for _ in range(_STACKS_TRIES):
             await asyncio.sleep(_STACKS_PAUSE)
@@ -276,7 +243,9 @@ class Processes:
         for key in [key for key in self._reserved if key.startswith(starts)]:
             self._reserved.pop(key).close()
         doomed = {key: process for key, process in self._table.items() if key.startswith(starts)}
-        await asyncio.gather(*(self._end(process, grace) for process in doomed.values()))
+        for are_last in (False, True):
+            now = (process for process in doomed.values() if process.stops_last == are_last)
+            await asyncio.gather(*(self._end(process, grace) for process in now))
         for key, process in doomed.items():
             self._forget(key, process)
 
@@ -287,25 +256,28 @@ class Processes:
             await process.started.wait()
         if process.belongings and process.is_alive():
             await self._look_at(process.belongings)
-        if not process.terminated:  # a second one could cut a save short
-            process.terminated = True
-            process.signal(signal.SIGTERM, group=True)
-        self._wake(process, group=True)
-        await _happens(process.ended, grace)
+        termination = process.terminate()
+        self._wake(process)
+        await asyncio.wait([termination], timeout=0 if process.stops_last else grace)
+        termination.cancel()
         # A sweep kills the rest of the group, after a moment for those that clean up.
-        process.signal(signal.SIGKILL, group=process.belongings is None)
+        (process.signal if process.belongings else process.signal_all)(signal.SIGKILL)
         if not await _happens(process.swept, _KILL_SECONDS):
-            process.signal(signal.SIGKILL, group=True)
+            process.signal_all(signal.SIGKILL)
 
     def _look_at(self, belongings: Belongings) -> asyncio.Future[None]:
         return in_background("note a worker's shared memory", self._leftovers.look(belongings))
 
-    def _wake(self, process: Process, *, group: bool = False) -> None:
+    def _wake(self, process: Process) -> None:
         if self._fenced_since(process) is None:
-            process.signal(signal.SIGCONT, group=group)
+            process.signal_all(signal.SIGCONT)
 
     def _fenced_since(self, process: Process) -> float | None:
         return self._fenced_at if process.supervised else None
+
+    def signal(self, key: str, number: int, *, to_script: bool) -> None:
+        process = self.find(key)
+        (process.signal_script if to_script else process.signal)(number)
 
     def find(self, key: str) -> Process:
         if key not in self._table:
@@ -318,7 +290,8 @@ class Processes:
 
     def _state(self, process: Process) -> ProcState:
         reported, now, output = process.reported, self._clock(), process.output
-        if not (process.is_alive() and system.is_stopped(process.pid)):
+        watched = {process.pid, *process.scripts()} if process.is_alive() else ()
+        if not any(map(system.is_stopped, watched)):
             reported.stopped_at = None
         elif reported.stopped_at is None:
             reported.stopped_at = now

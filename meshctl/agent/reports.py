@@ -13,13 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from meshctl.remote.protocol import ProcState
-from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP
+from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP, SIGNS
 
 log = logging.getLogger(__name__)
 
 _MAX_WARNINGS = 16
 _MAX_WARNING_CHARACTERS = 2000
 _MAX_PORT = 65535
+_MAX_PID = 1 << 22
+_MAX_PYTHONS = 256
+_RAISED_SECONDS = 30  # for which an exception behind a wrapper can explain the wrapper's failure
 _MAX_DATAGRAM = 1 << 17  # an earlier release spends up to 12 bytes on a character of an error
 _WINDOW_SECONDS = 0.1
 _REPORTS_PER_WINDOW = 200  # from one process; any more wait for the next window
@@ -82,7 +85,12 @@ class ReportSocket:
 
 @dataclass
 class Reported:
+    memory_kills: int = 0  # the host's count when it started, and once it has ended the growth
     error: str = ""
+    raised: tuple[str, float] | None = None  # behind a wrapper, which may carry on; and when
+    refusal: str = ""
+    pythons: dict[int, int] = field(default_factory=dict)  # each one's place in SIGNS
+    ended_at: float | None = None
     warnings: list[str] = field(default_factory=list)
     failed_at: float | None = None
     port: int | None = None
@@ -107,10 +115,15 @@ class Reported:
             case "step", [step, quorum]:
                 self._hear_step(step, quorum, now)
             case "error", [str(text)]:
-                self.error = _encodable(text[-MAX_ERROR_CHARACTERS:])
-                if not self.error.strip():
-                    self.error = _BLANK_ERROR
-                self.failed_at = now
+                self.error, self.failed_at = _error(text), now
+            case "raised", [str(text)] if not self._has_just_raised(now):  # the first is the cause
+                self.raised = _error(text), now
+            case "refusal", [str(text)]:
+                self.refusal = _encodable(text[:_MAX_WARNING_CHARACTERS])
+            case "script", [pid, sign] if _is_count(pid, _MAX_PID) and sign in SIGNS:
+                self._hear_script(pid, SIGNS.index(sign))
+            case "leaving", []:
+                self.stepped_at = self.yielded_at = now
             case "warning", [str(text)]:
                 self._warn(_encodable(text[:_MAX_WARNING_CHARACTERS]))
             case "port", [port] if _is_count(port, _MAX_PORT):
@@ -118,6 +131,28 @@ class Reported:
             case "torch", []:
                 self.uses_torch = True
         return self._urgent() != before
+
+    def exited(self, code: int, memory_kills: int, now: float) -> None:
+        self.ended_at, self.memory_kills = now, memory_kills - self.memory_kills
+        if code and self.failed_at is None:
+            self.error, self.failed_at = (
+                self.raised if self.raised and self._has_just_raised(now) else ("", now)
+            )
+
+    def scripts(self, is_alive: Callable[[int], bool], at_least: str) -> list[int]:
+        """Of those that only import torch, the first: the others are its helpers."""
+        self.pythons = {pid: sign for pid, sign in self.pythons.items() if is_alive(pid)}
+        surest = max([SIGNS.index(at_least), *self.pythons.values()])
+        found = [pid for pid, sign in self.pythons.items() if sign == surest]
+        return found[:1] if SIGNS[surest] == "torch" else found
+
+    def _hear_script(self, pid: int, sign: int) -> None:
+        self.pythons[pid] = sign
+        if len(self.pythons) > _MAX_PYTHONS:
+            del self.pythons[min(self.pythons, key=self.pythons.__getitem__)]
+
+    def _has_just_raised(self, now: float) -> bool:
+        return self.raised is not None and now - self.raised[1] < _RAISED_SECONDS
 
     def excuse(self, seconds: float, now: float) -> None:
         """Take the last `seconds` off the timers by which a hang is judged."""
@@ -139,6 +174,10 @@ class Reported:
             exit_code=exit_code,
             error=self.error,
             failed_for=None if self.failed_at is None else now - self.failed_at,
+            ended_for=None if self.ended_at is None else now - self.ended_at,
+            out_of_memory=self.ended_at is not None and self.memory_kills > 0,
+            refusal=self.refusal,
+            has_script=bool(self.pythons),
             warnings=self.warnings,
             tail=tail,
             port=self.port,
@@ -155,7 +194,7 @@ class Reported:
         )
 
     def _urgent(self) -> tuple[object, ...]:
-        counts = bool(self.error), len(self.warnings)
+        counts = bool(self.error), self.refusal, len(self.warnings)
         return *counts, self.port, self.uses_torch, self.first_step, self.committed_in
 
     def _hear_step(self, step: object, quorum: object, now: float) -> None:
@@ -180,6 +219,10 @@ class Reported:
 
 def _is_count(value: object, highest: int) -> TypeGuard[int]:
     return type(value) is int and 0 <= value <= highest
+
+
+def _error(text: str) -> str:
+    return _encodable(text[-MAX_ERROR_CHARACTERS:]) if text.strip() else _BLANK_ERROR
 
 
 def _encodable(text: str) -> str:

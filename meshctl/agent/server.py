@@ -59,12 +59,11 @@ class Agent:
         self._children = children
         self._local = plan.on_one_machine
         self._clock = system.AwakeClock()
-        timeout = plan.config.recovery.host_timeout
         self._processes = Processes(
             children, folder, host, self._clock, self._changed, loopback=self._local
         )
         self._candidate = Candidate(folder, plan, host, children, self._fence, self.shut_down)
-        self._probes = Probes(children, folder.key, folder.log("prober", host), timeout)
+        self._probes = Probes(children, folder.key, folder.log("prober", host), plan.config)
         lighthouse = plan.config.lighthouse
         quiet_after = max(_QUIET_SECONDS, lighthouse.heartbeat_timeout if lighthouse else 0)
         self._relay = Relay(self._changed, quiet_after)
@@ -168,10 +167,10 @@ class Agent:
             protocol.Poll: self._poll,
             **self._candidate.handlers(),
             protocol.Warm: processes.warm,
-            protocol.Reserve: lambda r: processes.reserve(r.key),
+            protocol.Reserve: lambda r: processes.reserve(r.key, r.port),
             protocol.Spawn: self._spawn,
             protocol.Wait: lambda r: processes.wait(r.key, for_port=r.for_port),
-            protocol.Signal: lambda r: processes.find(r.key).signal(r.number),
+            protocol.Signal: lambda r: processes.signal(r.key, r.number, to_script=r.to_script),
             protocol.Stacks: lambda r: processes.stacks(r.key),
             protocol.Stop: self._stop,
             protocol.Execute: lambda r: execute(self._children, r),
@@ -220,7 +219,7 @@ class Agent:
         if self._leaving.is_set():
             raise SupervisionError(f"{self._host} is shutting down")
         supervised, is_lighthouse = request.epoch > 0, request.spec.reads_lines
-        if supervised and not is_lighthouse:
+        if supervised and not (is_lighthouse or request.spec.stops_last):
             self._relay.replica_id = None
         return self._processes.spawn(request.spec, wire.Connection.caller(), supervised=supervised)
 

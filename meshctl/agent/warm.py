@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from meshctl import entry, process_log, system
+from meshctl.agent import image
 from meshctl.agent.children import Children
 from meshctl.agent.output import OutputPipe
 from meshctl.remote.protocol import Warm
@@ -48,11 +49,13 @@ class ForkServer:
             modules=",".join(request.modules),
             later_modules=",".join(request.later),
         )
+        argv = entry.command("meshctl.worker.forkserver", arguments, request.python)
+        argv, env = image.as_users(argv, request.cwd, request.env)
         with server_end, OutputPipe(output_file) as output:
             self._pid, self._exit = await children.start(
-                entry.command("meshctl.worker.forkserver", arguments),
+                argv,
                 cwd=request.cwd,
-                env=request.env,
+                env=env,
                 stdout=output.fd,
                 stderr=output.fd,
                 pass_fds=[server_end.fileno()],

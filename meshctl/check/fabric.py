@@ -179,4 +179,5 @@ class _Check:
             gpus=list(survey.gpus),
             binding=survey.binding,
             rails=list(used),
+            nccl=survey.nccl,
         )

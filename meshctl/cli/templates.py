@@ -13,6 +13,7 @@ _TRAINER = """\
 trainer:
   # To resume across runs, give --checkpoints a folder of your own.
   command: python train.py --steps 200 --checkpoints {run_dir}/checkpoints
+  snapshot: true      # edits made after `up` do not reach the run
 lighthouse:
   min_replicas: 1     # train on while this many replicas are alive
 """

@@ -1,6 +1,8 @@
 """Acting on a run from outside. No other client code writes to a live run."""
 
 import logging
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -70,6 +72,20 @@ class RunControl:
             view.presume_ended(view.state.ending or ending, time.time())
         self._record_end()
         self.detach()
+
+    def pass_on_signals(self) -> None:
+        """An sbatch script gets `--signal=B:USR1`, and hands it to us for the workers."""
+
+        def pass_on(number: int) -> None:
+            with tolerate(log, "pass a signal on to the workers", MeshError):
+                requests.ask(
+                    RunView(self.view.folder), protocol.SignalWorkers(number), _ASK_SECONDS
+                )
+
+        for each in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(
+                each, lambda n, _: threading.Thread(target=pass_on, args=[n], daemon=True).start()
+            )
 
     def detach(self) -> None:
         if not self._give_up_lease:

@@ -74,6 +74,9 @@ class Status(Struct, frozen=True, kw_only=True):
     hosts: list[HostStatus]
     replicas: list[ReplicaStatus]
     workers: list[WorkerStatus]
+    command: list[str]
+    overrides: list[str]  # as given to --set
+    commit: str | None
 
 
 def phase_of(state: State) -> Phase:
@@ -158,7 +161,7 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
     folder, state = view.folder, view.state
     ended, supervisor, lighthouse = state.ended, state.supervisor, state.lighthouse
     limits = [job.ends_at for job in state.jobs.values() if job.live and job.ends_at]
-    pid = getattr(lighthouse, "pid", None)
+    pid, trainer = getattr(lighthouse, "pid", None), state.plan.config.trainer
     return Status(
         state=phase,
         name=state.plan.config.name,
@@ -169,6 +172,9 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
         time_limit_at=None if ended else min(limits, default=None),
         exit_code=ended.exit_code if ended else None,
         cause=cause,
+        command=list(trainer.command) if trainer else [],
+        overrides=list(state.plan.overrides),
+        commit=state.plan.commit,
         jobs=list(state.jobs),
         supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
         lighthouse=Service(lighthouse.host, pid) if lighthouse and pid else None,

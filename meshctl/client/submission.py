@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshctl import hostlist, process_log, provision
 from meshctl.allocators import Submission
 from meshctl.allocators.registry import allocator_for
 from meshctl.client.control import AGENT, RunControl
 from meshctl.client.lease import Lease
+from meshctl.code import snapshot, tree
 from meshctl.config.spec import Plan
 from meshctl.errors import AllocationError, ConfigError
 from meshctl.store import events as ev
@@ -29,7 +32,7 @@ class FirstJobs(NamedTuple):
 def prepare(plan: Plan, folder: Path) -> FirstJobs:
     """The jobs that start a run. `up --dry-run` prints them, and `submit` sends them."""
     allocator = allocator_for(plan, folder)
-    notices = allocator.warnings()
+    notices = [*plan.notices, *allocator.warnings()]
     if avoided := provision.hosts_to_avoid(plan, allocator, runfolder.home()):
         hosts = hostlist.fold(avoided)
         notices.append(f"avoiding {hosts}, which failed in earlier runs; see `meshctl hosts`")
@@ -49,12 +52,18 @@ def submit(
     With `keep_log`, this process logs to the run's folder from now on.
     """
     trains = plan.config.trainer and not plan.check_only
-    if trains and plan.config.lighthouse and not importlib.util.find_spec("torchft"):
+    may_bring_torchft = plan.config.setup or plan.config.container or plan.has_no_file
+    if (
+        trains
+        and plan.config.lighthouse
+        and not may_bring_torchft
+        and not importlib.util.find_spec("torchft")
+    ):
         raise ConfigError(
             f"replicas need torchft's lighthouse, which {sys.executable} lacks; "
             "install meshctl with its `train` extra"
         )
-    folder = RunFolder.create(plan)
+    folder = _make_folder(with_its_code(plan))
     if keep_log:
         process_log.start(folder.log("client"))
     try:
@@ -73,6 +82,28 @@ def submit(
     if detach:
         control.detach()
     return control
+
+
+def with_its_code(plan: Plan) -> Plan:
+    if not plan.config.trainer or plan.check_only:
+        return plan
+    root = tree.root_of(plan.workdir)
+    return replace(plan, code_root=str(root), commit=tree.commit_of(root))
+
+
+def _make_folder(plan: Plan) -> RunFolder:
+    trainer = plan.config.trainer
+    if not (plan.code_root and trainer and trainer.snapshot):
+        return RunFolder.create(plan)
+    root = Path(plan.code_root)
+    entries = snapshot.survey(root, skipped=[runfolder.home()])
+
+    def freeze(folder: RunFolder) -> Plan:
+        snapshot.take(root, entries, folder.code)
+        command = snapshot.redirect(trainer.command, plan.workdir, root, folder.code)
+        return replace(plan, frozen_command=tuple(command))
+
+    return RunFolder.create(plan, freeze)
 
 
 def _send(control: RunControl) -> None:

@@ -1,18 +1,21 @@
 """Turning a file or a dict into a run's plan, checked as a whole before anything is submitted."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from meshctl import hostlist, variables
-from meshctl.config import document, spec, values
+from meshctl.config import document, images, launchers, spec, values
 from meshctl.config.document import Node
 from meshctl.config.reader import Reader
 from meshctl.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, object]
+
+_PORT = r"([0-9]|\{replica\}){1,5}|\{master_port\}"
 
 
 def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] = ()) -> spec.Plan:
@@ -27,7 +30,9 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
     for assignment in overrides:
         document.override(root, assignment)
     if command:
-        document.graft(root, ["trainer", "command"], document.from_python(list(command), "--"))
+        document.graft(
+            root, ["trainer", "command"], document.from_python(list(command), "the command")
+        )
     if mode := os.environ.get(variables.RDMA):
         document.graft(root, ["rdma", "mode"], Node(mode, variables.RDMA, literal=True))
 
@@ -41,7 +46,21 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
     config = _resolved(config, base)
     for key, message in _contradictions(config):
         raise reader.nodes.get(key, root).error(message)
-    return spec.Plan(config=config, base=str(base), groups=spec.replica_groups(config.mesh))
+    try:
+        config = replace(config, container=images.resolved(config, base))
+    except ValueError as error:
+        raise reader.nodes["container"].error(str(error)) from None
+    try:
+        config, notices = launchers.adapt(config)
+    except ValueError as error:
+        raise reader.nodes["trainer.command"].error(str(error)) from None
+    return spec.Plan(
+        config=config,
+        base=str(base),
+        groups=spec.replica_groups(config.mesh),
+        overrides=tuple(overrides),
+        notices=tuple(notices),
+    )
 
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
@@ -62,6 +81,7 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     limit = values.MAX_HOSTS if on_slurm else 256
     listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
     excluded = set(hostlist.expand(str(slurm.options.get("exclude", ""))))
+    port = config.trainer.env.get("MASTER_PORT") if config.trainer else None
     rules = [
         (
             hosts > limit,
@@ -102,6 +122,16 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
             slurm.allocation != "new" and (slurm.jobs != "single" or recovery.resubmit),
             "slurm.allocation",
             "`jobs: per-replica` and `resubmit` submit new jobs, so they need `allocation: new`",
+        ),
+        (
+            "singleton" in str(slurm.options.get("dependency")) and slurm.jobs == "per-replica",
+            "slurm.dependency",
+            "the run's jobs share a name, so under singleton each would wait for the last to end",
+        ),
+        (
+            port is not None and not re.fullmatch(_PORT, port),
+            "trainer.env",
+            f"MASTER_PORT is {port!r}; give a number, or leave it out for a free port",
         ),
         (
             listed & excluded,

@@ -81,6 +81,8 @@ class Reader:
                 raise child.error(f"unknown key {typed!r}; {_guess(key, kind)}")
         if kind is spec.SlurmConfig:
             found["options"] = self._sbatch_options(options, found.pop("extra", ()))
+            for option in found.get("srun", ()):
+                _check_srun_option(option, self.nodes["slurm.srun"])
         for name, info in known.items():
             if info.required and name not in found:
                 raise node.error(f"{path} needs a {name!r}")
@@ -89,7 +91,7 @@ class Reader:
     def _field(self, hint: Any, node: Node, path: str) -> Any:
         kind, parse, _ = unwrap(hint)
         if isinstance(kind, type) and issubclass(kind, spec.Section):
-            if kind is spec.TrainerConfig and not node.value:
+            if kind in (spec.TrainerConfig, spec.ContainerConfig) and not node.value:
                 return None
             return self.section(kind, node, path)
         if node.value is None:
@@ -158,6 +160,16 @@ class Reader:
             if len(given) > 1:
                 raise keys[given[1]].error(f"SLURM takes only one of {' and '.join(given)}")
         return options
+
+
+def _check_srun_option(option: str, node: Node) -> None:
+    match = _LONG_OPTION.fullmatch(option)
+    if not match or option.startswith(f"--{match['name']} "):
+        raise node.error(f"slurm.srun: write {option!r} as --name or --name=value")
+    if why := sbatch_options.RESERVED_FOR_SRUN.get(match["name"]):
+        raise node.error(f"slurm.srun cannot have --{match['name']}: {why}")
+    if match["name"] in ("container-image", "container-mounts", "container-name"):
+        raise node.error(f"slurm.srun cannot have --{match['name']}: use the `container` section")
 
 
 def _guess(key: str, kind: type[spec.Section]) -> str:
@@ -277,6 +289,8 @@ def _option(name: str, node: Node, path: str) -> str | bool:
             return values.memory(value)
         if name in ("cpus-per-task", "cpus-per-gpu"):
             return str(values.positive(value))
+        if name == "signal" and value and not sbatch_options.parse_signal(value):
+            raise ValueError("expected a signal and seconds, such as USR1@90 or B:USR1@90")
         if name in ("nodelist", "exclude"):
             hostlist.expand(value)
         if name in sbatch_options.FLAGS and re.fullmatch("(?i)true|false|yes|no|on|off", value):

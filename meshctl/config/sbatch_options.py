@@ -2,7 +2,9 @@
 
 import math
 import re
+import signal
 from collections.abc import Mapping
+from typing import NamedTuple
 
 Options = Mapping[str, str | bool]
 """Long option names, with hyphens. True stands for a flag."""
@@ -15,8 +17,8 @@ FLAGS = frozenset(
 """Options that can stand without a value."""
 
 KNOWN = FLAGS | frozenset(
-    """account acctg-freq batch bb bbf begin cluster-constraint comment constraint container
-    container-id container-type core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task
+    """account acctg-freq batch bb bbf begin cluster-constraint comment constraint
+    core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task
     deadline delay-boot dependency distribution exclude export extra-node-info gpu-bind gpu-freq
     gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint job-name kill-on-invalid-dep
     licenses mail-type mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mem-update mincpus
@@ -36,10 +38,31 @@ RESERVED = {
         "output error input open-mode": "logs go to the run folder",
         "chdir": "set trainer.workdir",
         "requeue no-requeue no-kill": "meshctl replaces lost hosts and jobs itself",
+        "container container-id container-type container-image container-mounts container-name": (
+            "SLURM would run meshctl's own job script in the image; use the `container` section"
+        ),
         "clusters": "run meshctl on a login host of that cluster",
         "array wrap wait parsable test-only quiet help usage version": (
             "meshctl submits one plain batch job and follows it"
         ),
+    }.items()
+    for name in names.split()
+}
+
+FIRST_JOBS_ONLY = frozenset({"begin", "dependency", "hold"})
+"""Options on when a run starts. They would only hold up a job that replaces or renews one."""
+
+RESERVED_FOR_SRUN = {
+    name: why
+    for names, why in {
+        "nodes ntasks ntasks-per-node nodelist nodefile exclude relative jobid multi-prog": (
+            "meshctl starts one agent on each host"
+        ),
+        "output error input open-mode label pty": "logs go to the run folder",
+        "chdir": "set trainer.workdir",
+        "export": "agents need the job's variables; use trainer.env",
+        "exclusive exact kill-on-bad-exit wait": "steps must share their hosts, and end apart",
+        "signal": "set slurm.signal",
     }.items()
     for name in names.split()
 }
@@ -75,6 +98,20 @@ def parse_time(value: str) -> float | None:
     # Without days, one or two fields start at the minutes. In every other form, at the hours.
     scales = (60, 1) if days is None and len(fields) < 3 else (3600, 60, 1)
     return int(days or 0) * 86400 + sum(f * s for f, s in zip(fields, scales, strict=False))
+
+
+class TimeSignal(NamedTuple):
+    number: int
+    seconds: int  # before the time limit
+
+
+def parse_signal(value: str) -> TimeSignal | None:
+    """`[B:]SIGNAL[@SECONDS]`, or None if `value` is not that."""
+    if not (match := re.fullmatch(r"(?:B:)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", value.upper())):
+        return None
+    known = {name[3:]: int(number) for name, number in signal.Signals.__members__.items()}
+    known |= {str(int(number)): int(number) for number in signal.valid_signals()}
+    return TimeSignal(known[match[1]], int(match[2] or 60)) if match[1] in known else None
 
 
 def format_time(seconds: float) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
-from meshctl.config import values
+from meshctl.config import sbatch_options, values
 
 PLAN_VERSION = 1
 
@@ -32,6 +32,7 @@ class SlurmConfig(Section, frozen=True):
         str, values.allocation, "new, current (the surrounding job), or a running job's id"
     ] = "new"
     extra: Annotated[tuple[str, ...], "further sbatch options, each as --name=value"] = ()
+    srun: Annotated[tuple[str, ...], "options for srun, each as --name=value"] = ()
     options: dict[str, str | bool] = field(default_factory=dict)  # the other keys, and `extra`
 
 
@@ -46,13 +47,21 @@ class RdmaConfig(Section, frozen=True):
 
 
 class TrainerConfig(Section, frozen=True):
-    command: Annotated[tuple[str, ...], "a string or a list; `python` is the run's interpreter"]
+    command: Annotated[tuple[str, ...], "a string or a list, run once for each worker"]
     env: Annotated[dict[str, str], "variables for the workers"] = field(default_factory=dict)
     workdir: Annotated[str, "relative to the config's folder"] = "."
     backend: Annotated[
         Literal["auto", "nccl", "gloo", "mpi", "ucc"], "given to workers as MESHCTL_BACKEND"
     ] = "auto"
     warm_start: Annotated[bool, "fork Python workers from a process that has imported torch"] = True
+    snapshot: Annotated[bool, "run a copy of the code, frozen at submission"] = False
+
+
+class ContainerConfig(Section, frozen=True):
+    image: Annotated[str, "a .sif, a folder, a .sqsh, or a registry's name for one"]
+    runtime: Annotated[Literal["auto", "apptainer", "pyxis"], "auto goes by the image"] = "auto"
+    mounts: Annotated[tuple[str, ...], "each /path, /path:/inside or /path:/inside:ro"] = ()
+    python: Annotated[str, "the interpreter inside"] = "python3"
 
 
 class RecoveryConfig(Section, frozen=True):
@@ -86,6 +95,7 @@ class Config(Section, frozen=True):
     setup: Annotated[tuple[str, ...], "shell commands run on each host before its agent"] = ()
     rdma: RdmaConfig = RdmaConfig()
     trainer: TrainerConfig | None = None
+    container: ContainerConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()
     lighthouse: LighthouseConfig | None = None
 
@@ -99,6 +109,12 @@ class Plan(Section, frozen=True, kw_only=True):
     groups: dict[str, int]  # each named mesh, and its number of hosts
     check_only: bool = False
     full_check: bool = False
+    overrides: tuple[str, ...] = ()  # as given to --set
+    notices: tuple[str, ...] = ()  # for the user, on how the config was read
+    has_no_file: bool = False  # it stands in for a launcher, in the environment of its caller
+    code_root: str | None = None  # the trainer's repository, or else its workdir
+    commit: str | None = None  # of that repository, with -dirty if there were edits
+    frozen_command: tuple[str, ...] = ()  # the trainer's, on the snapshot's files
 
     @property
     def hosts(self) -> int:
@@ -130,6 +146,14 @@ class Plan(Section, frozen=True, kw_only=True):
         slurm = self.config.slurm
         pinned = slurm.allocation != "new" or slurm.options.keys() & {"nodelist", "nodefile"}
         return self.on_one_machine or not pinned
+
+    @property
+    def has_snapshot(self) -> bool:
+        return bool(self.frozen_command)
+
+    @property
+    def time_signal(self) -> sbatch_options.TimeSignal | None:
+        return sbatch_options.parse_signal(str(self.config.slurm.options.get("signal", "")))
 
     @property
     def join_timeout(self) -> float:

@@ -2,6 +2,8 @@
 
 import json
 
+from msgspec.structs import replace
+
 from meshctl import entry, future, wire
 from meshctl.errors import MeshError
 from meshctl.future import Future
@@ -26,15 +28,13 @@ class Lighthouse:
         return f"Lighthouse({self.address})"
 
 
-async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
-    argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
+async def start(host: RemoteHost, key: str, settings: Settings, python: str = "") -> Proc:
+    """`python` is the user's, if it is to be their torchft and not ours."""
+    argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())], python)
     log, quiet = host.folder.log("lighthouse", host.name).name, {"RUST_LOG": "warn"}
     proc = Proc(host, key)
-    await proc.start(
-        protocol.ProcSpec(
-            key, argv, log, "/", quiet, tied=not host.epoch, reads_lines=bool(host.epoch)
-        )
-    )
+    spec = protocol.ProcSpec(key, argv, log, "/", quiet, is_users=bool(python))
+    await proc.start(replace(spec, tied=not host.epoch, reads_lines=bool(host.epoch)))
     state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)
     if not state.port:
         await host.stop([key], 0)

@@ -36,6 +36,8 @@ class ProcSpec(Struct, frozen=True):
     tied: bool = False  # it ends when the connection that started it does
     reads_lines: bool = False  # its stdin is a pipe from the agent, so it starts cold
     runs_workers: bool = False  # though tied, it is swept up after as a worker is
+    is_users: bool = False  # it runs in the run's image, and its Python processes attach
+    stops_last: bool = False  # others need it while they save, so it is killed after them
 
 
 class ProcState(Struct, frozen=True):
@@ -58,6 +60,10 @@ class ProcState(Struct, frozen=True):
     stopped_for: float = 0
     warnings: list[str] = field(default_factory=list)  # for the user
     committed_in: int | None = None  # the quorum id of its latest committed step
+    ended_for: float | None = None
+    out_of_memory: bool = False  # the kernel killed some process for that while this one ran
+    refusal: str = ""  # why its command can never work
+    has_script: bool = False  # a Python process has attached
 
 
 class HostState(Struct, frozen=True):
@@ -168,12 +174,14 @@ class Warm(Request[bool], frozen=True):
     cwd: str
     modules: list[str]
     later: list[str]
+    python: str = ""  # the user's, if that is not ours
 
 
 class Reserve(Request[int], frozen=True):
     """Listen on a free port, for a process that is yet to start."""
 
     key: str
+    port: int = 0  # this one instead
 
 
 class Spawn(Request[int], frozen=True):
@@ -189,6 +197,7 @@ class Wait(Request[ProcState], frozen=True):
 class Signal(Request[None], frozen=True):
     key: str
     number: int
+    to_script: bool = False  # past any wrappers
 
 
 class Stacks(Request[str], frozen=True):
@@ -233,6 +242,10 @@ class Shutdown(Request[None], frozen=True):
 
 class StopRun(Request[None], frozen=True):
     cause: str
+
+
+class SignalWorkers(Request[None], frozen=True):
+    number: int
 
 
 class CheckNow(Request[int], frozen=True):

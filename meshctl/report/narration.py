@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from meshctl import hostlist, text
+from meshctl import hostlist, system, text
 from meshctl.report import terminal
 from meshctl.store import events as ev
 
@@ -35,6 +35,9 @@ def _of_jobs(event: ev.Event) -> Remark | None:
             return Remark("allocate", "asking for more hosts")
         case ev.HostsRefused():
             return Remark("allocate", f"no more hosts for now: {event.reason}", "warn")
+        case ev.TimeWarned():
+            left, name = text.duration(event.ends_at - event.time), system.signal_name(event.signal)
+            return Remark("allocate", f"{left} to the time limit: workers get {name}", "warn")
         case ev.TimeUp():
             left = text.duration(event.ends_at - event.time)
             return Remark("allocate", f"{left} to the time limit: workers get SIGTERM", "warn")

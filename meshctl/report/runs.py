@@ -1,5 +1,8 @@
 """Runs' statuses in the terminal."""
 
+import re
+import shlex
+import textwrap
 import time
 from collections.abc import Sequence
 
@@ -8,9 +11,11 @@ from rich.text import Text
 
 from meshctl import text
 from meshctl.client.status import Status
+from meshctl.config import launchers
 from meshctl.report import terminal
 
 _MAX_JOBS = 8  # the newest are shown
+_COMMAND_WIDTH = 40
 _HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
 
 
@@ -34,10 +39,43 @@ def listing(statuses: Sequence[Status]) -> RenderableType:
             len(status.hosts),
             _step(status),
             status.name if status is newest[status.name] else status.id,
+            command,
         )
-        for status in statuses
+        for status, command in zip(statuses, _commands(statuses), strict=True)
     ]
-    return terminal.table(("STATE", "STARTED", "TIME", "HOSTS", "STEP", "NAME"), rows)
+    return terminal.table(("STATE", "STARTED", "TIME", "HOSTS", "STEP", "NAME", "COMMAND"), rows)
+
+
+def _commands(statuses: Sequence[Status]) -> list[str]:
+    """Each run's command and overrides. A long one lacks what all runs of its script share."""
+    phrases = [[*_phrases(status.command), *status.overrides] for status in statuses]
+    shared: dict[str, set[str]] = {}
+    for own in filter(None, phrases):
+        shared[own[0]] = shared.get(own[0], set(own)) & set(own)
+    lines = []
+    for own in phrases:
+        line = " ".join(own)
+        if len(line) > _COMMAND_WIDTH:
+            telling = [phrase for phrase in own[1:] if phrase not in shared[own[0]]]
+            short = textwrap.shorten(line, _COMMAND_WIDTH, placeholder=" ...")
+            line = " ".join([own[0], "...", *telling]) if telling else short
+        lines.append(line)
+    return lines
+
+
+def _phrases(command: Sequence[str]) -> list[str]:
+    """The program with its script, then each flag with its value."""
+    phrases: list[str] = []
+    for word in command:
+        last = phrases[-1] if phrases else ""
+        wants_more = (
+            launchers.is_python(last) or last.endswith(" -m") or re.fullmatch(r"-[^ =]+", last)
+        )
+        if wants_more and (len(phrases) == 1 or not word.startswith("--")):
+            phrases[-1] += f" {shlex.quote(word)}"
+        else:
+            phrases.append(shlex.quote(word))
+    return phrases
 
 
 def one(status: Status) -> RenderableType:
@@ -49,6 +87,9 @@ def one(status: Status) -> RenderableType:
     cause_label = "cause" if status.ended_at or status.state == "unknown" else "waiting"
     facts = {
         cause_label: status.cause,
+        "command": shlex.join(status.command),
+        "overrides": " ".join(status.overrides),
+        "commit": status.commit,
         "jobs": " ".join(status.jobs[-_MAX_JOBS:]),
         "supervisor": status.supervisor.host if status.supervisor else None,
         "lighthouse": status.lighthouse.host if status.lighthouse else None,

@@ -78,6 +78,13 @@ class JobReleased(Event, frozen=True, tag="job_released"):
     job: str
 
 
+class TimeWarned(Event, frozen=True, tag="time_warned"):
+    """Decision: the workers get the signal that `slurm.signal` asks for."""
+
+    ends_at: float
+    signal: int
+
+
 class TimeUp(Event, frozen=True, tag="time_up"):
     """Decision: the time limit is near, so the workers are to save and stop."""
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,12 +47,17 @@ class RunFolder:
         self.epochs = path / "epochs"
         self.hosts = path / "hosts"
         self.logs = path / "logs"
+        self.code = path / "code"  # the snapshot
         self.check_progress = path / "checks" / "progress"
 
     @property
     def id(self) -> str:
         """A name that finds this very run, even when there are newer ones."""
         return f"{self.path.parent.name}/{self.path.name}"
+
+    @property
+    def home(self) -> Path:
+        return self.path.parents[2]
 
     def agent_file(self, job: str, host: str) -> Path:
         return self.hosts / f"{job}.{host}.json"
@@ -115,7 +120,10 @@ class RunFolder:
         return False
 
     @classmethod
-    def create(cls, plan: "Plan") -> "RunFolder":
+    def create(cls, plan: "Plan", fill: "Callable[[RunFolder], Plan] | None" = None) -> "RunFolder":
+        """`fill` adds to the folder before that counts as a run, and returns the final plan."""
+        import shutil
+
         import msgspec
 
         from meshctl.wire import tls
@@ -129,8 +137,12 @@ class RunFolder:
                 (folder.path / name).mkdir()
             atomic.replace(folder.key, tls.new_key())
             atomic.replace(folder.outcome, _NO_OUTCOME)
+            plan = fill(folder) if fill else plan
             atomic.replace(folder.plan_file, msgspec.json.format(msgspec.json.encode(plan)))
             folder._note_device()
+        except (ConfigError, KeyboardInterrupt):
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise
         except OSError as error:
             raise ConfigError(
                 f"cannot make a run folder under {home()}: {error.strerror}; "

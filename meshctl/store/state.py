@@ -42,6 +42,7 @@ class State:
         self.model_in_memory = False
         self.first_failure: ev.ReplicaFailed | None = None
         self.finished: ev.ReplicaFinished | None = None
+        self.time_warned: ev.TimeWarned | None = None
         self.time_up: ev.TimeUp | None = None
         self.renewals = 0
         self.resubmissions = 0  # by the owner, since the last sustained progress
@@ -142,6 +143,8 @@ class State:
                 job = self.jobs[event.job]
                 job.released = True
                 self._lose_job(job, f"its job {job.id} was released", event.time)
+            case ev.TimeWarned():
+                self.time_warned = event
             case ev.TimeUp():
                 self.time_up = event
             case ev.Renewing():
@@ -150,6 +153,9 @@ class State:
                 self.hosts, self.groups = {}, {name: [] for name in self.groups}
                 self.time_up = self.lighthouse = self.check = self.checking = self.backend = None
                 self.ready = self.model_in_memory = self.preparing = False
+                self.time_warned = self.finished = None
+                for replica in self.replicas:
+                    replica.phase = "idle" if replica.phase == "finished" else replica.phase
                 self.submitting = True
                 if event.by_owner:
                     self.supervisor = None  # so the next one waits until all jobs are recorded

@@ -20,6 +20,7 @@ class Actions(Protocol):
     def start_lighthouse(self, host: str) -> None: ...
     def start_replica(self, index: int) -> None: ...
     def stop_replica(self, index: int, grace: float) -> None: ...
+    def signal_workers(self, number: int) -> None: ...
 
 
 def settle(state: State, clock: Callable[[], float], actions: Actions) -> None:
@@ -41,6 +42,8 @@ def _carry_out(decision: ev.Event, actions: Actions) -> None:
             actions.renew_allocation()
         case ev.JobReleased():
             actions.cancel_job(decision.job)
+        case ev.TimeWarned():
+            actions.signal_workers(decision.signal)
         case ev.Preparing():
             actions.prepare()
         case ev.LighthouseStarting():

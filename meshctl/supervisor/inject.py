@@ -11,6 +11,7 @@ from meshctl.store import events as ev
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
+from meshctl.supervisor.workload import news
 from meshctl.worker import reports
 
 _SIGNALS = {"kill": signal.SIGKILL, "segfault": signal.SIGSEGV, "stop": signal.SIGSTOP}
@@ -18,9 +19,7 @@ _FLUSH_SECONDS = 0.2
 _REPLY_SECONDS = 0.05  # for our answer to leave before we die
 
 
-async def inject(
-    context: Context, heartbeats: Heartbeats, request: protocol.Inject, has_shim: bool
-) -> str:
+async def inject(context: Context, heartbeats: Heartbeats, request: protocol.Inject) -> str:
     """Bring about a fault, and say what it hit. A target that is not named is picked at random."""
     state, fault = context.state, request.fault
     if request.host and request.host not in heartbeats.members:
@@ -70,12 +69,22 @@ async def inject(
     elif fault == "kill-agent":
         target = await announce(f"the agent on {name}")
         await heartbeats.host(name).call(protocol.Shutdown(crash=True))
-    elif fault in _SIGNALS or has_shim:
+    elif fault in _SIGNALS or await _has_script(
+        heartbeats, name, keys.worker_key(replica, worker.rank)
+    ):
         number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
         target = await announce(f"replica {replica.index} rank {worker.rank} on {name}")
         await heartbeats.host(name).call(
-            protocol.Signal(keys.worker_key(replica, worker.rank), number)
+            protocol.Signal(keys.worker_key(replica, worker.rank), number, to_script=True)
         )
     else:
-        raise ConfigError(f"{fault} needs a trainer started as `python ...`; try stop or kill")
+        raise ConfigError(
+            f"{fault} needs a Python script, and that worker has none; try stop or kill"
+        )
     return target
+
+
+async def _has_script(heartbeats: Heartbeats, name: str, key: str) -> bool:
+    await heartbeats.members[name].refresh()
+    worker = news.process(heartbeats, name, key)
+    return bool(worker and worker.has_script)

@@ -12,7 +12,15 @@ def prefix(replica: Replica) -> str:
 
 
 def worker_key(replica: Replica, rank: int) -> str:
-    return f"{prefix(replica)}rank{rank}."
+    return f"{workers_prefix(replica)}{rank}."
+
+
+def workers_prefix(replica: Replica) -> str:
+    return f"{prefix(replica)}rank"
+
+
+def store_key(replica: Replica) -> str:
+    return f"{prefix(replica)}store."
 
 
 def is_stray(key: str, host: str, state: State) -> bool:

@@ -144,6 +144,10 @@ class Supervisor:
         assert self._training
         self._context.spawn(self._training.stop(index, grace))
 
+    def signal_workers(self, number: int) -> None:
+        if self._training:
+            self._context.spawn(self._training.signal_workers(number))
+
     # Its own life
 
     def _welcome(self, member: Member) -> None:
@@ -189,12 +193,12 @@ class Supervisor:
 
     def _handlers(self) -> wire.Handlers:
         context, training = self._context, self._training
-        has_shim = bool(training and training.launcher.has_shim)
         return {
             protocol.StopRun: lambda r: self._stop(r.cause),
             protocol.CheckNow: lambda r: self._checks.requested(full=r.full),
+            protocol.SignalWorkers: lambda r: self.signal_workers(r.number),
             protocol.Exclude: self._exclude,
-            protocol.Inject: lambda r: inject.inject(context, self._heartbeats, r, has_shim),
+            protocol.Inject: lambda r: inject.inject(context, self._heartbeats, r),
             protocol.Steps: lambda _: training.observer.steps() if training else {},
         }
 
@@ -223,6 +227,7 @@ def main() -> None:
     where, arguments = HostArgs.from_environment(), entry.parse(SupervisorArgs, sys.argv[1:])
     # SLURM signals every process of a job that it ends. We learn of that from the agents.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    system.ignore_user_signals()
     asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER
     system.avoid_vfork()
     process_log.start()

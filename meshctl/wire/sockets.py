@@ -36,15 +36,15 @@ class Address(msgspec.Struct, frozen=True):
         return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
 
 
-def listening_socket(*, loopback: bool) -> socket.socket:
-    """A socket on a free port: on loopback alone, or on every address of both families."""
+def listening_socket(*, loopback: bool, port: int = 0) -> socket.socket:
+    """On `port`, or a free one: on loopback alone, or on every address of both families."""
     if loopback:
-        return socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
+        return socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
     if socket.has_dualstack_ipv6():
         return socket.create_server(
-            ("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
+            ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
         )
-    return socket.create_server(("0.0.0.0", 0), backlog=_BACKLOG)
+    return socket.create_server(("0.0.0.0", port), backlog=_BACKLOG)
 
 
 async def serve(listener: socket.socket, key: Path, handlers: Handlers) -> asyncio.Server:

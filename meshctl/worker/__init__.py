@@ -1,8 +1,12 @@
-"""Code that runs in the processes an agent starts, beside the user's. It imports little."""
+"""Code that runs in the processes an agent starts, beside the user's.
+
+It runs in the user's interpreter, so it needs nothing but the standard library of Python 3.10.
+"""
 
 import os
+from collections.abc import Mapping
 
-from meshctl import variables
+from meshctl import entry, system, variables
 
 MAX_FORK_REQUEST = 1 << 17  # bytes; a worker whose request is longer starts cold
 STDOUT, STDERR = 1, 2
@@ -14,6 +18,14 @@ def own_address() -> str:
     return f"[{ip}]" if ":" in ip else ip
 
 
+def with_boot_folder(env: Mapping[str, str]) -> dict[str, str]:
+    """The change to `env` by which every Python process below a worker attaches to its agent."""
+    others = [
+        each for each in env.get("PYTHONPATH", "").split(os.pathsep) if each != entry.BOOT_FOLDER
+    ]
+    return {"PYTHONPATH": os.pathsep.join([entry.BOOT_FOLDER, *(others if others != [""] else [])])}
+
+
 def set_up_fork(output: int, cwd: str, env: dict[str, str]) -> None:
     """Give a forked process the output, folder and variables that a new one would start with."""
     os.dup2(output, STDOUT)
@@ -21,3 +33,4 @@ def set_up_fork(output: int, cwd: str, env: dict[str, str]) -> None:
     os.close(output)
     os.chdir(cwd)
     os.environ.update(env)
+    system.heed_user_signals()

@@ -25,9 +25,9 @@ def _hold_gil(*_: object) -> None:
 
 def _abort(*_: object) -> None:
     """Abort the communicator: torchft's if there is one, else torch.distributed's."""
-    from meshctl.worker.compat import patch, torch, torchft
+    from meshctl.worker.compat import torch, torchft
 
     if "torchft" in sys.modules and torchft.abort_communicators():
         return
     if not torch.abort_process_groups():
-        patch.warn("`meshctl inject abort` had no effect: the worker has no communicator yet")
+        reports.warn("`meshctl inject abort` had no effect: the worker has no communicator yet")

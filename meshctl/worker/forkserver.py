@@ -17,8 +17,15 @@ import time
 from typing import Any
 
 from meshctl import entry, process_log, system, variables
-from meshctl.worker import MAX_FORK_REQUEST, fork_protocol, set_up_fork, shim
-from meshctl.worker.compat import torch, torchft  # noqa: F401 (saves each worker the import)
+from meshctl.worker import (
+    MAX_FORK_REQUEST,
+    fork_protocol,
+    frozen,
+    set_up_fork,
+    shim,
+    with_boot_folder,
+)
+from meshctl.worker.compat import launcher, torch, torchft  # noqa: F401 (saves each worker the import)
 
 _IDLE_SECONDS = 20  # without a request, before the imports that only a restart gains from
 
@@ -98,8 +105,11 @@ def _fork_or_exit() -> int:
 def _set_up_worker(request: dict[str, Any], fds: list[int]) -> None:
     output, *listeners = fds
     set_up_fork(output, request["cwd"], request["env"])
+    os.environ.update(with_boot_folder(os.environ))
     if listeners:
         os.environ[variables.LISTENER] = str(listeners[0])
+    if variables.SNAPSHOT in os.environ:
+        frozen.import_from_the_copy()
     # Python's own generator reseeds itself in a forked child. torch's and numpy's do not.
     torch.reseed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -108,6 +118,7 @@ def _set_up_worker(request: dict[str, Any], fds: list[int]) -> None:
 
 def main(arguments: fork_protocol.ForkServerArgs) -> None:
     system.die_with_parent()
+    system.ignore_user_signals()
     handler, started = _start_log(), time.monotonic()
     log.info("starting as pid %d on %s", os.getpid(), socket.gethostname())
     agent = socket.socket(fileno=arguments.socket_fd)

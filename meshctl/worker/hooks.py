@@ -19,6 +19,24 @@ def serve_store_on_import(listener: socket.socket) -> None:
     when_imported("torch", serve)
 
 
+def patch_rendezvous_on_import() -> None:
+    def patch() -> None:
+        from meshctl.worker.compat import torch
+
+        torch.patch_rendezvous(sys.modules[name])
+
+    when_imported(name := "torch.distributed.rendezvous", patch)
+
+
+def patch_launcher_on_import() -> None:
+    def patch() -> None:
+        from meshctl.worker.compat import launcher
+
+        launcher.patch(sys.modules[name])
+
+    when_imported(name := "torch.distributed.launcher.api", patch)
+
+
 def patch_torchft_on_import() -> None:
     def patch() -> None:
         from meshctl.worker.compat import torchft

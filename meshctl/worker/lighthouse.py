@@ -14,7 +14,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from meshctl import entry, process_log
+from meshctl import entry, process_log, system
 from meshctl.worker import own_address, reports
 
 _QUORUM_TICK_MS = 20  # how often it looks for a quorum; torchft's default is 100
@@ -67,6 +67,7 @@ def main(arguments: LighthouseArgs) -> None:
     # Imported here, as clients and supervisors import this module only for its Settings.
     from meshctl.worker.compat import torchft
 
+    system.ignore_user_signals()
     process_log.start()
     started = time.monotonic()
     settings = Settings(**json.loads(arguments.settings))

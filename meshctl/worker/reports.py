@@ -1,6 +1,7 @@
 """Telling this host's agent how a worker is doing. Outside a run, every report is dropped."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -10,11 +11,13 @@ import threading
 import time
 
 from meshctl import variables
+from meshctl.worker import STDERR, place
 
 BEAT_SECONDS = 0.5  # between heartbeats
 # Real-time signals, well past the first few, which libraries tend to take.
 STACKS_SIGNAL = signal.SIGRTMIN + 8
 FAULT_SIGNALS = {"hang": STACKS_SIGNAL + 1, "gil": STACKS_SIGNAL + 2, "abort": STACKS_SIGNAL + 3}
+SIGNS = ("python", "torch", "steps")  # that a process is the script, the surest last
 MAX_ERROR_CHARACTERS = 8000
 MAX_STEP = 2**53  # which any reader of JSON can hold
 
@@ -25,6 +28,7 @@ _RETRY_SECONDS = 0.02
 _COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
 _LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
 
+stepped_at = 0.0  # on the monotonic clock
 _socket: socket.socket | None = None
 _heartbeat_pid: int | None = None  # a forked child inherits this, but not the thread
 
@@ -52,19 +56,39 @@ def mark_for(token: str) -> int:
     return int(token, 16) >> 2 | 1 << 61  # positive in 64 bits, and far above any real limit
 
 
-def error(text: str) -> None:
-    send("error", text[-MAX_ERROR_CHARACTERS:], retry=True)
+def script(sign: str) -> None:
+    """This process may be the worker's script, as against a wrapper or a helper. See SIGNS."""
+    send("script", os.getpid(), sign, retry=sign != "python")
+
+
+def error(text: str, *, is_final: bool = True) -> None:
+    """One that is not final counts only if the worker then fails: a wrapper may carry on."""
+    send("error" if is_final else "raised", text[-MAX_ERROR_CHARACTERS:], retry=True)
+
+
+def warn(text: str) -> None:
+    """Say it in one line, on stderr and to the agent. It never raises."""
+    line = " ".join(text.split())
+    # Not sys.stderr, which a script may have closed, or be writing to when a signal handler warns.
+    with contextlib.suppress(OSError):
+        os.write(STDERR, f"meshctl: warning: {line}\n".encode(errors="backslashreplace"))
+    send("warning", line, retry=True)
 
 
 def step(number: int | None, quorum: int | None = None) -> None:
     """Report a finished step, or with None one that was tried and discarded."""
-    global _heartbeat_pid
+    global _heartbeat_pid, stepped_at
+    stepped_at = time.monotonic()
     if number is not None and not 0 <= number <= MAX_STEP:
         number = _ODD_STEP
-    send("step", number, quorum)
     if _heartbeat_pid != os.getpid() and variables.REPORT in os.environ:
         _heartbeat_pid = os.getpid()
+        # A wrapper can keep a script from attaching, and the signal would then kill it.
+        faulthandler.register(STACKS_SIGNAL, STDERR)
+        script("steps")
+        place.withhold_from_children()
         threading.Thread(target=_send_heartbeats, name="meshctl-heartbeat", daemon=True).start()
+    send("step", number, quorum)
 
 
 def progress(step_number: int, /) -> None:

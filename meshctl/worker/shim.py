@@ -1,11 +1,10 @@
-"""Runs a script as `python` would, while serving its store and reporting to the agent.
+"""Runs a script as `python` would, and tells the agent at once how it fails.
 
 Usage: python -m meshctl.worker.shim (SCRIPT | -m MODULE | -c CODE) [ARG...]
 """
 
 import builtins
 import contextlib
-import faulthandler
 import importlib.machinery
 import os
 import pkgutil
@@ -18,7 +17,7 @@ from types import ModuleType, TracebackType
 from typing import NamedTuple
 
 from meshctl import entry, system, variables
-from meshctl.worker import faults, hooks, reports
+from meshctl.worker import attach, hooks, leaving, place, reports
 
 
 class ShimArgs(NamedTuple):
@@ -31,19 +30,20 @@ class ShimArgs(NamedTuple):
 def run(args: list[str]) -> None:
     """Run `python ARGS` in this process."""
     _take_mark()
-    faulthandler.enable()
-    faulthandler.register(reports.STACKS_SIGNAL)
-    faults.install_handlers()
-    if fd := os.environ.pop(variables.LISTENER, None):
+    attach.attach()
+    # A supervisor of release 0.1.0 has the first worker serve the store.
+    if not place.own() and (fd := os.environ.pop(variables.LISTENER, None)):
         listener = socket.socket(fileno=int(fd))
         listener.set_inheritable(False)
         hooks.serve_store_on_import(listener)
-    hooks.when_imported("torch", lambda: reports.send("torch"))
-    hooks.patch_torchft_on_import()
     pid = os.getpid()
     try:
         _as_main(args)
+    except SystemExit as exit:
+        leaving.has_failed = bool(exit.code)
+        raise
     except Exception as error:
+        leaving.has_failed = True
         error.with_traceback(_without_our_frames(error.__traceback__))
         try:
             sys.excepthook(type(error), error, error.__traceback__)

@@ -1,8 +1,6 @@
-"""Serves a replica group's store for a command that is not Python, and so has no shim.
+"""Serves a replica's store, which must outlive each of its workers. It inherits its socket."""
 
-It takes no arguments: the socket to serve on is inherited.
-"""
-
+import importlib.util
 import logging
 import os
 import select
@@ -10,26 +8,42 @@ import signal
 import socket
 import sys
 import time
+from typing import NamedTuple
 
-from meshctl import process_log, variables
+from meshctl import entry, process_log, system, variables
+from meshctl.worker import reports
 from meshctl.worker.compat import torch
 
 log = logging.getLogger("meshctl.worker.store")  # __name__ is __main__
 
 
-def main() -> None:
+class StoreArgs(NamedTuple):
+    is_needed: int = 0  # if not known, torch is imported only once a client connects
+    other_python: str = ""  # to serve it, if this interpreter lacks torch
+
+
+def main(arguments: StoreArgs) -> None:
+    system.ignore_user_signals()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # workers that have had it may need us to save
+    if arguments.other_python and not importlib.util.find_spec("torch"):
+        command = entry.command(
+            "meshctl.worker.store", [arguments.is_needed], arguments.other_python
+        )
+        os.execv(command[0], command)
     process_log.start()
     listener = socket.socket(fileno=int(os.environ[variables.LISTENER]))
     port = listener.getsockname()[1]
-    log.info("starting; torch is imported when a client connects to port %d", port)
-    select.select([listener], [], [])
-    connected = time.monotonic()
+    log.info("starting on port %d", port)
+    if not arguments.is_needed:
+        select.select([listener], [], [])
+    began = time.monotonic()
     if not torch.serve_store(listener):
-        log.error("could not serve the store on port %d", port)
+        reports.error(f"{sys.executable} could not serve it on port {port}; does it have torch?")
         sys.exit(1)
-    log.info("ready on port %d, %.2fs after the first client", port, time.monotonic() - connected)
-    signal.pause()
+    log.info("ready on port %d after %.2fs", port, time.monotonic() - began)
+    while True:
+        signal.pause()
 
 
 if __name__ == "__main__":
-    main()
+    main(entry.parse(StoreArgs, sys.argv[1:]))

@@ -33,6 +33,7 @@ class HostResult(Struct, frozen=True):
     gpus: list[Gpu] = field(default_factory=list)
     binding: str | None = None
     rails: list[str] = field(default_factory=list)  # its port on each, as device:port
+    nccl: str | None = None  # the version in the run's image
 
 
 class Report(Struct, frozen=True, kw_only=True):

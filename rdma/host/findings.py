@@ -33,6 +33,7 @@ FIXES = {
     "firmware-mismatch": "bring the adapters to one firmware version",
     "netdev-down": "bring the interface up if anything needs IP over this port",
     "extra-port": "name the ports that training should use in rdma.devices",
+    "image-verbs": "install libibverbs and its providers (rdma-core) in the image",
     "nccl-setting": "unset it, and meshctl gives each host the value that passed there",
     "gpu-missing": "compare nvidia-smi -L with the other hosts, and look for Xid errors in dmesg",
     "gpu-ecc": "reset the GPU, and replace it if the errors come back",

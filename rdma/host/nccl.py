@@ -33,8 +33,12 @@ def settings(overrides: Mapping[str, str], *, conf_files: bool = True) -> dict[s
     if conf_files:
         own = env.get("NCCL_CONF_FILE") or f"{env.get('HOME', '')}/.nccl.conf"
         for path in ("/etc/nccl.conf", own):
-            found |= dict(re.findall(r"(?m)^(\w+)=(.*?)\s*$", files.read_text(Path(path)) or ""))
+            found |= parse_conf(files.read_text(Path(path)) or "")
     return {name: value for name, value in (found | env).items() if name in SETTINGS and value}
+
+
+def parse_conf(source: str) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\w+)=(.*?)\s*$", source))
 
 
 def number(chosen: Mapping[str, str], name: str) -> int | None:

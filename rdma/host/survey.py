@@ -23,6 +23,7 @@ class Survey(Struct, frozen=True, kw_only=True):
     settings: Mapping[str, str] = field(default_factory=dict)  # the user's own, for NCCL
     memlock: int | None = None  # bytes; None if unlimited or unknown
     binding: str | None = None  # how verbs are reached; None if they are not
+    nccl: str | None = None  # the version in the run's image
 
     @property
     def selected(self) -> list[Port]:

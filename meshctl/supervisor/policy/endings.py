@@ -1,10 +1,12 @@
 """Rules that end a run, or its allocation."""
 
+import signal
 from collections.abc import Iterator
 
 from meshctl import text
 from meshctl.errors import AllocationError, MeshError
 from meshctl.store import events as ev
+from meshctl.store.records import Replica
 from meshctl.store.state import State
 from meshctl.supervisor.policy.hosts import reasons
 from meshctl.supervisor.policy.jobs import supply
@@ -14,6 +16,8 @@ MAX_STARTUP_FAILURES = 3  # identical failures at start-up before the script is 
 STOP_GRACE = 10.0
 RETURN_TIMEOUTS = 3  # host_timeouts to wait for a lost host's return, when no other can come
 MAX_SAVING_SHARE = 0.5  # of a short job's time, however long checkpoint_time is
+AFTER_WARNING_SHARE = 0.2  # of the time that slurm.signal gives, which is left when SIGTERM comes
+SETTLE_SECONDS = 10
 GRACE_SHARE = 0.9  # of the time left; the rest is for asking for the next allocation
 
 
@@ -77,12 +81,26 @@ def too_few_hosts(state: State, now: float) -> Iterator[ev.Event]:
 
 
 def time_limit(state: State, now: float) -> Iterator[ev.Event]:
+    to_save, warning = state.plan.config.recovery.checkpoint_time, state.plan.time_signal
+    if warning and warning.number == signal.SIGTERM:
+        to_save, warning = warning.seconds, None
+    elif warning:  # SIGTERM would end a script that saves on the other signal
+        to_save = min(to_save, AFTER_WARNING_SHARE * warning.seconds)
     for job in state.jobs.values():
         if state.replicas and job.live and job.ends_at and job.started_at:
-            longest = MAX_SAVING_SHARE * (job.ends_at - job.started_at)
-            if now >= job.ends_at - min(state.plan.config.recovery.checkpoint_time, longest):
+            if now >= job.ends_at - min(to_save, MAX_SAVING_SHARE * (job.ends_at - job.started_at)):
                 yield ev.TimeUp(job.ends_at)
                 return
+            is_due = warning and now >= job.ends_at - warning.seconds and not state.time_warned
+            if warning and is_due and any(_has_settled(r, now) for r in state.replicas):
+                yield ev.TimeWarned(job.ends_at, warning.number)
+                return
+
+
+def _has_settled(replica: Replica, now: float) -> bool:
+    """Whether its script can be expected to have set its handlers."""
+    is_old = now - replica.started_at > SETTLE_SECONDS
+    return replica.phase == "running" and (replica.step is not None or is_old)
 
 
 def _stop_all(state: State, grace: float) -> Iterator[ev.Event]:
@@ -121,6 +139,9 @@ def finish(state: State, now: float) -> Iterator[ev.Event]:
             if behind:
                 yield ev.ReplicaStopping(replica.index, 0)
     if any(replica.live for replica in state.replicas):
+        return
+    if state.time_warned and state.renewals < state.plan.config.recovery.resubmit:
+        yield ev.TimeUp(state.time_warned.ends_at)  # it has more likely saved than finished
         return
     for replica in state.replicas:
         failure = replica.last_failure if replica.phase == "idle" else None

@@ -1,4 +1,4 @@
-"""How a trainer's command is started, and with which variables."""
+"""How a trainer's command is started, and by which interpreter."""
 
 import importlib.util
 import os
@@ -8,67 +8,79 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshctl import files
+from meshctl import entry, files, variables
+from meshctl.config import launchers
 from meshctl.config.spec import Plan, TrainerConfig
-from meshctl.supervisor.workload import failures
 
-_PLACEHOLDER = re.compile(r"\{(replica|replicas|run_dir)\}")
+_VARYING = "replica|master_addr|master_port|node_rank|nodes|procs_per_host"
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_VARYING})\}}|\{{(replica|replicas|run_dir)\}}")
 # Read once, when Python or torch loads, so they cannot differ between forks of one server.
 _READ_AT_IMPORT = re.compile(r"PYTHON|LD_|OMP_|MKL_|RUST_|MALLOC_|(PY)?TORCH")
-_QUORUM_RETRY_SECONDS = 0.25
-_USUAL_HANG_SECONDS = 600  # stands in for a hang_timeout that is off
-_RESTART_SECONDS = 60
-_MOVE_TIMEOUTS = 6  # host_timeouts to lose a host, elect a supervisor and start a lighthouse
 
 
 def fill(template: str, values: Mapping[str, object]) -> str:
-    return _PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
+    """A shell's `${nodes}` is left to that."""
+    return _PLACEHOLDER.sub(lambda match: str(values[match[1] or match[2]]), template)
+
+
+def varies(template: str) -> bool:
+    """Whether it can differ between two workers or starts on one host."""
+    return bool(re.search(rf"\{{({_VARYING})\}}", template))
+
+
+def users_python(plan: Plan) -> str:
+    """What `python` means: the image's, or the one that the job's script found. Empty for ours."""
+    container = plan.config.container
+    return container.python if container else os.environ.get(variables.USER_PYTHON, "")
 
 
 @dataclass(frozen=True)
 class Command:
-    """A command, split where it is the run's Python running a script, a module or code."""
+    """A command, split where it is a Python interpreter running a script, a module or code."""
 
     argv: Sequence[str]
+    python: str = ""  # empty for ours
     flags: Sequence[str] = ()
     script: Sequence[str] | None = None
 
     @classmethod
-    def parse(cls, argv: Sequence[str]) -> "Command":
-        if argv[0] not in ("python", "python3", sys.executable):
+    def parse(cls, argv: Sequence[str], usual_python: str = "") -> "Command":
+        if not launchers.is_python(argv[0]):
             return cls(argv)
-        plain, rest = [sys.executable, *argv[1:]], list(argv[1:])
+        python = usual_python if argv[0] in ("python", "python3") else argv[0]
+        python = "" if python == sys.executable and not usual_python else python
+        plain, rest = [python or sys.executable, *argv[1:]], list(argv[1:])
         flags: list[str] = []
         while rest and re.fullmatch(r"-[uBO]+|-[XW].*", rest[0]):
             taken = 2 if rest[0] in ("-X", "-W") else 1
             flags, rest = flags + rest[:taken], rest[taken:]
         if rest and (not rest[0].startswith("-") or (rest[0] in ("-m", "-c") and rest[1:])):
-            return cls(plain, [flag for flag in flags if flag != "-u"], rest)
-        return cls(plain)
+            return cls(plain, python, [flag for flag in flags if flag != "-u"], rest)
+        return cls(plain, python)
 
     @property
     def cold(self) -> list[str]:
         if self.script is None:
             return list(self.argv)
-        return [sys.executable, *self.flags, "-P", "-m", "meshctl.worker.shim", *self.script]
+        return entry.command("meshctl.worker.shim", self.script, self.python, self.flags)
 
 
-def can_start_warm(trainer: TrainerConfig) -> bool:
-    command = Command.parse(trainer.command)
-    varying = (name for name, value in trainer.env.items() if "{replica}" in value)
+def can_start_warm(trainer: TrainerConfig, command: Command) -> bool:
+    varying = (name for name, value in trainer.env.items() if varies(value))
     return (
         trainer.warm_start
         and trainer.backend != "mpi"
         and command.script is not None
         and not command.flags
         and not any(map(_READ_AT_IMPORT.match, varying))
-        and importlib.util.find_spec("torch") is not None
+        and bool(command.python or importlib.util.find_spec("torch"))
     )
 
 
 def mentions_torch(trainer: TrainerConfig) -> bool:
     """Whether importing torch ahead is sure to pay. If not, the first start will tell."""
-    script = Command.parse(trainer.command).script or [""]
+    named = [word for word in trainer.command if word.endswith(".py")]  # behind a wrapper
+    script = Command.parse(trainer.command).script or named or [""]
     source = " ".join(script) + "\n"
     if script[0] == "-m":
         module = script[1].replace(".", "/")
@@ -78,27 +90,3 @@ def mentions_torch(trainer: TrainerConfig) -> bool:
     elif script[0] != "-c":
         source += files.read_text(Path(trainer.workdir, script[0])) or ""
     return bool(re.search(r"\b(import|from) [\w ,.]*\btorch|-m torch", source))
-
-
-def host_variables(plan: Plan, run_dir: Path, procs: int) -> dict[str, str]:
-    """What all workers on a host share. A variable that the user has set is left alone."""
-    config, trainer = plan.config, plan.config.trainer
-    assert trainer
-    defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "RUST_LOG": "warn"}
-    if procs > 1 or (plan.on_one_machine and plan.hosts > 1):
-        defaults["OMP_NUM_THREADS"] = "1"
-    if config.lighthouse:
-        # Survivors must outwait a hung peer and a silent host, or their state dies with them.
-        recovery = config.recovery
-        deadlock = failures.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)
-        outage = recovery.replace_timeout + _MOVE_TIMEOUTS * recovery.host_timeout
-        patience = max(deadlock + _RESTART_SECONDS, outage)
-        defaults["TORCHFT_QUORUM_TIMEOUT_SEC"] = str(round(patience))
-        # torchft spreads its retries evenly over the timeout.
-        defaults["TORCHFT_QUORUM_RETRIES"] = str(round(patience / _QUORUM_RETRY_SECONDS))
-    values = {"replicas": config.mesh.replicas, "run_dir": run_dir}
-    return {
-        **{name: value for name, value in defaults.items() if name not in os.environ},
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        **{name: fill(v, values) for name, v in trainer.env.items() if "{replica}" not in v},
-    }

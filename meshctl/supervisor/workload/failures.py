@@ -1,5 +1,6 @@
 """From workers' states to the one that is to blame. Pure."""
 
+import signal
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -14,6 +15,9 @@ _TAIL_LINES = 15
 _MAX_ERROR = 300
 # A peer can see a killed worker's sockets close, and raise, before its own agent sees it end.
 _SILENT_DEATH_SECONDS = 1
+_MORE_MEMORY = "ask for more with slurm.mem, or use fewer workers or data loaders"
+_OUT_OF_MEMORY = f"The kernel killed a process on that host for lack of memory; {_MORE_MEMORY}."
+_KILLED = f"Unless somebody sent that SIGKILL, it may have run out of memory; {_MORE_MEMORY}."
 DEADLOCK_TIMEOUTS = 2  # hang_timeouts for which every worker must have waited
 
 
@@ -26,9 +30,25 @@ def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.Replic
     code = worker.exit_code or 0
     tail = "\n".join(worker.tail.strip().splitlines()[-_TAIL_LINES:])
     summary = system.describe_exit(code)
+    if system.shell_status(code) == system.shell_status(-signal.SIGKILL):  # a wrapper's, too
+        tail = f"{tail}\n{_OUT_OF_MEMORY if worker.out_of_memory else _KILLED}".strip()
     return ev.ReplicaFailed(
         replica, "signal" if code < 0 else "exit", host, rank, summary, tail, exit_code=code
     )
+
+
+def early_leavers(workers: Mapping[int, ProcState], failed_for: float) -> str:
+    """An ending for a failure's summary. Those that left with status 0 may be its true cause."""
+    ranks = [
+        rank
+        for rank, worker in workers.items()
+        # A peer sees the sockets close before the agent sees the end.
+        if worker.exit_code == 0 and (worker.ended_for or 0) + _SILENT_DEATH_SECONDS > failed_for
+    ]
+    if not ranks:
+        return ""
+    more = f" and {len(ranks) - 1} more" if ranks[1:] else ""
+    return f", after rank {min(ranks)}{more} had left with status 0"
 
 
 def first_to_fail(failed: Mapping[K, ProcState]) -> K:

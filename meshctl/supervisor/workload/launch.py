@@ -1,20 +1,20 @@
-"""Starting a replica's workers, and preparing the hosts for that."""
+"""Starting a replica's workers and their store, and preparing the hosts for that."""
 
 import asyncio
 import importlib.util
 import json
 import logging
 import secrets
-import signal
-from collections.abc import Mapping
+import sys
 
 import msgspec
+from msgspec.structs import replace
 
-from meshctl import entry, future, variables
+from meshctl import entry, future
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import together
 from meshctl.process_log import tolerate
-from meshctl.remote import protocol, torch_env
+from meshctl.remote import protocol
 from meshctl.remote.host import Proc, RemoteHost, start_procs
 from meshctl.remote.protocol import ProcSpec
 from meshctl.store import atomic
@@ -24,8 +24,9 @@ from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.member import Member
-from meshctl.supervisor.workload import backend, command, mpi
+from meshctl.supervisor.workload import backend, command, environment, mpi
 from meshctl.supervisor.workload.command import Command
+from meshctl.supervisor.workload.environment import Start
 
 log = logging.getLogger(__name__)
 _READ_SECONDS = 0.5
@@ -36,17 +37,22 @@ class Launcher:
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         assert context.config.trainer
         self._context, self._heartbeats, self._trainer = context, heartbeats, context.config.trainer
-        self._under_mpi = self._trainer.backend == "mpi"
-        self.has_shim = bool(Command.parse(self._trainer.command).script) and not self._under_mpi
-        self._can_warm = command.can_start_warm(self._trainer)
-        self._warm = False
+        self._usual_python = command.users_python(context.plan)
+        parsed = Command.parse(self._trainer.command, self._usual_python)
+        self.python = parsed.python if parsed.script else self._usual_python  # empty for ours
+        self._can_warm = command.can_start_warm(self._trainer, parsed)
+        self._we_have_torch = importlib.util.find_spec("torch") is not None
+        self._uses_torch = False
+
+    @property
+    def _warm(self) -> bool:
+        return self._can_warm and self._uses_torch
 
     async def read_script(self) -> None:
         """If its disk is stalled, the workers will tell whether it uses torch."""
         with tolerate(log, "read the script", TimeoutError):
             async with asyncio.timeout(_READ_SECONDS):
-                uses_torch = await future.in_thread(command.mentions_torch, self._trainer)
-                self._warm = self._can_warm and uses_torch
+                self._uses_torch = await future.in_thread(command.mentions_torch, self._trainer)
 
     def warm_up_soon(self, member: Member) -> None:
         if self._warm:
@@ -54,8 +60,8 @@ class Launcher:
 
     def saw_torch(self) -> None:
         """The script uses torch after all, so make its restarts fast."""
-        if self._can_warm and not self._warm:
-            self._warm = True
+        if not self._uses_torch:
+            self._uses_torch = True
             for member in self._heartbeats.members.values():
                 self.warm_up_soon(member)
 
@@ -81,98 +87,87 @@ class Launcher:
             return context.record(ev.Ending("failed", error.exit_code, str(error)))
 
     async def start(self, replica: Replica) -> list[ev.Worker]:
-        hosts = [self._heartbeats.host(name) for name in replica.hosts]
-        await together(map(self._warm_up, hosts))
-        store = f"{keys.prefix(replica)}store"
-        port = await hosts[0].call(protocol.Reserve(store))
-        counts = [self._procs(host) for host in hosts]
-        ranks = torch_env.rank_variables(counts, hosts[0].address.ip, port)
-        on = [host for host, count in zip(hosts, counts, strict=True) for _ in range(count)]
-        envs = [self._variables(replica, host, own) for host, own in zip(on, ranks, strict=True)]
-        values = self._placeholders(replica)
-        run = Command.parse([command.fill(word, values) for word in self._trainer.command])
-
-        def spec(rank: int) -> ProcSpec:
-            return ProcSpec(
+        context, heartbeats = self._context, self._heartbeats
+        await together(self._warm_up(heartbeats.host(name)) for name in replica.hosts)
+        port = await self._reserve_store(replica)
+        hosts = [heartbeats.host(name) for name in replica.hosts]  # raises if one is lost by now
+        start = Start(replica, hosts, [self._procs(host) for host in hosts], port)
+        relay_ports = {name: heartbeats.members[name].relay_port for name in replica.hosts}
+        envs, nodes = environment.of_each_rank(context, start, relay_ports), start.nodes()
+        commands = [self._command(start, node) for node in range(len(hosts))]
+        specs = [
+            ProcSpec(
                 keys.worker_key(replica, rank),
-                run.cold,
-                self._context.folder.worker_log(replica.index, rank, on[rank].name).name,
+                commands[node].cold,
+                context.folder.worker_log(replica.index, rank, hosts[node].name).name,
                 self._trainer.workdir,
                 envs[rank],
-                listener=store if self.has_shim and rank == 0 else None,
-                warm_args=list(run.script or ()) if self._warm else None,
+                warm_args=list(commands[node].script or ()) if self._warm else None,
+                is_users=True,
             )
+            for rank, node in enumerate(nodes)
+        ]
+        if not (self.python or self._we_have_torch):  # a wrapper may bring one, whose rank 0 serves
+            await hosts[0].stop([keys.store_key(replica)], 0)
+            for spec in specs:
+                spec.env["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        if self._trainer.backend == "mpi":
+            procs = [await self._start_mpirun(start, specs, commands[0])]
+        else:
+            procs = await start_procs(hosts, start.counts, specs.__getitem__)
+        if self.python or self._we_have_torch:  # last, as early clients wait in its socket's queue
+            await self._start_store(start, envs[0])
+        return [ev.Worker(rank, proc.host.name, proc.pid) for rank, proc in enumerate(procs)]
 
-        if not self.has_shim:
-            await self._serve_store(hosts[0], store, envs)
-        if self._under_mpi:
-            plan = self._context.folder.path / "jobs" / f"{keys.prefix(replica)}ranks"
-            whole = [{**host.settings.env, **env} for host, env in zip(on, envs, strict=True)]
-            await future.in_thread(atomic.replace, plan, json.dumps(whole).encode())
-            local = self._context.plan.on_one_machine
-            await future.in_thread(mpi.write_shell, plan)
-            mpirun = Proc(hosts[0], spec(0).key)
-            await mpirun.start(mpi.launcher(spec(0), run.argv, on, plan, local=local))
-            return [ev.Worker(0, hosts[0].name, mpirun.pid)]
-        procs = await start_procs(hosts, counts, spec)
-        return [ev.Worker(rank, p.host.name, p.pid) for rank, p in enumerate(procs)]
+    def _command(self, start: Start, node: int) -> Command:
+        values = environment.placeholders(self._context, start, node)
+        words = self._context.plan.frozen_command or self._trainer.command
+        return Command.parse([command.fill(word, values) for word in words], self._usual_python)
 
-    async def _serve_store(self, host: RemoteHost, key: str, envs: list[dict[str, str]]) -> None:
-        if importlib.util.find_spec("torch"):
-            argv = entry.command("meshctl.worker.store")
-            spec = ProcSpec(
-                f"{key}.",
-                argv,
-                self._context.folder.log("store", host.name).name,
-                "/",
-                envs[0],
-                listener=key,
-            )
-            await Proc(host, spec.key).start(spec)
-        else:  # the command brings its own torch, whose rank 0 then serves the store
-            await host.stop([key], 0)
-            for env in envs:
-                env["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+    async def _reserve_store(self, replica: Replica) -> int:
+        port = environment.own_port(self._context, replica)
+        try:
+            request = protocol.Reserve(keys.store_key(replica), port)
+            return await self._heartbeats.host(replica.hosts[0]).call(request)
+        except MeshError as error:
+            if not port or isinstance(error, SupervisionError):
+                raise
+            raise MeshError(
+                f"{error}; change MASTER_PORT in trainer.env, or leave it out"
+            ) from None
+
+    async def _start_store(self, start: Start, env: dict[str, str]) -> None:
+        module, host, key = "meshctl.worker.store", start.hosts[0], keys.store_key(start.replica)
+        ours_will_do = self.python and self._we_have_torch and not self._context.config.container
+        arguments = [str(int(self._uses_torch)), sys.executable if ours_will_do else ""]
+        spec = ProcSpec(
+            key,
+            entry.command(module, arguments, self.python),
+            self._context.folder.log("store", host.name).name,
+            self._trainer.workdir,
+            env | {"MASTER_ADDR": host.address.ip},
+            listener=key,
+            is_users=True,
+            stops_last=True,
+        )
+        warm_args = ["-m", module, *arguments] if self._warm else None
+        await host.call(protocol.Spawn(replace(spec, warm_args=warm_args), host.epoch), None)
+
+    async def _start_mpirun(self, start: Start, specs: list[ProcSpec], run: Command) -> Proc:
+        context, on = self._context, [start.hosts[node] for node in start.nodes()]
+        ranks = context.folder.path / "jobs" / f"{keys.prefix(start.replica)}ranks"
+        whole = [{**host.settings.env, **spec.env} for host, spec in zip(on, specs, strict=True)]
+        await future.in_thread(atomic.replace, ranks, json.dumps(whole).encode())
+        await future.in_thread(mpi.write_shell, ranks)
+        mpirun, local = Proc(on[0], specs[0].key), context.plan.on_one_machine
+        await mpirun.start(mpi.launcher(specs[0], run.argv, on, ranks, local=local))
+        return mpirun
 
     def _procs(self, host: RemoteHost) -> int:
         return self._context.config.mesh.procs_per_host or len(host.gpus) or 1
 
-    def _placeholders(self, replica: Replica) -> dict[str, object]:
-        replicas, run_dir = self._context.config.mesh.replicas, self._context.folder.path
-        return {"replica": replica.index, "replicas": replicas, "run_dir": run_dir}
-
     def _shared(self, host: RemoteHost) -> dict[str, str]:
-        return command.host_variables(
-            self._context.plan, self._context.folder.path, self._procs(host)
-        )
-
-    def _variables(
-        self, replica: Replica, host: RemoteHost, rank: Mapping[str, str]
-    ) -> dict[str, str]:
-        context, config = self._context, self._context.config
-        error_file = f"replica{replica.index}.rank{rank['RANK']}.error.json"
-        env = {
-            **self._shared(host),
-            **rank,
-            "TORCHELASTIC_RESTART_COUNT": str(replica.incarnation),
-            "TORCHELASTIC_MAX_RESTARTS": str(config.recovery.max_restarts),
-            "TORCHELASTIC_RUN_ID": context.folder.path.name,
-            "TORCHELASTIC_ERROR_FILE": str(context.folder.logs / error_file),
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": signal.SIGTERM.name,
-            "REPLICA_GROUP_ID": str(replica.index),
-            "NUM_REPLICA_GROUPS": str(config.mesh.replicas),
-            variables.BACKEND: context.state.backend or "",
-            variables.ADDRESS: host.address.ip,
-        }
-        if config.lighthouse:
-            self._heartbeats.host(host.name)  # raises if it has been lost meanwhile
-            env["TORCHFT_LIGHTHOUSE"] = (
-                f"http://127.0.0.1:{self._heartbeats.members[host.name].relay_port}"
-            )
-        values = self._placeholders(replica)
-        return env | {
-            name: command.fill(value, values) for name, value in self._trainer.env.items()
-        }
+        return environment.of_a_host(self._context, self._procs(host))
 
     async def _warm_up(self, host: RemoteHost) -> None:
         """A host whose fork server fails starts its workers cold."""
@@ -182,7 +177,7 @@ class Launcher:
         # Without replicas, the first start should not wait for what only a restart gains from.
         now = len(modules) if self._context.config.lighthouse else 1
         request = protocol.Warm(
-            self._shared(host), self._trainer.workdir, modules[:now], modules[now:]
+            self._shared(host), self._trainer.workdir, modules[:now], modules[now:], self.python
         )
         with tolerate(log, f"warm {host.name} up", MeshError):
             await host.call(request, _IMPORT_SECONDS)
@@ -190,8 +185,9 @@ class Launcher:
     async def _capabilities(self, host: RemoteHost) -> backend.Capabilities | None:
         module, key = "meshctl.worker.backends", f"backends.{secrets.token_hex(4)}"
         warm_args = ["-m", module] if self._warm else None
-        argv, output = entry.command(module), self._context.folder.log("backends", host.name)
-        spec = ProcSpec(key, argv, output.name, "/", self._shared(host), warm_args=warm_args)
+        argv, env = entry.command(module, (), self.python), self._shared(host)
+        output = self._context.folder.log("backends", host.name)
+        spec = ProcSpec(key, argv, output.name, "/", env, warm_args=warm_args, is_users=True)
         try:
             await Proc(host, key).start(spec)
             said = (await host.call(protocol.Wait(key), _IMPORT_SECONDS)).tail.strip()

@@ -44,7 +44,7 @@ def launcher(
         *entry.command("meshctl.worker.mpi_rank", [str(ranks), *argv]),
     ]
     env = {
-        "PATH": f"{shell.parent}{os.pathsep}{first.env['PATH']}",
+        "PATH": f"{shell.parent}{os.pathsep}{first.env.get('PATH', os.environ['PATH'])}",
         variables.PYTHON: sys.executable,
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -52,7 +52,7 @@ def launcher(
     if local:
         env |= {f"OMPI_MCA_{part}_tcp_if_include": "lo" for part in ("oob", "btl")}
     command = ["bash", "-c", f'{_WITHOUT_SLURM}exec "$@"', "bash", *mpirun]
-    return replace(first, argv=command, env=env, warm_args=None)
+    return replace(first, argv=command, env=env, warm_args=None, is_users=False)
 
 
 async def _remote_shell(name: str, command: str) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshctl import system
-from meshctl.errors import MeshError
+from meshctl.errors import ConfigError, MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.protocol import ProcState
@@ -100,6 +100,12 @@ class Observer:
         for worker in workers.values():
             for warning in worker.warnings:
                 self._context.notify(warning)
+            if worker.refusal and not self._context.state.ending:
+                self._context.record(ev.Ending("failed", ConfigError.exit_code, worker.refusal))
+        store = news.process(self._heartbeats, replica.hosts[0], keys.store_key(replica))
+        if store and store.exit_code is not None:
+            why = store.error or f"it {system.describe_exit(store.exit_code)}"
+            self._context.notify(f"replica {replica.index} has lost its store: {why}")
         first = next((w for w in workers.values() if w.first_step is not None), None)
         if replica.step is None and first and first.first_step is not None:
             when = round(time.time() - first.first_step_ago, 3)
@@ -142,7 +148,9 @@ class Observer:
             return self._vanished(replica)
         rank = failures.first_to_fail(failed)
         failure = failures.describe(failed[rank], replica.index, rank, replica.workers[rank].host)
-        return replace(failure, since=round(time.time() - (failed[rank].failed_for or 0), 3))
+        ago = failed[rank].failed_for or 0
+        summary = failure.summary + failures.early_leavers(self._workers(replica), ago)
+        return replace(failure, summary=summary, since=round(time.time() - ago, 3))
 
     def _missing(self, replica: Replica, workers: dict[int, ProcState]) -> list[ev.Worker]:
         """Those that their hosts, as last heard, do not have."""
@@ -177,10 +185,11 @@ class Observer:
         since = time.time() - (worker.stopped_for or worker.idle_for)
         with tolerate(log, f"kill the hung {key}", MeshError):
             host = self._heartbeats.host(name)
-            if self._launcher.has_shim:
+            if worker.has_script:
                 stacks = await host.call(protocol.Stacks(key))
             await host.call(protocol.Signal(key, signal.SIGKILL))
         self._excused_at = self._context.clock()
+        summary += failures.early_leavers(self._workers(replica), 0)
         return ev.ReplicaFailed(
             replica.index, "hang", name, rank, summary, stacks.strip(), round(since, 3)
         )

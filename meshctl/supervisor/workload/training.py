@@ -1,12 +1,18 @@
 """Carrying out the policy's decisions about workers and the lighthouse."""
 
 import asyncio
+import importlib.util
 import logging
 import time
+from pathlib import Path
 
+from meshctl import future
+from meshctl.code import tree
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import together
+from meshctl.process_log import tolerate
 from meshctl.remote import lighthouse, protocol
+from meshctl.remote.host import Proc, RemoteHost
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
@@ -21,6 +27,7 @@ log = logging.getLogger(__name__)
 _SPARE_QUORUM_IDS = 50  # for changes since the last report
 _QUORUM_IDS_PER_LIGHTHOUSE = 100
 _RETRY_SECONDS = 0.05
+_NAMED_FILES = 5
 
 
 class Training:
@@ -30,11 +37,14 @@ class Training:
         self.observer = Observer(context, heartbeats, self.launcher)
         self.quorum = Quorum(context, heartbeats)
         self._starting: dict[int, asyncio.Task[None]] = {}
+        self._looking: asyncio.Task[None] | None = None  # at the code
 
     def start(self, index: int) -> None:
-        self._starting[index] = self._context.spawn(
-            self._start(self._context.state.replicas[index])
-        )
+        context, replica = self._context, self._context.state.replicas[index]
+        self._starting[index] = context.spawn(self._start(replica))
+        is_looking = self._looking and not self._looking.done()
+        if replica.incarnation and not (context.plan.has_snapshot or is_looking):
+            self._looking = context.spawn(self._warn_of_changed_code())
 
     async def _start(self, replica: Replica) -> None:
         await self._heartbeats.stored()  # or a successor could start it a second time
@@ -56,12 +66,14 @@ class Training:
                 )
 
     async def stop(self, index: int, grace: float) -> None:
-        replica, members = self._context.state.replicas[index], self._heartbeats.members
+        replica = self._context.state.replicas[index]
         if starting := self._starting.pop(index, None):
             starting.cancel()
             await asyncio.wait([starting])
-        hosts = [members[name].host for name in replica.hosts if name in members]
-        await together(self._stop_on(host.name, keys.prefix(replica), grace) for host in hosts)
+        workers = keys.workers_prefix(replica)
+        await together(self._stop_on(name, workers, grace) for name in replica.hosts)
+        # The store goes last, as workers on any host may need it to save.
+        await together(self._stop_on(name, keys.prefix(replica), 0) for name in replica.hosts[:1])
         self._context.record(ev.ReplicaStopped(index))
 
     async def _stop_on(self, name: str, prefix: str, grace: float) -> None:
@@ -89,7 +101,7 @@ class Training:
         try:
             host = self._heartbeats.host(name)
             await host.stop(["lighthouse."], 0)
-            proc = await lighthouse.start(host, keys.lighthouse_key(state), settings)
+            proc = await self._start_lighthouse(host, settings)
             event: ev.Event = ev.LighthouseStarted(name, proc.pid, proc.port)
         except MeshError as error:
             event = ev.LighthouseLost(str(error))
@@ -97,6 +109,39 @@ class Training:
             self._context.record(event)
             if settings.used_ids:
                 self._context.record(ev.Progress({}, settings.used_ids))
+
+    async def _start_lighthouse(self, host: RemoteHost, settings: Settings) -> Proc:
+        """The workers' own torchft if they have one, since its protocol changes by version."""
+        key, python = keys.lighthouse_key(self._context.state), self.launcher.python
+        if python and importlib.util.find_spec("torchft"):
+            with tolerate(log, f"start a lighthouse with {python}", MeshError):
+                return await lighthouse.start(host, key, settings, python)
+            python = ""
+        return await lighthouse.start(host, key, settings, python)
+
+    async def signal_workers(self, number: int) -> None:
+        async def send(replica: Replica, worker: ev.Worker) -> None:
+            request = protocol.Signal(keys.worker_key(replica, worker.rank), number, to_script=True)
+            with tolerate(log, f"signal {request.key}", MeshError):
+                await self._heartbeats.host(worker.host).call(request)
+
+        running = (r for r in self._context.state.replicas if r.phase == "running")
+        await together(send(replica, worker) for replica in running for worker in replica.workers)
+
+    async def _warn_of_changed_code(self) -> None:
+        context, root = self._context, self._context.plan.code_root
+
+        def look(root: Path) -> list[str]:
+            submitted_at = context.folder.plan_file.stat().st_mtime  # by the file server's clock
+            return tree.changed_since(root, submitted_at, [context.folder.home])
+
+        with tolerate(log, "see whether the code has changed", OSError):
+            if root and (changed := await future.in_thread(look, Path(root))):
+                more = f" and {len(changed) - _NAMED_FILES} more" * (len(changed) > _NAMED_FILES)
+                context.notify(
+                    f"workers restart on code that has changed since the run was submitted: "
+                    f"{', '.join(changed[:_NAMED_FILES])}{more}; trainer.snapshot would freeze it"
+                )
 
     def _used_quorum_ids(self) -> int:
         state = self._context.state

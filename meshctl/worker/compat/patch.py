@@ -6,12 +6,11 @@ would do certain harm to avoid a possible one.
 """
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Iterator
 
-from meshctl.worker import STDERR, reports
+from meshctl.worker.reports import warn
 
 _MAX_REASON = 200  # characters: errors from C++ list every overload, or a whole stack
 
@@ -23,15 +22,6 @@ class UpstreamChanged(Exception):
 def expect(condition: object, otherwise: str) -> None:
     if not condition:
         raise UpstreamChanged(otherwise)
-
-
-def warn(text: str) -> None:
-    """Say it in one line, on stderr and to the agent. It never raises."""
-    line = " ".join(text.split())
-    # Not sys.stderr, which a script may have closed, or be writing to when a signal handler warns.
-    with contextlib.suppress(OSError):
-        os.write(STDERR, f"meshctl: warning: {line}\n".encode(errors="backslashreplace"))
-    reports.send("warning", line, retry=True)
 
 
 class Upstream:

@@ -1,11 +1,14 @@
 """What meshctl relies on in torch beyond its stable API. Importing this does not import torch."""
 
 import contextlib
+import functools
+import inspect
 import os
 import socket
 import sys
 from typing import Any
 
+from meshctl.worker import place
 from meshctl.worker.compat.patch import Patch, Upstream, expect
 
 TORCH = Upstream("torch", oldest=(2, 7))
@@ -21,6 +24,12 @@ STORE = Patch(
     loss="the group has no store until rank 0 calls init_process_group",
     workaround="call init_process_group first of all",
 )
+RENDEZVOUS = Patch(
+    TORCH,
+    "rendezvous",
+    loss="a script that sets its own MASTER_ADDR or MASTER_PORT finds no store",
+    workaround="leave those variables as they are",
+)
 RESEED = Patch(
     TORCH,
     "reseed",
@@ -34,6 +43,7 @@ BACKEND_DEVICES = Patch(
 )
 ABORT = Patch(TORCH, "abort process groups", loss="`meshctl inject abort` may have no effect")
 
+_USE_OUR_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _USUAL_DEVICES = {"gloo": ["cpu", "cuda"], "nccl": ["cuda"], "ucc": ["cpu", "cuda"]}
 _UNUSED_TAG = 0x6D657368  # of a message that no rank sends
 
@@ -55,7 +65,7 @@ def serve_store(listener: socket.socket) -> bool:
     with STORE.guard():
         _start_store(port)
         return True
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # makes init_process_group serve one
+    os.environ[_USE_OUR_STORE] = "False"  # makes init_process_group serve one
     return False
 
 
@@ -65,6 +75,53 @@ def _start_store(port: int, **options: Any) -> None:
 
     address = os.environ["MASTER_ADDR"]
     _store = TCPStore(address, port, is_master=True, wait_for_workers=False, **options)
+
+
+def patch_rendezvous(rendezvous: Any) -> None:
+    """torch takes any address for its launcher's store, and waits there in vain.
+
+    So the replica's world meets at our store, whatever address a script or a wrapper has set, and
+    any other world serves its own.
+    """
+    own = place.own()
+    if not own or os.environ.get(_USE_OUR_STORE) != "True":
+        return
+    with RENDEZVOUS.guard():
+        original = rendezvous._create_c10d_store
+        names = list(inspect.signature(original).parameters)[:4]
+        expect(names == ["hostname", "port", "rank", "world_size"], f"it takes {names}")
+
+        @functools.wraps(original)
+        def create(
+            hostname: str, port: int, rank: int, world_size: int, *more: Any, **named: Any
+        ) -> Any:
+            if os.environ.get(_USE_OUR_STORE) != "True" or _has_own_launcher(own):
+                return original(hostname, port, rank, world_size, *more, **named)
+            if (rank, world_size) == (own.rank, own.world):
+                place.withhold_from_children()
+                return _unused(
+                    original(own.address, own.port, rank, world_size, *more, **named), rank
+                )
+            os.environ[_USE_OUR_STORE] = str(port == own.port)
+            try:
+                return original(hostname, port, rank, world_size, *more, **named)
+            finally:
+                os.environ[_USE_OUR_STORE] = "True"
+
+        rendezvous._create_c10d_store = create
+
+
+def _has_own_launcher(own: place.Place) -> bool:
+    """A torchrun that was let run has a store, and gives its workers its own id."""
+    return os.environ.get("TORCHELASTIC_RUN_ID", own.run) != own.run
+
+
+def _unused(store: Any, rank: int) -> Any:
+    """A world that follows another, as in a wrapper with two scripts, must not read its keys."""
+    from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+    number = store.add(f"meshctl/worlds/{rank}", 1)
+    return store if number == 1 else PrefixStore(f"world{number}", store)
 
 
 def reseed() -> None:

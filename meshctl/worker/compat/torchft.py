@@ -11,16 +11,18 @@ import importlib.util
 import inspect
 import logging
 import math
+import os
 import re
 import socket
 import sys
 import time
+import urllib.parse
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
 from meshctl import variables
-from meshctl.worker import own_address, reports
+from meshctl.worker import own_address, proxies, reports
 from meshctl.worker.compat.patch import Patch, Upstream, expect
 
 TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3))
@@ -48,6 +50,12 @@ HEALING_ADDRESS = Patch(
     "healing address",
     loss="a healing replica must find this one by its host name, and not by the checked address",
     workaround="give Manager checkpoint_transport=meshctl.RDMATransport()",
+)
+HEALING_PROXY = Patch(
+    TORCHFT,
+    "healing proxy",
+    loss="a replica may send its request for the state to your http_proxy",
+    workaround="unset http_proxy in trainer.env",
 )
 FLIGHT_RECORDER_NOISE = Patch(
     TORCHFT,
@@ -105,6 +113,8 @@ def patch_worker() -> None:
         _set_manager_address(own_address())
     with HEALING_ADDRESS.guard():
         _set_healing_address(own_address())
+    with HEALING_PROXY.guard():
+        _heal_without_proxy()
     with FLIGHT_RECORDER_NOISE.guard():
         _drop_flight_recorder_warning()
 
@@ -192,6 +202,25 @@ def _set_healing_address(address: str) -> None:
         return url
 
     HTTPTransport.address = checked_url
+
+
+def _heal_without_proxy() -> None:
+    """The peer's host may have joined the run after this worker got its no_proxy."""
+    from torchft.checkpointing.http_transport import HTTPTransport
+
+    original = HTTPTransport.recv_checkpoint
+    signature = inspect.signature(original)
+    expect("metadata" in signature.parameters, "recv_checkpoint takes no metadata")
+
+    @functools.wraps(original)
+    def receive(*args: Any, **kwargs: Any) -> Any:
+        with HEALING_PROXY.guard():
+            url = signature.bind(*args, **kwargs).arguments["metadata"]
+            host = urllib.parse.urlsplit(url).netloc.rpartition(":")[0]
+            os.environ.update(proxies.bypassing([host], os.environ))
+        return original(*args, **kwargs)
+
+    HTTPTransport.recv_checkpoint = receive
 
 
 def _drop_flight_recorder_warning() -> None:

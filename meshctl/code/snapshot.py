@@ -1,0 +1,88 @@
+"""A frozen copy of a project. All that is not code appears in it as a link to the original."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from meshctl import text
+from meshctl.code import tree
+from meshctl.errors import ConfigError
+
+MAX_BYTES = 256 << 20
+MAX_ENTRIES = 50_000
+# Named in a command, these are read. A .json or a .txt may as well be where the results go.
+_INPUTS = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin")
+
+
+def survey(root: Path, skipped: Collection[Path]) -> list[tuple[Path, bool]]:
+    """What `take` is to copy. Raises ConfigError as soon as that is too much."""
+    entries, sizes, counts = [], Counter[str](), Counter[str]()
+    total = 0
+    try:
+        for path, is_code in tree.walk(root, skipped):
+            entries.append((path, is_code))
+            top, size = path.relative_to(root).parts[0], path.lstat().st_size if is_code else 0
+            total += size
+            sizes[top] += size
+            counts[top] += 1
+            if total > MAX_BYTES:
+                raise _too_much(root, text.size(MAX_BYTES), sizes)
+            if len(entries) > MAX_ENTRIES:
+                raise _too_much(root, f"{MAX_ENTRIES} files", counts)
+    except OSError as error:
+        raise _unreadable(error) from None
+    return entries
+
+
+def _too_much(root: Path, limit: str, shares: Counter[str]) -> ConfigError:
+    return ConfigError(
+        f"a snapshot may have {limit}, and {root} has more, most of it in "
+        f"{shares.most_common(1)[0][0]}; list that in .gitignore, or set trainer.snapshot to false"
+    )
+
+
+def _unreadable(error: OSError) -> ConfigError:
+    return ConfigError(
+        f"cannot put {error.filename} into the snapshot: {error.strerror}; "
+        "list it in .gitignore, or set trainer.snapshot to false"
+    )
+
+
+def take(root: Path, entries: Sequence[tuple[Path, bool]], copy: Path) -> None:
+    try:
+        copy.mkdir()
+        for path, is_code in entries:
+            twin = copy / path.relative_to(root)
+            if path.name == "__pycache__":  # which the copy must not share
+                continue
+            if is_code and path.is_symlink():
+                target = path.resolve()
+                twin.symlink_to(
+                    copy / target.relative_to(root) if target.is_relative_to(root) else target
+                )
+            elif is_code and path.is_dir():
+                twin.mkdir()
+            elif is_code and path.is_file():
+                shutil.copy2(path, twin)
+            else:
+                twin.symlink_to(path)
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def redirect(argv: Sequence[str], workdir: str, root: Path, copy: Path) -> list[str]:
+    """The command, with the copy's scripts and configs in place of the user's."""
+
+    def frozen(word: str, *, is_program: bool) -> str:
+        flag, equals, name = word.rpartition("=") if word.startswith("-") else ("", "", word)
+        if not (name.endswith(_INPUTS) or (is_program and os.sep in name)):
+            return word
+        path = Path(os.path.normpath(Path(workdir).resolve() / name))
+        path = path.parent.resolve() / path.name
+        twin = copy / path.relative_to(root) if path.is_relative_to(root) else None
+        is_frozen = twin and os.path.isfile(twin) and twin.resolve().is_relative_to(copy)  # noqa: PTH113
+        return f"{flag}{equals}{twin}" if is_frozen else word
+
+    return [frozen(word, is_program=index == 0) for index, word in enumerate(argv)]

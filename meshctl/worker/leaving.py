@@ -1,0 +1,90 @@
+"""Letting a script that is over leave, although a thread or a child of its own holds it.
+
+Python waits for those for ever. We let it wait for as long as they do any work, and then interrupt
+the wait, so that the interpreter goes on to exit with the script's own status.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from meshctl import system, variables
+from meshctl.worker import reports
+
+IDLE_SECONDS = 60
+_IDLE_SECONDS_AFTER_A_FAILURE = 2
+_LOOK_SECONDS = 0.5
+_BUSY_SHARE = 0.02  # of a core. Pools and pollers that wait for work use less
+_CLOCK_SECONDS = 0.02  # by which the kernel's count of CPU time can be off
+
+has_failed = False  # the shim sets this; behind a wrapper, only an exception shows
+
+
+class _Idle(BaseException):
+    def __str__(self) -> str:
+        return "meshctl has ended a wait for threads or processes that do no work"
+
+
+def watch() -> None:
+    pid = os.getpid()
+    join_threads = threading._shutdown  # type: ignore[attr-defined]
+
+    def shut_down() -> None:
+        """The interpreter calls this first, once the script is over."""
+        if os.getpid() == pid:  # and not in a child that the script forked
+            error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+            if error:
+                reports.error("".join(traceback.format_exception(error)), is_final=False)
+            # Another Python process may be a server, which is idle by right.
+            if reports.stepped_at or os.environ.get(variables.SCRIPT) == str(pid):
+                signal.signal(signal.SIGALRM, _Vigil(failed=has_failed or bool(error)).look)
+                signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
+        with contextlib.suppress(_Idle):
+            join_threads()
+
+    threading._shutdown = shut_down  # type: ignore[attr-defined]
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # the first to register runs last
+
+
+class _Vigil:
+    def __init__(self, *, failed: bool) -> None:
+        self._patience = float(os.environ.get(variables.PATIENCE, "inf"))
+        self._idle = min(self._patience, _IDLE_SECONDS_AFTER_A_FAILURE if failed else IDLE_SECONDS)
+        self._enough = _BUSY_SHARE * self._idle + _CLOCK_SECONDS
+        self._began = self._busy_at = time.monotonic()
+        self._cpu: float | None = None  # as it was then
+
+    def look(self, *_: object) -> None:
+        reports.send("leaving")  # which is no hang
+        now, (cpu, waits_for_disk) = time.monotonic(), _work(os.getpid())
+        if self._cpu is None or waits_for_disk or abs(cpu - self._cpu) > self._enough:
+            self._busy_at, self._cpu = now, cpu
+        stepped_at = reports.stepped_at
+        is_overdue = stepped_at and now - max(stepped_at, self._began) > self._patience
+        if is_overdue or now - max(self._busy_at, stepped_at) > self._idle:
+            others = [t.name for t in threading.enumerate()[1:] if not t.daemon]
+            holder = f"its thread {others[0]}" if others else "an exit handler"
+            reports.warn(f"the script is over, but {holder} keeps it alive; leaving without it")
+            raise _Idle
+
+
+def _work(pid: int) -> tuple[float, bool]:
+    """The CPU seconds of a process and its descendants, and whether any waits for a disk."""
+    family, ticks, waits = [pid], 0, False
+    for member in family:  # which grows
+        family += system.children_of(member)
+        with contextlib.suppress(OSError):  # it has ended
+            ticks += sum(map(int, _stat(Path(f"/proc/{member}"))[11:15]))
+            waits |= any(_stat(task)[0] == "D" for task in Path(f"/proc/{member}/task").iterdir())
+    return ticks / os.sysconf("SC_CLK_TCK"), waits
+
+
+def _stat(task: Path) -> list[str]:
+    """The fields that follow its name."""
+    return (task / "stat").read_text(errors="replace").rpartition(")")[2].split()
