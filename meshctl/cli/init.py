@@ -5,21 +5,32 @@ import click
 from meshctl.cli import options
 
 
-@click.command(epilog=options.examples("init my-project"))
+@click.command(epilog=options.examples("init my-project", "init --from train.sbatch"))
 @click.argument("folder", default=".", metavar="[DIR]", type=click.Path(file_okay=False))
-def init(folder: str) -> None:
+@click.option("--from", "script", metavar="SCRIPT", help="Convert this sbatch script instead.")
+def init(folder: str, script: str | None) -> None:
     """Write a mesh.yaml and a train.py that run as they are.
 
     Where SLURM answers, it also writes a slurm.yaml for the default partition.
+
+    With --from, it writes only the mesh.yaml that an sbatch script amounts to, and tells what it
+    could not carry over. Run it in the folder where you run sbatch. The script is never run.
     """
     import shlex
     from pathlib import Path
 
-    from meshctl.cli import templates
+    from meshctl.cli import conversion, templates
 
-    for path in templates.write(Path(folder)):
+    config = Path(folder, "mesh.yaml")
+    if script is None:
+        written = templates.write(Path(folder))
+    else:
+        for note in conversion.write(Path(script), config):
+            click.echo(note, err=True)
+        written = [config]
+    for path in written:
         click.echo(f"wrote {path}", err=True)
-    click.echo(f"Next: meshctl up {shlex.quote(str(Path(folder, 'mesh.yaml')))}", err=True)
+    click.echo(f"Next: meshctl up {shlex.quote(str(config))}", err=True)
 
 
 @click.command(epilog=options.examples("schema > mesh.schema.json"))
