@@ -32,7 +32,7 @@ def _apptainer(container: ContainerConfig, mounts: str) -> str:
     return f"""\
 runtime=$(command -v apptainer || command -v singularity) ||
     {{ echo "apptainer is not on PATH; load it in setup, or set container.runtime"; exit 1; }}
-enter=("$runtime" --quiet exec --pwd / --bind {mounts})
+enter=("$runtime" --quiet --nocolor exec --pwd / --bind {mounts})
 [[ ! -e /dev/nvidiactl ]] || enter+=(--nv)
 [[ ! -e /dev/kfd ]] || enter+=(--rocm)
 enter+=({shlex.join([container.image, container.python])})"""

@@ -19,6 +19,8 @@ def sources():
     found = {}
     for folder in ("meshctl", "allocators", "rdma"):
         for path in (ROOT / folder).rglob("*.py"):
+            if path.parent.name == "boot":  # which is no package
+                continue
             parts = path.relative_to(ROOT).with_suffix("").parts
             name = ".".join(parts if folder == "meshctl" else ("meshctl", *parts))
             found[name.removesuffix(".__init__")] = ast.parse(path.read_text())

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from meshctl.allocators import bash
 
@@ -27,14 +27,20 @@ def naming_its_host(script: str) -> str:
     return f"export MESHCTL_HOST=$SLURMD_NODENAME\n{script}"
 
 
-def with_srun(script: str, hosts: str, options: Sequence[str]) -> str:
+def with_srun(
+    script: str, hosts: str, options: Sequence[str], gpus: Mapping[str, int] | None = None
+) -> str:
     """Start `script` as job steps on the hosts that the shell expression `hosts` lists."""
     srun = shlex.join(
         ["srun", "--overlap", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--export=ALL"]
     )
     flags = shlex.join(["--cpu-bind=none", "--mpi=none", "--input=none", *options])
+    table = ""
+    if gpus:
+        counts = " ".join(f"[{shlex.quote(host)}]={count}" for host, count in gpus.items())
+        table, flags = f"declare -A gpus=({counts})\n", f'--gres="gpu:${{gpus[$1]:-0}}" {flags}'
     return f"""\
-{bash.holding(naming_its_host(script))}
+{bash.holding(naming_its_host(script))}{table}
 # A step dies as a whole when one of its nodes reboots, so each node gets its own,
 # up to {MAX_STEPS} steps. A step that had come up is started again if it fails.
 step() {{

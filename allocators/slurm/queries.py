@@ -27,6 +27,7 @@ _AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby"
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
 _JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,WorkDir:"
+_GPU_COUNT = re.compile(r"\bgpu(?::[^:,(]+)?:([0-9]+)")
 FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
 # The controller answers this from memory, and no SQUEUE_* or SINFO_* variable bends it.
 PING = ("scontrol", "show", "licenses")
@@ -158,6 +159,23 @@ def jobs_in(folder: Path) -> dict[str, int]:
     return {job: int(nodes) if nodes.isdecimal() else 0 for job, nodes, *_ in ours}
 
 
+def gpus_to_ask_for(job: str) -> dict[str, int]:
+    """The GPUs that a job holds on each host, unless a step gets just those unasked.
+
+    A step copies its job's request, which is right only if that was for each node.
+    """
+    shown = run("scontrol", "--details", "show", "job", job)
+    if re.search(r"TresPerNode=\S*gpu", shown):
+        return {}
+    held = re.findall(r"(?m)^ +Nodes=(\S+) .*GRES=(\S*)", shown)
+    return {
+        host: count
+        for nodes, gres in held
+        if (count := sum(map(int, _GPU_COUNT.findall(gres))))
+        for host in hostlist.expand(nodes)
+    }
+
+
 def cluster_name() -> str:
     if found := re.search(r"(?m)^ClusterName\s*=\s*(\S+)", run("scontrol", "show", "config")):
         return found[1]
@@ -190,7 +208,7 @@ def parse_partitions(output: str) -> list[Partition]:
         marked, available, state, limit, gres, nodes = line.split("|")
         name = marked.rstrip("*")
         usable = available == "up" and _TAKES_JOBS.fullmatch(state)
-        counts = re.findall(r"\bgpu(?::[^:,(]+)?:([0-9]+)", gres)
+        counts = _GPU_COUNT.findall(gres)
         before = found.get(name, Partition(name, False, (), 0, 0))
         found[name] = Partition(
             name,

@@ -50,7 +50,8 @@ class StepAllocator(LocalAllocator):
         excluded_last = sorted(available, key=lambda host: host in request.exclude)
         hosts = tuple(excluded_last[: request.hosts])
         options = [f"--jobid={self._job}", *self._srun]
-        steps = launcher.with_srun(request.host_script, shlex.join(hosts), options)
+        gpus = queries.gpus_to_ask_for(self._job)
+        steps = launcher.with_srun(request.host_script, shlex.join(hosts), options, gpus)
         return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
 
     def submit(self, submission: Submission) -> str:

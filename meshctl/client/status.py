@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from meshctl import text
 from meshctl.client import job_ends, requests
@@ -74,9 +74,9 @@ class Status(Struct, frozen=True, kw_only=True):
     hosts: list[HostStatus]
     replicas: list[ReplicaStatus]
     workers: list[WorkerStatus]
-    command: list[str]
-    overrides: list[str]  # as given to --set
-    commit: str | None
+    command: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)  # as given to --set
+    commit: str | None = None
 
 
 def phase_of(state: State) -> Phase:

@@ -69,12 +69,10 @@ def parse(argv: Sequence[str]) -> Launch | None:
         name, rest = "accelerate launch", rest[1:]
     if name is None:
         return None
-    options, rest = _torchrun_options(rest) if name.startswith("torch") else _options(rest)
-    if (
-        not rest
-        or "no-python" in options
-        or not (name in _BUILT_ON_TORCHRUN or name == "deepspeed")
-    ):
+    runs_python = name in (*_BUILT_ON_TORCHRUN, "deepspeed")
+    is_torchrun = name.startswith("torch")
+    options, rest = _torchrun_options(rest) if is_torchrun else _options(rest, takes_m=runs_python)
+    if not (rest and runs_python) or "no-python" in options:
         return Launch(name, rest, options)
     is_module = options.keys() & {"m", "module"}
     return Launch(name, [python, *(["-m"] if is_module else []), *rest], options)
@@ -93,7 +91,7 @@ def _torchrun_options(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return options, words
 
 
-def _options(words: list[str]) -> tuple[dict[str, str], list[str]]:
+def _options(words: list[str], *, takes_m: bool) -> tuple[dict[str, str], list[str]]:
     """Of a launcher whose flags we do not know, so the command begins at what looks like one."""
 
     def is_program(word: str) -> bool:
@@ -101,7 +99,11 @@ def _options(words: list[str]) -> tuple[dict[str, str], list[str]]:
         is_known = is_python(word) or name in (*_PROGRAMS, *_SHELLS, "accelerate")
         return not word.startswith("-") and (is_known or name.endswith((".py", ".sh")))
 
-    start = next((i for i, word in enumerate(words) if is_program(word)), len(words))
+    def follows_m(index: int) -> bool:
+        return index > 0 and words[index - 1] in ("-m", "--module") and words[index][:1] != "-"
+
+    starts = (i for i, word in enumerate(words) if is_program(word) or (takes_m and follows_m(i)))
+    start = next(starts, len(words))
     pairs = re.findall(r"(?:^| )--?([\w-]+)(?:[= ]([^- ]\S*))?", " ".join(words[:start]))
     return {name.replace("_", "-"): value for name, value in pairs}, words[start:]
 

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ _CHUNK = 256 << 10
 _MAX_LINE = 64 << 10
 _MAX_BEHIND = 16 << 20
 FILES_PER_TURN = 64
+_FIRST_DRAWING_SECONDS, _SLOWEST_DRAWING_SECONDS = 1, 30  # between two lines for a progress bar
 
 
 @dataclass
@@ -35,6 +38,19 @@ class _Cursor:
     head: bytes = b""
     passed: int = 0  # bytes, of all files
     unread: int = 0  # as of the last read
+    drawing: str = ""  # of a progress bar that is yet to end its line, as last shown
+    drawn_at: float = -math.inf
+    drawing_pause: float = _FIRST_DRAWING_SECONDS
+
+    def new_drawing(self, now: float) -> str | None:
+        if b"\r" not in self.partial or now - self.drawn_at < self.drawing_pause:
+            return None
+        latest = _last_drawing(self.partial)
+        if latest == self.drawing or not latest.strip():
+            return None
+        self.drawing, self.drawn_at = latest, now
+        self.drawing_pause = min(1.25 * self.drawing_pause, _SLOWEST_DRAWING_SECONDS)
+        return latest
 
     def is_in(self, file: BinaryIO) -> bool:
         return bool(self.head) and _head(file).startswith(self.head) and _end(file) >= self.offset
@@ -67,7 +83,10 @@ class Follower:
         """Some of the new (label, line) pairs. The logs take turns."""
         for _ in range(min(len(self._cursors), FILES_PER_TURN)):
             self._cursors.rotate(-1)
-            yield from self._read(self._cursors[-1])
+            cursor = self._cursors[-1]
+            yield from self._read(cursor)
+            if drawing := cursor.new_drawing(time.monotonic()):
+                yield cursor.label, drawing
 
     def batches(self) -> Iterator[list[tuple[str, str]]]:
         """All that the logs hold by now, unfinished lines too, with a chunk of each in a batch."""
@@ -85,11 +104,8 @@ class Follower:
                     still_behind.append((cursor, end))
             yield batch
             behind = list(still_behind)
-        yield [
-            (cursor.label, cursor.partial.decode(errors="replace"))
-            for cursor in self._cursors
-            if cursor.partial
-        ]
+        ends = ((cursor, _last_drawing(cursor.partial)) for cursor in self._cursors)
+        yield [(cursor.label, end) for cursor, end in ends if end not in ("", cursor.drawing)]
         for cursor in self._cursors:
             cursor.partial = b""
 
@@ -122,12 +138,17 @@ class Follower:
         cursor.passed += skipped + len(data)
         cursor.unread = unread - skipped - len(data)
         *lines, cursor.partial = (cursor.partial + data).split(b"\n")
+        cursor.partial = cursor.partial[max(0, cursor.partial.rstrip(b"\r").rfind(b"\r")) :]
         if len(cursor.partial) > _MAX_LINE:
             lines.append(cursor.partial)
             cursor.partial = b""
         for line in lines:
-            # A progress bar redraws its line. Only the last drawing matters.
-            yield cursor.label, line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+            yield cursor.label, _last_drawing(line)
+
+
+def _last_drawing(line: bytes) -> str:
+    """A progress bar redraws its line."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
 
 
 def _locate(cursor: _Cursor, opened: contextlib.ExitStack) -> tuple[list[BinaryIO], bool]:
@@ -171,7 +192,7 @@ def tail(path: Path, lines: int = 15) -> str:
         if len(data) < _TAIL_BYTES:
             with contextlib.suppress(FileNotFoundError):  # it was never rotated
                 data = _last_bytes(log_file.older(path), _TAIL_BYTES - len(data)) + data
-        return "\n".join(data.decode(errors="replace").splitlines()[-lines:])
+        return "\n".join(map(_last_drawing, data.removesuffix(b"\n").split(b"\n")[-lines:]))
     return ""
 
 

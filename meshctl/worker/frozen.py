@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from importlib import machinery
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,14 @@ def import_from_the_copy() -> None:
     root, copy = _folders()
     if Path.cwd().is_relative_to(copy):  # a wrapper has gone to its own folder
         os.chdir(root / Path.cwd().relative_to(copy))
-    usual: Callable[[str], Any] = sys.path_hooks[-1]
+    in_a_folder = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    )
 
     def finder_for(folder: str) -> Any:
         if twin := _in_the_copy(folder):
-            return usual(twin)
+            return in_a_folder(twin)
         raise ImportError
 
     sys.path_hooks.insert(0, finder_for)

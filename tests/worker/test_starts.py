@@ -105,7 +105,8 @@ def test_a_script_that_reports_progress_is_killed_when_it_hangs(local):
         ("python -u a.py -m", [], ["a.py", "-m"]),
         ("python3 -X dev -O -m a", ["-X", "dev", "-O"], ["-m", "a"]),
         ("python -i a.py", (), None),
-        ("/other/python a.py", (), None),
+        ("/other/python a.py", [], ["a.py"]),
+        ("bash a.py", (), None),
     ],
 )
 def test_which_commands_get_the_shim(argv, flags, script):

@@ -16,7 +16,7 @@ from meshctl.store.state import State
 from meshctl.supervisor.policy import copies, liveness
 from meshctl.supervisor.policy.copies import ReplicaView
 from meshctl.supervisor.policy.liveness import Mandate, MemberView
-from meshctl.supervisor.policy.voters import Voters
+from meshctl.supervisor.policy.voters import Electorate
 
 _MISSED_REWRITE = 2 * POLL  # of host_timeout
 
@@ -35,7 +35,7 @@ class Roster:
         self._state, self._witnesses, self._host = state, witnesses, host
         self._timeout = witnesses.timeout
         self.members: dict[str, MemberView] = {}
-        self.voters = Voters(self.members)
+        self.voters = Electorate(self.members)
         self.mandate = Mandate()
         self.overdue: set[str] = set()
         self.to_fence: set[str] = set()
@@ -58,7 +58,7 @@ class Roster:
                 self._resumed_at = now
                 self.add(record.name, now)
         still_there = [name for name in voters if name in self.members]
-        self.voters = Voters(self.members, still_there or list(self.members)[:1])
+        self.voters = Electorate(self.members, still_there or list(self.members)[:1])
         if silent_host in self.members:
             # The election has watched it for that long, with the same witnesses.
             self._inherited = silent_host, min(silence, liveness.INHERITED_SILENCE * self._timeout)

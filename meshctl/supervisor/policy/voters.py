@@ -10,7 +10,7 @@ from meshctl.remote.witnesses import MAX_VOTERS
 from meshctl.supervisor.policy.liveness import MemberView
 
 
-class Voters:
+class Electorate:
     def __init__(self, members: Mapping[str, MemberView], names: Sequence[str] = ()) -> None:
         self._members = members
         self.names = list(names)

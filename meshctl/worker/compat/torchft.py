@@ -113,8 +113,9 @@ def patch_worker() -> None:
         _set_manager_address(own_address())
     with HEALING_ADDRESS.guard():
         _set_healing_address(own_address())
-    with HEALING_PROXY.guard():
-        _heal_without_proxy()
+    if proxies.bypassing([], os.environ):
+        with HEALING_PROXY.guard():
+            _heal_without_proxy()
     with FLIGHT_RECORDER_NOISE.guard():
         _drop_flight_recorder_warning()
 

@@ -7,7 +7,7 @@ from meshctl.remote.witnesses import Witnesses
 from meshctl.store import events as ev
 from meshctl.supervisor.policy import liveness
 from meshctl.supervisor.policy.liveness import Mandate, MemberView, NewcomerView
-from meshctl.supervisor.policy.voters import Voters
+from meshctl.supervisor.policy.voters import Electorate
 
 NOW = 100
 SILENT = MemberView("h", timeout=10, longest_wait=1800, heard_at=89)
@@ -70,7 +70,7 @@ def test_half_of_a_run_yields_to_the_half_that_has_the_model():
 
 def test_voters_are_added_one_at_a_time_and_count_once_all_know_of_them():
     members = {n: replace(SILENT, host=n, answered_poll_at=NOW, is_configured=True) for n in "abc"}
-    voters = Voters(members, ["a"])
+    voters = Electorate(members, ["a"])
     voters.add_one([*"abc"])
     voters.add_one([*"abc"])
     assert (voters.names, voters.answered_at()) == (["a", "b"], [NOW, -math.inf])
