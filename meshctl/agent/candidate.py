@@ -94,6 +94,7 @@ class Candidate:
 
     def configure(self, request: protocol.Configure) -> None:
         self.view.place, self.view.lost = request.place, request.lost
+        self.view.some_are_missing = request.some_are_missing
         self._supervisor_address, self._ping = request.supervisor, request.ping
         self._set_voters(request.voters)
         if request.supervisor_host:  # a supervisor of release 0.1.0 names none, and grants no lease
@@ -207,7 +208,7 @@ class Candidate:
             else:
                 epoch, file = await future.in_thread(epochs.read_newest, self._folder)
                 view.read_disk(began, epoch, file, time.monotonic())
-                if file and not view.heard_epoch:
+                if file and election.goes_by_the_file(view):
                     self._ping = file.ping
                     self._set_voters(file.witnesses)
                 self._news.set()
@@ -227,8 +228,7 @@ class Candidate:
     async def _ping_scheduler(self) -> None:
         await self._deaf.wait()
         view, began = self.view, time.monotonic()
-        some_voter_is_silent = len(view.answers) < len(view.voters)
-        if some_voter_is_silent and view.canvassed_at > view.heard_at:
+        if election.needs_scheduler(view):
             if await self._scheduler_answers():
                 view.witnesses.scheduler_answered(began)
             else:

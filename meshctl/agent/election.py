@@ -44,6 +44,7 @@ class ElectionView:
     voters: Collection[str] = ()
     lost: Collection[str] = ()
     supervisor_host: str = ""
+    some_are_missing: bool = False
     heard_epoch: int = 0
     heard_at: float = -math.inf
     connected: bool = False
@@ -184,6 +185,16 @@ class Claim:
 Action = Claim | Literal["wait", "kill-own", "shut-down"]
 
 
+def goes_by_the_file(view: ElectionView) -> bool:
+    """Whether the epoch's file knows the voters better than this agent does."""
+    return not view.heard_epoch or (view.file is not None and view.host in view.file.lost)
+
+
+def needs_scheduler(view: ElectionView) -> bool:
+    is_short = view.some_are_missing or len(view.answers) < len(view.voters)
+    return is_short and view.canvassed_at > view.heard_at
+
+
 def decide(view: ElectionView, now: float) -> Action:
     broken = view.crashes >= MAX_CRASHES
     if view.run_ended or (broken and not view.has_workers and not hears(view, now)):
@@ -244,7 +255,7 @@ def _voters_agree(view: ElectionView, now: float) -> bool:
         return False
     if any(answer.heard_epoch > view.heard_epoch for answer in view.answers.values()):
         return False  # they know the voters better
-    in_touch = seen.in_touch_at(_times(view, view.answers), now)
+    in_touch = seen.in_touch_at(_times(view, view.answers), now, missing=view.some_are_missing)
     return seen.is_fresh(min(witnesses.majority_at(willing), in_touch), now)
 
 

@@ -127,6 +127,11 @@ def adapt(config: spec.Config) -> tuple[spec.Config, list[str]]:
             raise ValueError(_refusal(launch))
         return replace(config, mesh=replace(mesh, procs_per_host=1)), []  # it starts the others
     config = replace(config, mesh=_shaped_by(launch, mesh))
+    if launch.name == "accelerate launch" and launch.option("main-process-ip") is None:
+        at = next(i for i, word in enumerate(trainer.command, 1) if word.endswith("launch"))
+        address = "--main_process_ip={master_addr}", "--main_process_port={master_port}"
+        command = (*trainer.command[:at], *address, *trainer.command[at:])  # it insists on them
+        return replace(config, trainer=replace(trainer, command=command)), []
     if launch.name != "torchrun" or "run-path" in launch.options or not launch.command:
         return config, []
     note = f"running `{shlex.join(launch.command)}` in each worker, in place of torchrun"

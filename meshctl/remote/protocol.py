@@ -126,6 +126,7 @@ class Configure(Request[int], frozen=True):
     ping: list[str] = field(default_factory=list)  # a command that succeeds if the scheduler does
     membership: tuple[str, QuorumMembership] | None = None  # with the lighthouse's key, on its host
     supervisor: Address | None = None  # for clients
+    some_are_missing: bool = False  # of the run's hosts; told only to voters
 
 
 class Poll(Request[HostState], frozen=True):

@@ -12,7 +12,7 @@ can both be in touch, but then they see each other on the disk.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 MAX_VOTERS = 7
@@ -62,9 +62,9 @@ class Witnesses:
         watched_since = self._watched_since.get(host, -math.inf)
         return self.has_stood_still(max(self.changed_at.get(host, -math.inf), watched_since))
 
-    def all_have_stopped(self) -> bool:
-        """Of the heartbeats that we last read."""
-        return bool(self._beats) and all(map(self.has_stopped, self._beats))
+    def all_have_stopped(self, hosts: Collection[str]) -> bool:
+        """False if there is one whose heartbeat we have yet to read."""
+        return bool(hosts) and all(h in self._beats and self.has_stopped(h) for h in hosts)
 
     def scheduler_answered(self, asked_at: float) -> None:
         # After an outage, the other hosts get time to come back and tell what happened meanwhile.

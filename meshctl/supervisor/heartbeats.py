@@ -5,7 +5,7 @@ import logging
 import math
 import subprocess
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from meshctl.store.records import Host
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.member import Member
 from meshctl.supervisor.policy.copies import ReplicaView
-from meshctl.supervisor.policy.roster import Dismissal, Roster
+from meshctl.supervisor.policy.roster import Dismissal, Gone, Roster
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class Heartbeats:
         self._timeout = context.config.recovery.host_timeout
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
-        self._needed_on_disk = 0
+        self._last_loss = 0, 0
+        self._needed_on_disk = 0  # up to the last loss that no majority has witnessed
 
     def host(self, name: str) -> RemoteHost:
         if name not in self.members:
@@ -53,18 +54,22 @@ class Heartbeats:
 
     async def stored(self) -> None:
         """Wait until all that has been recorded is on the disk, or with most voters."""
-        context = self._context
-        seq, lines = context.journal.seq, len(context.backup)
+        mark = self._mark()
+        await self._context.bell.until(lambda: self._is_stored(mark))
 
-        def is_stored() -> bool:
-            held = [self.members[name].backed_up >= lines for name in self.roster.voters.names]
-            return context.journal.has_written(seq) or sum(held) > len(held) / 2
+    def has_unstored_loss(self) -> bool:
+        """Whether a successor could take a host that we have given up for a member."""
+        on_disk = self._context.journal.has_written(self._needed_on_disk)
+        return not (on_disk and self._is_stored(self._last_loss))
 
-        await context.bell.until(is_stored)
+    def _mark(self) -> tuple[int, int]:
+        """The end of the journal: in events of our own, and in lines of the voters' copy."""
+        return self._context.journal.seq, len(self._context.backup)
 
-    def owes_the_disk(self) -> bool:
-        """Whether a loss that no majority has witnessed is yet to be written."""
-        return not self._context.journal.has_written(self._needed_on_disk)
+    def _is_stored(self, mark: tuple[int, int]) -> bool:
+        seq, lines = mark
+        held = [self.members[name].backed_up >= lines for name in self.roster.voters.names]
+        return self._context.journal.has_written(seq) or sum(held) > len(held) / 2
 
     def resume(self, voters: Sequence[str], silent_host: str, silence: float) -> None:
         context = self._context
@@ -83,10 +88,10 @@ class Heartbeats:
         self._on_join(member)
         self._context.changed.set()
 
-    def review(self, replicas: Sequence[ReplicaView], dropped: Collection[str]) -> None:
-        """Give up the members that are lost. `dropped` are those that left their jobs."""
+    def review(self, replicas: Sequence[ReplicaView], gone: Gone) -> None:
+        """Give up the members that are lost."""
         context, now = self._context, time.monotonic()
-        for outcome in self.roster.review(replicas, dropped, now):
+        for outcome in self.roster.review(replicas, gone, now):
             match outcome:
                 case Dismissal():
                     self.members.pop(outcome.host).drop(outcome.reason)
@@ -94,8 +99,10 @@ class Heartbeats:
                 case ev.HostLost():
                     since = round(time.time() - (now - outcome.since), 3)
                     context.record(replace(outcome, since=since))
-                    if outcome.kind == "silent" and not self.roster.mandate.has_majority:
-                        self._needed_on_disk = context.journal.seq
+                    if outcome.kind == "silent":
+                        self._last_loss = self._mark()
+                        if not self.roster.mandate.has_majority:
+                            self._needed_on_disk = context.journal.seq
                 case _:
                     context.record(outcome)
             self._on_doubt()
@@ -123,6 +130,7 @@ class Heartbeats:
                 ping,
                 membership if name == lighthouse_host else None,
                 state.supervisor_address,
+                is_voter and self.roster.some_are_missing,
             )
             member.tend(wanted, now, is_voter=is_voter)
 

@@ -95,7 +95,7 @@ class Supervisor:
             training.observer.observe()
             training.quorum.observe()
         replicas = list(training.quorum.replicas().values()) if training else []
-        heartbeats.review(replicas, self._scheduler.dropped)
+        heartbeats.review(replicas, self._scheduler.gone)
         self._discovery.review()
         if self._may_decide():
             actions.settle(context.state, time.time, self)

@@ -150,6 +150,7 @@ class Member:
                 request = protocol.Backup(context.epoch, self.backed_up, lines)
                 self.backed_up = await self.host.call(request, None)
                 context.bell.ring()
+                context.changed.set()
             except MeshError as error:
                 log.warning("could not copy the journal to %s: %s", self.host.name, error)
                 await asyncio.sleep(POLL * self._timeout)

@@ -17,6 +17,7 @@ from meshctl.store import events as ev
 from meshctl.store.records import Job
 from meshctl.supervisor import policy
 from meshctl.supervisor.context import Context
+from meshctl.supervisor.policy.roster import Gone
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 30
@@ -31,7 +32,7 @@ _FAILURES = (AllocationError, OSError)
 class Scheduler:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._taken_out: set[str] = set()  # hosts, of a job of ours that still runs
+        self._taken_out: set[str] = set()
         self._cancelled: set[str] = set()
         self._news = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -43,10 +44,8 @@ class Scheduler:
         self._may_lack_jobs = context.epoch > 1  # ones that were submitted, but not recorded
 
     @property
-    def dropped(self) -> set[str]:
-        """The hosts that the scheduler is known to have taken from us."""
-        hosts = self._context.state.hosts.values()
-        return self._taken_out | {host.name for host in hosts if host.job in self._cancelled}
+    def gone(self) -> Gone:
+        return Gone(self._taken_out, self._cancelled)
 
     def ask_soon(self) -> None:
         """Something suggests that a job has changed."""

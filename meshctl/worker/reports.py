@@ -61,6 +61,17 @@ def script(sign: str) -> None:
     send("script", os.getpid(), sign, retry=sign != "python")
 
 
+def dump_stacks_on_signal() -> None:
+    """To the stderr of the worker's first process, since a wrapper may be capturing our own."""
+    output = STDERR
+    if os.getsid(0) != os.getpid():
+        with contextlib.suppress(OSError):
+            output = os.open(
+                f"/proc/{os.getsid(0)}/fd/{STDERR}", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK
+            )
+    faulthandler.register(STACKS_SIGNAL, output)
+
+
 def error(text: str, *, is_final: bool = True) -> None:
     """One that is not final counts only if the worker then fails: a wrapper may carry on."""
     send("error" if is_final else "raised", text[-MAX_ERROR_CHARACTERS:], retry=True)
@@ -84,7 +95,7 @@ def step(number: int | None, quorum: int | None = None) -> None:
     if _heartbeat_pid != os.getpid() and variables.REPORT in os.environ:
         _heartbeat_pid = os.getpid()
         # A wrapper can keep a script from attaching, and the signal would then kill it.
-        faulthandler.register(STACKS_SIGNAL, STDERR)
+        dump_stacks_on_signal()
         script("steps")
         place.withhold_from_children()
         threading.Thread(target=_send_heartbeats, name="meshctl-heartbeat", daemon=True).start()

@@ -21,7 +21,7 @@ def plan(command, **mesh):
             "python a.py",
             None,
         ),
-        ("accelerate launch --fp16 --num_processes 8 -m a", None, 4),
+        ("accelerate launch --fp16 --main_process_ip a --num_processes 8 -m a", None, 4),
         ("python a.py torchrun", None, None),
     ],
 )

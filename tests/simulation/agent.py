@@ -22,6 +22,7 @@ class Report(NamedTuple):
     stopped_for: float
     step: int = 0
     committed_in: int | None = None
+    committed_at: float = 0
 
 
 class HostState(NamedTuple):
@@ -73,7 +74,7 @@ class Agent(Process):
         view = self.view
         view.place, view.voters, view.lost = wanted.place, wanted.voters, wanted.lost
         self.relay_target = wanted.lighthouse
-        self._membership = wanted.membership
+        self._membership, view.some_are_missing = wanted.membership, wanted.some_are_missing
         view.require_lease()
         self._call_the_roll()
 
@@ -89,7 +90,7 @@ class Agent(Process):
             stopped_for = proc.stopped_for(now)
             if type(proc) is Worker:
                 trainer = proc.trainer
-                procs[key] = Report(not proc.alive, stopped_for, trainer.step, trainer.committed_in)
+                procs[key] = Report(not proc.alive, stopped_for, *trainer.progress())
                 trainer.given_up |= stopped_for > TIMEOUT  # it has hung, which is a failure
                 quiet |= stopped_for > QUIET_SECONDS
             else:
@@ -192,7 +193,7 @@ class Agent(Process):
             if (yield from disk.use(self.name, write=False)):
                 epoch, file = disk.newest()
                 view.read_disk(began, epoch, file, clock.now)
-                if file and not view.heard_epoch:
+                if file and election.goes_by_the_file(view):
                     view.voters = list(file.witnesses)
                 if (yield from disk.use(self.name, write=True)):
                     disk.beats[self.name] = clock.now
@@ -203,8 +204,7 @@ class Agent(Process):
     def _ping(self):
         view = self.view
         while True:
-            some_voter_is_silent = self._deaf and len(view.answers) < len(view.voters)
-            if some_voter_is_silent and view.canvassed_at > view.heard_at:
+            if self._deaf and election.needs_scheduler(view):
                 yield from self.world.ping_scheduler(self.name, view.witnesses)
             yield
 

@@ -17,6 +17,7 @@ class Configure(NamedTuple):
     voters: list[str]
     lost: list[str]
     membership: tuple | None
+    some_are_missing: bool
 
 
 class Member:
@@ -115,7 +116,7 @@ class Heartbeats:
         self._supervisor, self._clock = supervisor, supervisor.clock
         self.roster = Roster(supervisor.state, supervisor.witnesses, supervisor.host.name)
         self.members = {}
-        self.needed_on_disk = 0  # events, up to the last loss that no majority has witnessed
+        self._last_loss = self._needed_on_disk = 0  # in events
 
     def resume(self, voters, silent_host, silence):
         self.roster.resume(voters, silent_host, silence, self._clock.now)
@@ -131,18 +132,25 @@ class Heartbeats:
         granted = in_touch_at if grants and in_touch_at > -math.inf else None
         return granted, roster.must_show_on_disk(member.name, self._clock.now)
 
-    def review(self, replicas, dropped):
+    def review(self, replicas, gone):
         supervisor = self._supervisor
-        for outcome in self.roster.review(replicas, dropped, self._clock.now):
+        for outcome in self.roster.review(replicas, gone, self._clock.now):
             if isinstance(outcome, Dismissal):
                 member = self.members.pop(outcome.host)
                 member.dropped = True
                 supervisor.hang_up(member.host.agent)
                 continue
             supervisor.record(outcome)
-            is_silent = isinstance(outcome, ev.HostLost) and outcome.kind == "silent"
-            if is_silent and not self.roster.mandate.has_majority:
-                self.needed_on_disk = len(supervisor.events)
+            if isinstance(outcome, ev.HostLost) and outcome.kind == "silent":
+                self._last_loss = len(supervisor.events)
+                if not self.roster.mandate.has_majority:
+                    self._needed_on_disk = len(supervisor.events)
+
+    def has_unstored_loss(self):
+        supervisor = self._supervisor
+        return not (
+            supervisor.is_on_disk(self._needed_on_disk) and supervisor.is_stored(self._last_loss)
+        )
 
     def configure(self, lighthouse, membership):
         roster = self.roster
@@ -150,5 +158,12 @@ class Heartbeats:
         for name, member in self.members.items():
             is_voter = name in voters
             told = membership if lighthouse and name == lighthouse.agent.name else None
-            wanted = Configure(places[name], lighthouse, voters, lost if is_voter else [], told)
+            wanted = Configure(
+                places[name],
+                lighthouse,
+                voters,
+                lost if is_voter else [],
+                told,
+                is_voter and roster.some_are_missing,
+            )
             member.tend(wanted, is_voter, name in roster.overdue)

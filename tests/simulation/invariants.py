@@ -74,7 +74,7 @@ class Invariants:
 
     def acting(self, supervisor):
         latest = self._latest_actor
-        if latest and latest.number > supervisor.number:
+        if latest and latest.alive and latest.number > supervisor.number:
             raise ViolationError("one supervisor", f"{supervisor.name} acts after {latest.name}")
         self._latest_actor = supervisor
 

@@ -11,6 +11,7 @@ from meshctl.store.epochs import EpochFile
 from meshctl.store.state import State
 from meshctl.supervisor import actions, policy
 from meshctl.supervisor.policy import liveness
+from meshctl.supervisor.policy.roster import Gone
 from tests.simulation.clock import TIMEOUT, TURN, Process, is_running
 from tests.simulation.heartbeats import Heartbeats
 from tests.simulation.workload import Workload
@@ -36,7 +37,7 @@ class Supervisor(Process):
         self.workload = Workload(self)
         self.events, self._unwritten, self._seq = [], [], 0
         self._rewrites, self._resigned = 0, False
-        self.dropped = []
+        self.dropped, self._cancelled = [], set()
         self._settled = self._writing = None
         self._has_taken_over = False
         self.begin(self._keep_epoch(), self._take_over(claim, voters, backup))
@@ -84,7 +85,7 @@ class Supervisor(Process):
     def _step(self):
         heartbeats, workload = self.heartbeats, self.workload
         workload.observe()
-        heartbeats.review(workload.replicas(), self.dropped)
+        heartbeats.review(workload.replicas(), Gone(self.dropped, self._cancelled))
         if heartbeats.roster.mandate.may_act:
             self.world.invariants.acting(self)
             # The rules are dear, and without news only their timers can change anything.
@@ -255,6 +256,7 @@ class Supervisor(Process):
     def _cancel(self, job):
         yield from self._reach_scheduler()
         self.world.scheduler.end(self.world.scheduler.jobs[job], f"{self.name} cancels it")
+        self._cancelled.add(job)
 
     # Hosts that have yet to join, or to come back
 

@@ -42,6 +42,9 @@ class Trainer:
     started: object = None  # the event that says so
     given_up: bool = False  # a supervisor has said so
 
+    def progress(self):
+        return self.step, self.committed_in, self.committed_at
+
     @property
     def is_whole(self):
         return len(self.workers) == self.size and all(worker.alive for worker in self.workers)

@@ -4,6 +4,7 @@ It mirrors meshctl/supervisor/workload/observer.py and training.py.
 """
 
 import dataclasses
+import math
 
 from meshctl.store import events as ev
 from meshctl.supervisor.policy import copies
@@ -60,6 +61,7 @@ class Workload:
             uses_torchft=bool(seen and seen.relayed),
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
+            stepped_at=max((r.committed_at for r in reports if r.step), default=math.inf),
         )
 
     def lighthouse(self):
@@ -69,10 +71,10 @@ class Workload:
             return None, None
         replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
         loss_is_untold = self._state.model_in_memory and not self._frontier.is_held(replicas)
-        loss_is_untold |= not self._supervisor.is_on_disk(heartbeats.needed_on_disk)
+        loss_is_untold |= heartbeats.has_unstored_loss()
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(replicas, heartbeats.roster.overdue, in_touch=in_touch)
-        wanted.ids.extend(self._makeweights.ids(replicas, self._world.clock.now))
+        wanted.ids.extend(self._makeweights.ids(self.replicas(), self._world.clock.now))
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
 
     def _cannot_be_counted(self, view):

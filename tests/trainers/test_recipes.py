@@ -125,13 +125,7 @@ def test_accelerate(user):
         pytest.param(
             "--main_process_ip {master_addr} --main_process_port {master_port}", id="told"
         ),
-        pytest.param(
-            "",
-            id="untold",
-            marks=pytest.mark.xfail(
-                reason="accelerate refuses two machines without --main_process_ip", strict=True
-            ),
-        ),
+        pytest.param("", id="untold"),
     ],
 )
 def test_accelerate_with_its_launcher_left_in(user, address):

@@ -36,6 +36,7 @@ def assert_its_hang_is_seen(local, command, **sections):
         "sh -c 'python stuck.py; exit $?'",
         "timeout 100 setsid --wait python stuck.py",
         "./console-script",
+        "sh -c 'kept=$(python stuck.py 2>&1); exit $?'",
         "sh -c 'PYTHONPATH=. python stuck.py; exit $?'",
     ],
 )

@@ -15,6 +15,7 @@ class ReplicaView:
     uses_torchft: bool = False
     torchft_id: str | None = None  # while its manager sends heartbeats
     committed_in: int | None = None  # the quorum of its latest step, where steps can be seen
+    stepped_at: float = math.inf  # or tried to
 
 
 def holders(replicas: Sequence[ReplicaView]) -> list[ReplicaView]:
@@ -28,7 +29,7 @@ def last_copies(replicas: Sequence[ReplicaView], silent: Collection[str]) -> set
     held = holders(replicas) if any(r.uses_torchft for r in replicas) else replicas
     if any(r.uses_torchft and not any(host in silent for host in r.hosts) for r in held):
         return set()
-    return {host for replica in held for host in replica.hosts}
+    return {host for replica in replicas for host in replica.hosts}  # an older step beats none
 
 
 def membership(
@@ -88,9 +89,9 @@ class Makeweights:
     _needed_since: float = -math.inf  # a new supervisor cannot tell for how long
 
     def ids(self, replicas: Sequence[ReplicaView], now: float) -> list[str]:
-        counted = [replica for replica in replicas if replica.torchft_id]
-        held = [replica for replica in holders(replicas) if replica.torchft_id]
-        lead = len(counted) - 2 * len(held)
-        self._needed_since = min(self._needed_since, now) if lead > 0 else math.inf
-        is_due = now - self._needed_since > self.join_timeout / 2
-        return [f"makeweight {number}" for number in range(lead if is_due else 0)]
+        """`replicas` has those that are yet to be counted too, since they may be at any moment."""
+        held = len(holders(replicas))
+        lacking, counted = len(replicas) - held, sum(bool(r.torchft_id) for r in replicas)
+        self._needed_since = min(self._needed_since, now) if lacking else math.inf
+        is_due = counted and lacking > held and now - self._needed_since > self.join_timeout / 2
+        return [f"makeweight {number}" for number in range(2 * lacking - counted if is_due else 0)]

@@ -32,7 +32,13 @@ class Mandate:
 
 
 def mandate(
-    last: Mandate, seen: Witnesses, voters: Sequence[float], now: float, *, missing: bool = False
+    last: Mandate,
+    seen: Witnesses,
+    voters: Sequence[float],
+    now: float,
+    *,
+    missing: bool,
+    silent: Collection[str],
 ) -> Mandate:
     """`voters` has, for each, when the last heartbeat that it answered was sent.
 
@@ -45,7 +51,7 @@ def mandate(
     has_scheduler = seen.is_fresh(seen.scheduler_at, now)
     has_majority = seen.is_fresh(witnesses.majority_at(voters), now)
     # A silent host that lives may have voted for another supervisor while there was no disk.
-    is_survivor = has_disk and has_scheduler and seen.all_have_stopped()
+    is_survivor = has_disk and has_scheduler and seen.all_have_stopped(silent)
     return Mandate(
         in_touch_at,
         in_touch,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from meshctl import hostlist
-from meshctl.remote.witnesses import POLL, Witnesses
+from meshctl.remote.witnesses import DEAF, POLL, Witnesses
 from meshctl.store import events as ev
 from meshctl.store.state import State
 from meshctl.supervisor.policy import copies, liveness
@@ -28,6 +28,13 @@ class Dismissal(NamedTuple):
     reason: str
 
 
+class Gone(NamedTuple):
+    """What the scheduler is known to have ended, beyond what the journal says."""
+
+    hosts: Collection[str]  # taken out of a job that goes on
+    jobs: Collection[str]  # cancelled by us
+
+
 class Roster:
     """`host` is the supervisor's own."""
 
@@ -41,7 +48,7 @@ class Roster:
         self.to_fence: set[str] = set()
         self._awaited: set[str] = set()  # silent for long enough to be lost, but kept
         self._in_doubt: list[MemberView] = []  # lost, perhaps with steps that we never saw
-        self._some_are_missing = False
+        self.some_are_missing = False
         self._resumed_at = -math.inf
         self._inherited = "", 0.0  # the last supervisor's host, and how long it has been silent
 
@@ -92,7 +99,7 @@ class Roster:
 
     def needs_scheduler(self, now: float) -> bool:
         """Whether the mandate may come to rest on the scheduler's answering."""
-        return bool(self.overdue) or (self._some_are_missing and self._lacks_disk(now))
+        return bool(self.overdue) or (self.some_are_missing and self._lacks_disk(now))
 
     def must_show_on_disk(self, name: str, now: float) -> bool:
         """A voter does, so that hosts that we cannot reach do not take it for dead."""
@@ -110,38 +117,46 @@ class Roster:
     # Reviewing
 
     def renew_mandate(self, now: float) -> None:
-        answered_at, missing = self.voters.answered_at(), self._some_are_missing
+        answered_at, missing = self.voters.answered_at(), self.some_are_missing
+        silent = self.overdue | {
+            name
+            for name in self.voters.names
+            if not self._witnesses.is_fresh(self.members[name].answered_poll_at, now)
+        }
         self.mandate = liveness.mandate(
-            self.mandate, self._witnesses, answered_at, now, missing=missing
+            self.mandate, self._witnesses, answered_at, now, missing=missing, silent=silent
         )
 
     def review(
-        self, replicas: Sequence[ReplicaView], dropped: Collection[str], now: float
+        self, replicas: Sequence[ReplicaView], gone: Gone, now: float
     ) -> Iterator[ev.Event | Dismissal]:
-        """Each event is to be recorded before the next is taken. `dropped` have left their jobs."""
+        """Each event is to be recorded before the next is taken."""
         self.overdue = {name for name, view in self.members.items() if view.is_overdue(now)}
-        self._some_are_missing = bool(self.overdue) or self._may_have_outsiders(dropped)
+        self.some_are_missing = bool(self.overdue) or self._may_have_outsiders(gone)
         self.renew_mandate(now)
-        self._gather_evidence(replicas, dropped)
+        self._gather_evidence(replicas, gone.hosts)
         was_awaited, self._awaited, self.to_fence = self._awaited, set(), set()
         overdue = [self.members[name] for name in sorted(self.overdue)]
         for view in list(self.members.values()):
             yield from self._judge(view, now)
-        self._in_doubt += filter(self._may_have_trained_alone, overdue)
+        self._in_doubt += (view for view in overdue if self._may_have_trained_alone(view, replicas))
         if self._in_doubt:
             yield from self._tell_of_doubt(replicas)
         if newly := self._awaited - was_awaited:
             yield self._explain_wait(newly)
         self._choose_voters(now)
 
-    def _may_have_outsiders(self, dropped: Collection[str]) -> bool:
-        """Whether an agent that is no member may be running."""
+    def _may_have_outsiders(self, gone: Gone) -> bool:
+        """Whether an agent that is no member may be running, or soon will."""
         state = self._state
+        open_jobs = {
+            j.id for j in state.jobs.values() if j.phase != "ended" and j.id not in gone.jobs
+        }
         for host in state.hosts.values():
             is_out = host.health == "starting" or (host.health, host.loss) == ("lost", "silent")
-            if is_out and state.jobs[host.job].phase != "ended" and host.name not in dropped:
+            if is_out and host.job in open_jobs and host.name not in gone.hosts:
                 return True
-        return any(job.live and job.phase == "pending" for job in state.jobs.values())
+        return state.submitting or any(state.jobs[job].phase == "pending" for job in open_jobs)
 
     def _gather_evidence(self, replicas: Sequence[ReplicaView], dropped: Collection[str]) -> None:
         busy = {name for replica in self._state.replicas if replica.live for name in replica.hosts}
@@ -157,15 +172,26 @@ class Roster:
             view.has_last_copy = name in last_copies
             view.dropped = name in dropped or not self._is_current(view)
 
-    def _may_have_trained_alone(self, view: MemberView) -> bool:
-        """A majority can, without the disk. So can a replica that has just begun a model."""
-        if view.host in self.members or not self._state.plan.config.lighthouse:
+    def _may_have_trained_alone(self, view: MemberView, replicas: Sequence[ReplicaView]) -> bool:
+        plan = self._state.plan
+        if view.host in self.members or not plan.config.lighthouse:
             return False
-        return not self.mandate.in_touch if self._state.model_in_memory else view.has_workers
+        if not self._state.model_in_memory:  # it may have begun one
+            return view.has_workers
+        if not self.mandate.in_touch:  # it was one of a majority, which needs no disk
+            return True
+        # The lighthouse leaves a late replica behind, and may have done so as the host fell silent.
+        late_since = view.heard_at + DEAF * self._timeout - plan.join_timeout
+        others = (r for r in self._holders(replicas) if self.overdue.isdisjoint(r.hosts))
+        return view.has_workers and all(replica.stepped_at < late_since for replica in others)
+
+    def _holders(self, replicas: Sequence[ReplicaView]) -> list[ReplicaView]:
+        """Without those that this review has given up."""
+        return [r for r in copies.holders(replicas) if self.members.keys() >= {*r.hosts}]
 
     def _tell_of_doubt(self, replicas: Sequence[ReplicaView]) -> Iterator[ev.StepsInDoubt]:
         """Once no holder is awaited, and unless the loss of the whole state is about to be told."""
-        holders = [r.hosts for r in copies.holders(replicas) if self.members.keys() >= {*r.hosts}]
+        holders = [replica.hosts for replica in self._holders(replicas)]
         if all(map(self.overdue.isdisjoint, holders)):
             if holders or not self._state.model_in_memory:
                 yield ev.StepsInDoubt([view.host for view in self._in_doubt])

@@ -1,6 +1,7 @@
 """Following torchft's quorum: it gathers what `copies` decides on, and records the outcome."""
 
 import dataclasses
+import math
 import time
 
 from meshctl.remote.protocol import ProcState, QuorumMembership
@@ -69,10 +70,12 @@ class Quorum:
         may_be_held = self._frontier.is_held(counted) or any(
             view.committed_in is not None and self._is_uncounted(view) for view in everyone
         )
-        loss_is_untold = (state.model_in_memory and not may_be_held) or heartbeats.owes_the_disk()
+        loss_is_untold = (
+            state.model_in_memory and not may_be_held
+        ) or heartbeats.has_unstored_loss()
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
-        ids = [*wanted.ids, *self._makeweights.ids(counted, time.monotonic())]
+        ids = [*wanted.ids, *self._makeweights.ids(everyone, time.monotonic())]
         return keys.lighthouse_key(state), QuorumMembership(ids, wanted.hold)
 
     def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:
@@ -83,7 +86,13 @@ class Quorum:
             uses_torchft=bool(seen and seen.relayed),
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
+            stepped_at=self._stepped_at(replica, workers),
         )
+
+    def _stepped_at(self, replica: Replica, workers: dict[int, ProcState]) -> float:
+        member = self._heartbeats.members.get(replica.hosts[0])
+        is_seen = member and 0 in workers and workers[0].step is not None
+        return member.seen_at - workers[0].idle_for if member and is_seen else math.inf
 
     def _is_uncounted(self, view: ReplicaView) -> bool:
         """It uses no torchft, or its agent is of a release that does not learn its id."""

@@ -56,7 +56,7 @@ def test_a_minority_acts_only_if_the_others_are_dead_on_the_disk(others_live):
     seen = Witnesses(10, scheduler_at=NOW)
     for now in range(90, NOW + 1):
         seen.disk_answered(now, now, {"b": 0, "c": now if others_live else 0})
-    mandate = liveness.mandate(Mandate(), seen, [NOW, 80, 80], NOW)
+    mandate = liveness.mandate(Mandate(), seen, [NOW, 80, 80], NOW, missing=True, silent="bc")
     assert (mandate.in_touch, mandate.majority_since) == (False, math.inf)
     assert mandate.may_act is not others_live
 
