@@ -38,7 +38,7 @@ def with_srun(
     table = ""
     if gpus:
         counts = " ".join(f"[{shlex.quote(host)}]={count}" for host, count in gpus.items())
-        table, flags = f"declare -A gpus=({counts})\n", f'--gres="gpu:${{gpus[$1]:-0}}" {flags}'
+        table, flags = f"declare -A gpus=({counts})\n", f"--gpus=$((${{gpus[$1]:-0}} * $#)) {flags}"
     return f"""\
 {bash.holding(naming_its_host(script))}{table}
 # A step dies as a whole when one of its nodes reboots, so each node gets its own,

@@ -35,7 +35,7 @@ def test_a_heartbeat_stops_only_while_it_is_watched():
     for now in range(20):
         seen.disk_answered(now, now, {"live": now, "dead": 0} | ({"new": 0} if now > 16 else {}))
     assert [host for host in ("live", "dead", "new") if seen.has_stopped(host)] == ["dead"]
-    assert not seen.all_have_stopped()
+    assert not seen.all_have_stopped(["dead", "unread"])
     seen.disk_answered(30, 30, {"dead": 0})
     assert (seen.disk_since, seen.has_stopped("dead")) == (30, False)
 

@@ -14,7 +14,7 @@ from tests.simulation.agent import Agent
 from tests.simulation.clock import TIMEOUT, TURN, Clock
 from tests.simulation.cluster import Disk, Network, Scheduler
 from tests.simulation.invariants import Invariants, ViolationError
-from tests.simulation.training import Training
+from tests.simulation.training import JOIN_TIMEOUT, Training
 from tests.simulation.troubles import Troubles
 
 RECOVERY_SECONDS = 30 * TIMEOUT
@@ -33,7 +33,7 @@ def _plan(replicas, hosts_per_replica, spares, jobs, uses_torchft):
         "trainer": {"command": "true"},
         "recovery": {"host_timeout": TIMEOUT, "start_timeout": 6 * TIMEOUT},
     }
-    return load(config | ({"lighthouse": {}} if uses_torchft else {}))
+    return load(config | ({"lighthouse": {"join_timeout": JOIN_TIMEOUT}} if uses_torchft else {}))
 
 
 class World:
