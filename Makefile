@@ -17,7 +17,7 @@ test: packages lint ## Lint and every test but the long ones.
 	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not long"
 	$(BIN)/pytest -m "lab and not long"
 
-long: packages $(VENV)/.dev ## Pairs of fabric faults, repeated clean checks, and many simulated runs.
+long: packages $(VENV)/.dev ## Pairs of fabric faults, many simulated runs, torchrun as a peer, real trainers.
 	$(BIN)/pytest -m long
 
 bench: packages $(VENV)/.dev ## The benchmarks. ONLY="recovery calls" picks some.

@@ -134,7 +134,7 @@ def adapt(config: spec.Config) -> tuple[spec.Config, list[str]]:
         return replace(config, trainer=replace(trainer, command=command)), []
     if launch.name != "torchrun" or "run-path" in launch.options or not launch.command:
         return config, []
-    note = f"running `{shlex.join(launch.command)}` in each worker, in place of torchrun"
+    note = "meshctl starts the workers itself, in place of torchrun"
     if unused := [f"--{name}" for name in launch.options if not _SHAPE.match(name)]:
         note += f", whose {', '.join(unused)} meshctl does not use"
     return replace(config, trainer=replace(trainer, command=tuple(launch.command))), [note]

@@ -15,6 +15,7 @@ from meshctl.errors import ConfigError
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 
+_SECRET = re.compile(r"(?is)^([^=]*\.env\.[^=]*(?:token|key|secret|pass)[^=]*)=.*")
 _PORT = r"([0-9]|\{replica\}){1,5}|\{master_port\}"
 
 
@@ -58,7 +59,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         config=config,
         base=str(base),
         groups=spec.replica_groups(config.mesh),
-        overrides=tuple(overrides),
+        overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
         notices=tuple(notices),
     )
 

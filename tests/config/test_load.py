@@ -197,3 +197,8 @@ def test_no_damage_to_a_config_gives_a_traceback(tmp_path_factory, data):
         assert load(path).hosts >= 1
     except ConfigError as error:
         assert "damaged.yaml" in str(error)
+
+
+def test_overrides_are_kept_for_ls_without_their_secrets():
+    given = ["trainer.env.LR=0.1", "trainer.env.HF_TOKEN=hush"]
+    assert load({}, given, ["true"]).overrides == (given[0], "trainer.env.HF_TOKEN=...")
