@@ -12,16 +12,13 @@ import sys
 import threading
 import time
 import traceback
-from pathlib import Path
 
-from meshctl import system, variables
-from meshctl.worker import reports
+from meshctl import variables
+from meshctl.worker import activity, reports
 
 IDLE_SECONDS = 60
 _IDLE_SECONDS_AFTER_A_FAILURE = 2
 _LOOK_SECONDS = 0.5
-_BUSY_SHARE = 0.02  # of a core. Pools and pollers that wait for work use less
-_CLOCK_SECONDS = 0.02  # by which the kernel's count of CPU time can be off
 
 has_failed = False  # the shim sets this; behind a wrapper, only an exception shows
 
@@ -56,35 +53,18 @@ class _Vigil:
     def __init__(self, *, failed: bool) -> None:
         self._patience = float(os.environ.get(variables.PATIENCE, "inf"))
         self._idle = min(self._patience, _IDLE_SECONDS_AFTER_A_FAILURE if failed else IDLE_SECONDS)
-        self._enough = _BUSY_SHARE * self._idle + _CLOCK_SECONDS
-        self._began = self._busy_at = time.monotonic()
-        self._cpu: float | None = None  # as it was then
+        self._meter = activity.Meter()
+        self._wait_began = self._busy_at = time.monotonic()
 
     def look(self, *_: object) -> None:
         reports.send("leaving")  # which is no hang
-        now, (cpu, waits_for_disk) = time.monotonic(), _work(os.getpid())
-        if self._cpu is None or waits_for_disk or abs(cpu - self._cpu) > self._enough:
-            self._busy_at, self._cpu = now, cpu
-        stepped_at = reports.stepped_at
-        is_overdue = stepped_at and now - max(stepped_at, self._began) > self._patience
+        now, stepped_at = time.monotonic(), reports.stepped_at
+        if self._meter.has_worked(within=self._idle):
+            self._busy_at = now
+        is_overdue = stepped_at and now - max(stepped_at, self._wait_began) > self._patience
         if is_overdue or now - max(self._busy_at, stepped_at) > self._idle:
-            others = [t.name for t in threading.enumerate()[1:] if not t.daemon]
+            self._wait_began = self._busy_at = now  # exit handlers come next, and get as long
+            others = [thread.name for thread in threading.enumerate()[1:] if not thread.daemon]
             holder = f"its thread {others[0]}" if others else "an exit handler"
             reports.warn(f"the script is over, but {holder} keeps it alive; leaving without it")
             raise _Idle
-
-
-def _work(pid: int) -> tuple[float, bool]:
-    """The CPU seconds of a process and its descendants, and whether any waits for a disk."""
-    family, ticks, waits = [pid], 0, False
-    for member in family:  # which grows
-        family += system.children_of(member)
-        with contextlib.suppress(OSError):  # it has ended
-            ticks += sum(map(int, _stat(Path(f"/proc/{member}"))[11:15]))
-            waits |= any(_stat(task)[0] == "D" for task in Path(f"/proc/{member}/task").iterdir())
-    return ticks / os.sysconf("SC_CLK_TCK"), waits
-
-
-def _stat(task: Path) -> list[str]:
-    """The fields that follow its name."""
-    return (task / "stat").read_text(errors="replace").rpartition(")")[2].split()

@@ -1,6 +1,5 @@
 """Serves a replica's store, which must outlive each of its workers. It inherits its socket."""
 
-import importlib.util
 import logging
 import os
 import select
@@ -19,17 +18,11 @@ log = logging.getLogger("meshctl.worker.store")  # __name__ is __main__
 
 class StoreArgs(NamedTuple):
     is_needed: int = 0  # if not known, torch is imported only once a client connects
-    other_python: str = ""  # to serve it, if this interpreter lacks torch
 
 
 def main(arguments: StoreArgs) -> None:
     system.ignore_user_signals()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # workers that have had it may need us to save
-    if arguments.other_python and not importlib.util.find_spec("torch"):
-        command = entry.command(
-            "meshctl.worker.store", [arguments.is_needed], arguments.other_python
-        )
-        os.execv(command[0], command)
     process_log.start()
     listener = socket.socket(fileno=int(os.environ[variables.LISTENER]))
     port = listener.getsockname()[1]

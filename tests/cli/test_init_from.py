@@ -96,7 +96,8 @@ def test_tasks_become_workers(convert, header, options):
             'G=4; L="accelerate launch --num_processes $((G * SLURM_NNODES)) --num_machines=2"\n'
             'L="$L --machine_rank $SLURM_PROCID --mixed_precision bf16"\n'
             "srun $L t.py --num_processes 3",
-            "accelerate launch --mixed_precision bf16 t.py --num_processes 3",
+            "accelerate launch --main_process_ip={master_addr} --main_process_port={master_port} "
+            "--mixed_precision bf16 t.py --num_processes 3",
             4,
         ),
         (

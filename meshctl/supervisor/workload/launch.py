@@ -4,8 +4,9 @@ import asyncio
 import importlib.util
 import json
 import logging
+import os
 import secrets
-import sys
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -40,6 +41,8 @@ class Launcher:
         self._usual_python = command.users_python(context.plan)
         parsed = Command.parse(self._trainer.command, self._usual_python)
         self.python = parsed.python if parsed.script else self._usual_python  # empty for ours
+        if os.sep in self.python:  # our helpers start in other folders too
+            self.python = str(Path(self._trainer.workdir, self.python))
         self._can_warm = command.can_start_warm(self._trainer, parsed)
         self._we_have_torch = importlib.util.find_spec("torch") is not None
         self._uses_torch = False
@@ -138,11 +141,11 @@ class Launcher:
 
     async def _start_store(self, start: Start, env: dict[str, str]) -> None:
         module, host, key = "meshctl.worker.store", start.hosts[0], keys.store_key(start.replica)
-        ours_will_do = self.python and self._we_have_torch and not self._context.config.container
-        arguments = [str(int(self._uses_torch)), sys.executable if ours_will_do else ""]
+        is_ours = self._we_have_torch and not self._context.config.container
+        arguments = [str(int(self._uses_torch))]
         spec = ProcSpec(
             key,
-            entry.command(module, arguments, self.python),
+            entry.command(module, arguments, "" if is_ours else self.python),
             self._context.folder.log("store", host.name).name,
             self._trainer.workdir,
             env | {"MASTER_ADDR": host.address.ip},
@@ -183,17 +186,36 @@ class Launcher:
             await host.call(request, _IMPORT_SECONDS)
 
     async def _capabilities(self, host: RemoteHost) -> backend.Capabilities | None:
-        module, key = "meshctl.worker.backends", f"backends.{secrets.token_hex(4)}"
-        warm_args = ["-m", module] if self._warm else None
-        argv, env = entry.command(module, (), self.python), self._shared(host)
-        output = self._context.folder.log("backends", host.name)
-        spec = ProcSpec(key, argv, output.name, "/", env, warm_args=warm_args, is_users=True)
+        """Of the workers' torch. If that cannot be asked, a wrapper may lead to one like ours."""
         try:
-            await Proc(host, key).start(spec)
-            said = (await host.call(protocol.Wait(key), _IMPORT_SECONDS)).tail.strip()
+            if self.python and self._we_have_torch and not self._context.config.container:
+                with tolerate(log, f"ask {self.python} for its backends", ConfigError):
+                    if (theirs := await self._probe(host, self.python)).backends:
+                        return theirs
+                return await self._probe(host, "")
+            return await self._probe(host, self.python)
         except SupervisionError as error:
             log.warning("choosing the backend without %s: %s", host.name, error)
             return None
+
+    async def _probe(self, host: RemoteHost, python: str) -> backend.Capabilities:
+        module, key = "meshctl.worker.backends", f"backends.{secrets.token_hex(4)}"
+        spec = ProcSpec(
+            key,
+            entry.command(module, (), python),
+            self._context.folder.log("backends", host.name).name,
+            self._trainer.workdir,
+            self._shared(host),
+            warm_args=["-m", module] if self._warm and python == self.python else None,
+            is_users=True,
+        )
+        try:
+            await Proc(host, key).start(spec)
+            said = (await host.call(protocol.Wait(key), _IMPORT_SECONDS)).tail.strip()
+        except SupervisionError:
+            raise
+        except MeshError as error:
+            said = str(error)
         await host.stop([key], 0)
         try:
             return msgspec.json.decode(said.rpartition("\n")[2], type=backend.Capabilities)

@@ -40,11 +40,9 @@ class Training:
         self._looking: asyncio.Task[None] | None = None  # at the code
 
     def start(self, index: int) -> None:
-        context, replica = self._context, self._context.state.replicas[index]
-        self._starting[index] = context.spawn(self._start(replica))
-        is_looking = self._looking and not self._looking.done()
-        if replica.incarnation and not (context.plan.has_snapshot or is_looking):
-            self._looking = context.spawn(self._warn_of_changed_code())
+        self._starting[index] = self._context.spawn(
+            self._start(self._context.state.replicas[index])
+        )
 
     async def _start(self, replica: Replica) -> None:
         await self._heartbeats.stored()  # or a successor could start it a second time
@@ -64,6 +62,9 @@ class Training:
                 self._context.record(
                     ev.ReplicaFailed(replica.index, "exit", host, None, why, error=why)
                 )
+        is_looking = self._looking and not self._looking.done()
+        if replica.incarnation and not (self._context.plan.has_snapshot or is_looking):
+            self._looking = self._context.spawn(self._warn_of_changed_code())
 
     async def stop(self, index: int, grace: float) -> None:
         replica = self._context.state.replicas[index]

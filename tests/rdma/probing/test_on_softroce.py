@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import shlex
 import sys
 from typing import NamedTuple
@@ -184,3 +185,9 @@ def test_a_fault_alone_and_with_each_earlier_one(roce, first):
     fabric.expect((first, a, b, 0))
     for second, rail in zip(list(FAULTS)[:index], itertools.cycle((0, 1))):
         fabric.expect((first, a, b, 0), (second, c, d, rail))
+
+
+def test_the_look_into_an_image_uses_each_device(roce):
+    roce.guest = 1
+    described = json.loads(roce.run(roce.python, "-m", "meshctl.worker.image").stdout)
+    assert described["devices"] == {"rxe0": "", "rxe1": ""}

@@ -1,7 +1,13 @@
 from dataclasses import replace
 
 from meshctl.remote.protocol import QuorumMembership
-from meshctl.supervisor.policy.copies import Frontier, ReplicaView, last_copies, membership
+from meshctl.supervisor.policy.copies import (
+    Frontier,
+    Makeweights,
+    ReplicaView,
+    last_copies,
+    membership,
+)
 
 A, B = (ReplicaView([name], True, name.upper(), committed_in=5) for name in "ab")
 OLDER, FRESH = replace(B, committed_in=4), replace(B, committed_in=None)
@@ -11,7 +17,7 @@ QUIET = replace(B, torchft_id=None)
 def test_only_a_heard_replica_of_the_latest_quorum_is_another_copy():
     assert last_copies([A, B], {"a"}) == set()
     assert last_copies([A, B], {"a", "b"}) == {"a", "b"}
-    assert last_copies([A, OLDER], {"a"}) == last_copies([A, FRESH], {"a"}) == {"a"}
+    assert last_copies([A, OLDER], {"a"}) == last_copies([A, FRESH], {"a"}) == {"a", "b"}
 
 
 def test_without_torchft_every_replica_is_a_last_copy_even_before_a_step_is_seen():
@@ -38,3 +44,12 @@ def test_a_replica_is_behind_only_on_news_that_is_later_than_the_quorums():
 def test_a_quiet_replica_is_left_behind_only_for_another_holder():
     assert Frontier(5).leaves_behind(QUIET, 0, [A, QUIET])
     assert not Frontier(5).leaves_behind(QUIET, 0, [replace(A, committed_in=None), QUIET])
+
+
+def test_replicas_that_lack_the_model_come_to_need_its_holder_for_a_majority():
+    holder = ReplicaView(["a"], True, "holder", committed_in=3)
+    replicas = [holder, ReplicaView(["b"], True, "new"), ReplicaView(["c"])]
+    makeweights = Makeweights(join_timeout=60)
+    assert len(makeweights.ids(replicas, now=0)) == 2  # so 3 of 4 or of 5 must ask
+    assert makeweights.ids([holder], now=1) == []
+    assert [len(makeweights.ids(replicas, now)) for now in (2, 32, 33)] == [0, 0, 2]
