@@ -49,14 +49,17 @@ def _choosing_python(plan: Plan) -> list[str]:
     if plan.config.setup or plan.has_no_file:
         reasons.append('$found == "${VIRTUAL_ENV:-none}"/*')
         reasons.append('($found == "${CONDA_PREFIX:-none}"/* && $CONDA_DEFAULT_ENV != base)')
-    if plan.has_no_file and not importlib.util.find_spec("torch"):
-        reasons.append("$found")
+    if plan.has_no_file:
+        has_torch = (
+            """$("$found" -c 'import importlib.util as u; print(u.find_spec("torch") or "")')"""
+        )
+        reasons.append(has_torch if importlib.util.find_spec("torch") else "$found")
     if not reasons[1:]:
         return ["unset MESHCTL_USER_PYTHON"]
     ours = shlex.quote(str(Path(sys.executable).parent))
     return [
         "found=$(command -v python || command -v python3)",
-        f"if [[ ! ${{found%/*}} -ef {ours} ]] && [[ {' || '.join(reasons)} ]]; then",
+        f"if [[ $found && ! ${{found%/*}} -ef {ours} ]] && [[ {' || '.join(reasons)} ]]; then",
         "    export MESHCTL_USER_PYTHON=$found",
         "else unset MESHCTL_USER_PYTHON; fi",
     ]

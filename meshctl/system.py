@@ -157,6 +157,11 @@ def is_alive(pid: int) -> bool:
     return bool(status) and b"\nState:\tZ" not in status
 
 
+def parent_of(pid: int) -> int:
+    """0 for one that has gone."""
+    return int((_status(pid).partition(b"\nPPid:")[2] or b"0").split()[0])
+
+
 def _status(pid: int) -> bytes:
     try:
         # Not `stat`, whose reader waits for an exec that may be stuck on a disk.

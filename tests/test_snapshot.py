@@ -30,7 +30,7 @@ def project(local):
     files = {
         "train.py": TRAIN,
         "lib/model.py": "NAME = 'committed'",
-        "run.sh": 'cd "$(dirname "$0")" && python train.py "$@"',
+        "run.sh": 'cd "$(dirname "$0")" && mkdir -p out && python train.py "$@" && touch out/x',
         "other.sh": 'python train.py "$@"',
         ".gitignore": "data/\r\n",
         "data/set.txt": "data",
@@ -58,6 +58,7 @@ def test_a_restart_runs_the_code_as_it_was_submitted(project, command):
 
     assert re.findall("SAW (.*)", done.stdout) == ["uncommitted untracked data"]
     assert (project.folder / "checkpoint").exists()
+    assert "went into the snapshot" not in done.stderr
     assert (project.run_dir() / "code" / "data").is_symlink()
     assert (
         project.status()["commit"]
@@ -65,6 +66,13 @@ def test_a_restart_runs_the_code_as_it_was_submitted(project, command):
     )
     project.cli("prune", "--older-than", "1ms")
     assert (project.folder / "data" / "set.txt").exists()
+
+
+def test_a_file_that_goes_into_the_snapshot_is_named(local):
+    local.write("train.py", "import time; time.sleep(0.1); open(__file__ + '.pt', 'w')")
+    (local.folder / "loop").symlink_to("loop")
+    done = local.cli("up", "--set", "trainer.snapshot=true", "--", "train.py")
+    assert re.search(r"1 file went into the snapshot, such as \S+/code/train.py.pt", done.stderr)
 
 
 def test_without_a_snapshot_a_restart_on_changed_code_gets_a_warning(local):

@@ -14,6 +14,10 @@ _INHERITED = re.compile(
     r"(SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_|PMIX?_)"
     r"|(CUDA_VISIBLE_DEVICES|ROCR_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
 )
+_OF_THE_JOB = re.compile(
+    r"SLURM_(ARRAY_\w+|SUBMIT_\w+|MEM_PER_\w+|CPUS_PER_\w+|GPUS|GPUS_PER_\w+|CLUSTER_NAME|RESTART_COUNT"
+    r"|JOB_(NAME|ACCOUNT|PARTITION|QOS|RESERVATION|CPUS_PER_NODE|START_TIME|END_TIME))"
+)
 
 
 def inherited_variables() -> set[str]:
@@ -21,6 +25,14 @@ def inherited_variables() -> set[str]:
     if "SLURM_JOB_ID" not in os.environ:
         return set()
     return {name for name in os.environ if _INHERITED.match(name)}
+
+
+def restoring_the_jobs_variables(job: str) -> str:
+    """Bash that gives a step those that describe the surrounding job, if that is `job`."""
+    names = (
+        filter(_OF_THE_JOB.fullmatch, os.environ) if os.environ.get("SLURM_JOB_ID") == job else ()
+    )
+    return "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in sorted(names))
 
 
 def naming_its_host(script: str) -> str:

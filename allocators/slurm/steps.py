@@ -51,7 +51,8 @@ class StepAllocator(LocalAllocator):
         hosts = tuple(excluded_last[: request.hosts])
         options = [f"--jobid={self._job}", *self._srun]
         gpus = queries.gpus_to_ask_for(self._job)
-        steps = launcher.with_srun(request.host_script, shlex.join(hosts), options, gpus)
+        script = launcher.restoring_the_jobs_variables(self._job) + request.host_script
+        steps = launcher.with_srun(script, shlex.join(hosts), options, gpus)
         return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
 
     def submit(self, submission: Submission) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from meshctl.agent.leftovers import Belongings
 from meshctl.agent.lines import LinePipe
 from meshctl.agent.output import OutputPipe
 from meshctl.agent.reports import Reported, ReportSocket
+from meshctl.config.launchers import SHELLS
 from meshctl.remote.protocol import ProcSpec
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.05
@@ -83,19 +84,32 @@ class Process:
 
     async def _terminate(self) -> None:
         """The script first, since a wrapper would take its pipes along, or pass the signal on."""
-        scripts = self.scripts()
+        scripts, shells = self.scripts(), set[int]()
         has_script = bool(scripts)
         while scripts:
-            _send(scripts, signal.SIGTERM)
-            await self._ends_of(scripts)
+            # Or a shell would take the script's exit for success, and run its next line.
+            shells |= {pid for script in scripts for pid in self._above(script) if _is_shell(pid)}
+            _send(shells, signal.SIGSTOP)
+            below = (pid for pid in self.reported.handlers if {*scripts} & {*self._above(pid)})
+            savers = list({*scripts, *below})
+            _send(savers, signal.SIGTERM)
+            await self._ends_of(savers)
             scripts = self.scripts(at_least="torch")  # that one may have been a launcher
         if not self.belongings:
             self.signal_all(signal.SIGTERM)
         elif self.is_alive() or not has_script:
             rest = self.belongings.processes()
-            _send({*rest, *([self.pid] if self.is_alive() else [])}, signal.SIGTERM)
+            # What reads the script's pipes is left to end by itself.
+            first = {*shells, *([self.pid] if self.is_alive() else [])}
+            _send(first if has_script and shells else {*first, *rest}, signal.SIGTERM)
+            _send(shells, signal.SIGCONT)
             await self._ends_of([] if has_script else rest)
         await self._ends_of([self.pid])
+
+    def _above(self, pid: int) -> Iterator[int]:
+        """Its ancestors within this worker."""
+        while self._is_ours(pid) and self._is_ours(pid := system.parent_of(pid)):
+            yield pid
 
     async def _ends_of(self, pids: list[int]) -> None:
         if self.pid in pids and self.exit:
@@ -116,6 +130,13 @@ class Process:
         self.reports.close()
         if self.lines:
             self.lines.close()
+
+
+def _is_shell(pid: int) -> bool:
+    """By its program, since a script that is executed gives the process its own name."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/exe").readlink().name in SHELLS
+    return False
 
 
 def _send(pids: Iterable[int], number: int) -> None:

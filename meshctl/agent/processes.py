@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from meshctl import system, variables, wire, worker
-from meshctl.agent import image
+from meshctl.agent import image, unseen_launchers
 from meshctl.agent.children import Children
 from meshctl.agent.leftovers import Belongings, Leftovers
 from meshctl.agent.process import Process
@@ -147,8 +147,14 @@ class Processes:
         log.info("started %s as process %d", spec.key, process.pid)
         in_background(f"see {spec.key} end", self._await_exit(process, process.exit))
         in_background(f"sweep up after {spec.key}", self._sweep(process, process.exit))
+        if spec.is_users and not spec.stops_last and spec.env.get("WORLD_SIZE", "1") != "1":
+            in_background(f"look into {spec.key}", self._look_for_launchers(process, spec))
         self._changed()
         return process.pid
+
+    async def _look_for_launchers(self, process: Process, spec: ProcSpec) -> None:
+        if refusal := await unseen_launchers.find(process, spec.env):
+            self._hear(process, "refusal", [refusal])
 
     def _give_up(self, key: str, process: Process) -> None:
         self._forget(key, process)

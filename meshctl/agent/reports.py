@@ -8,6 +8,7 @@ import json
 import logging
 import secrets
 import socket
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -90,6 +91,8 @@ class Reported:
     raised: tuple[str, float] | None = None  # behind a wrapper, which may carry on; and when
     refusal: str = ""
     pythons: dict[int, int] = field(default_factory=dict)  # each one's place in SIGNS
+    handlers: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_PYTHONS))  # of SIGTERM
+    over_at: float | None = None  # its script came to its end; peers can notice before we do
     ended_at: float | None = None
     warnings: list[str] = field(default_factory=list)
     failed_at: float | None = None
@@ -122,8 +125,11 @@ class Reported:
                 self.refusal = _encodable(text[:_MAX_WARNING_CHARACTERS])
             case "script", [pid, sign] if _is_count(pid, _MAX_PID) and sign in SIGNS:
                 self._hear_script(pid, SIGNS.index(sign))
+            case "handler", [pid] if _is_count(pid, _MAX_PID) and pid not in self.handlers:
+                self.handlers.append(pid)
             case "leaving", []:
                 self.stepped_at = self.yielded_at = now
+                self.over_at = self.over_at or now
             case "warning", [str(text)]:
                 self._warn(_encodable(text[:_MAX_WARNING_CHARACTERS]))
             case "port", [port] if _is_count(port, _MAX_PORT):
@@ -134,20 +140,23 @@ class Reported:
 
     def exited(self, code: int, memory_kills: int, now: float) -> None:
         self.ended_at, self.memory_kills = now, memory_kills - self.memory_kills
+        if self.over_at is None or now - self.over_at > _RAISED_SECONDS:
+            self.over_at = now
         if code and self.failed_at is None:
-            self.error, self.failed_at = (
-                self.raised if self.raised and self._has_just_raised(now) else ("", now)
-            )
+            raised = self.raised if self._has_just_raised(now) else None
+            self.error, self.failed_at = raised or ("", self.over_at)
 
     def scripts(self, is_alive: Callable[[int], bool], at_least: str) -> list[int]:
         """Of those that only import torch, the first: the others are its helpers."""
         self.pythons = {pid: sign for pid, sign in self.pythons.items() if is_alive(pid)}
         surest = max([SIGNS.index(at_least), *self.pythons.values()])
         found = [pid for pid, sign in self.pythons.items() if sign == surest]
+        if SIGNS[surest] == "python":  # such as a script and the filter that it prints to
+            return [pid for pid in found if pid in self.handlers] or found
         return found[:1] if SIGNS[surest] == "torch" else found
 
     def _hear_script(self, pid: int, sign: int) -> None:
-        self.pythons[pid] = sign
+        self.pythons[pid], self.over_at = sign, None
         if len(self.pythons) > _MAX_PYTHONS:
             del self.pythons[min(self.pythons, key=self.pythons.__getitem__)]
 
@@ -174,7 +183,7 @@ class Reported:
             exit_code=exit_code,
             error=self.error,
             failed_for=None if self.failed_at is None else now - self.failed_at,
-            ended_for=None if self.ended_at is None else now - self.ended_at,
+            over_for=None if self.over_at is None else now - self.over_at,
             out_of_memory=self.ended_at is not None and self.memory_kills > 0,
             refusal=self.refusal,
             has_script=bool(self.pythons),

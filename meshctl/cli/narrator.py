@@ -11,6 +11,7 @@ from rich.text import Text
 from meshctl import text
 from meshctl.client.control import RunControl
 from meshctl.client.view import RunView
+from meshctl.code import snapshot
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.report import fabric, narration, terminal
@@ -82,9 +83,19 @@ class Narrator:
             parts += [
                 Text(f"  {terminal.clean(line)}", "dim") for line in ended.detail.splitlines()
             ]
+        parts += map(Text, self._written_into_the_snapshot())
         for part in [*parts, Text(f"logs: {folder.logs}")]:
             self._err.print(part, soft_wrap=True)
         return ended.exit_code
+
+    def _written_into_the_snapshot(self) -> list[str]:
+        folder = self._view.folder
+        if self.state.plan.has_snapshot:
+            with tolerate(log, "look through the snapshot", OSError):
+                if written := snapshot.written_since(folder.code, folder.plan_file.stat().st_mtime):
+                    count = text.count(len(written), "file")
+                    return [terminal.clean(f"{count} went into the snapshot, such as {written[0]}")]
+        return []
 
     def _say(self, remark: Remark, when: float | None = None) -> None:
         elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))

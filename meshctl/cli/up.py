@@ -45,6 +45,9 @@ def up(
     COMMAND replaces the trainer's. With no trainer, the checked mesh is left ready.
     With no CONFIG, it runs on all hosts of the surrounding allocation, or else on this machine.
     """
+    import shutil
+    from pathlib import Path
+
     from meshctl.cli.narrator import Narrator, signals_interrupt
     from meshctl.client import one_line, submission
     from meshctl.config.load import load
@@ -52,6 +55,8 @@ def up(
 
     if config is None and not command:
         raise click.UsageError("give a CONFIG, or a command after --")
+    if config and command and not Path(config).exists() and shutil.which(config):
+        raise click.UsageError(f"there is no config {config}; put -- before a command")
     plan = one_line.make(command, overrides) if config is None else load(config, overrides, command)
     if dry_run:
         jobs, notices = submission.prepare(submission.with_its_code(plan), runfolder.home())

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shutil
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -19,6 +21,10 @@ _CHECKPOINT_SECONDS = 30  # as torchrun gives. More could come before the job's 
 
 def make(command: Sequence[str], overrides: Sequence[str]) -> Plan:
     """One replica on all hosts of the surrounding allocation, or else on this machine."""
+    if re.match(r"\w+=", command[0]):
+        command = ["env", *command]
+    elif command[0].endswith(".py") and not shutil.which(command[0]):  # as torchrun takes it
+        command = ["python", *command]
     settings: dict[str, object] = {
         "name": _name(command),
         "recovery": {"checkpoint_time": _CHECKPOINT_SECONDS},
@@ -38,7 +44,7 @@ def make(command: Sequence[str], overrides: Sequence[str]) -> Plan:
 
 def _name(command: Sequence[str]) -> str:
     """The job's, unless SLURM made that up, or else the script's."""
-    words = launchers.innermost(command) or list(command)
+    words = " ".join(launchers.innermost(command) or command).split() or [""]
     script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
     if "-m" in words[1:-1] and launchers.is_python(words[0]):
         script = words[words.index("-m") + 1].replace(".", "-")

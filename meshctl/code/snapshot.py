@@ -1,6 +1,7 @@
 """A frozen copy of a project. All that is not code appears in it as a link to the original."""
 
 import os
+import shlex
 import shutil
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,12 +9,13 @@ from pathlib import Path
 
 from meshctl import text
 from meshctl.code import tree
+from meshctl.config.launchers import SHELLS
 from meshctl.errors import ConfigError
 
 MAX_BYTES = 256 << 20
 MAX_ENTRIES = 50_000
 # Named in a command, these are read. A .json or a .txt may as well be where the results go.
-_INPUTS = (".py", ".sh", ".yaml", ".yml", ".toml", ".gin")
+_INPUTS = (".py", ".yaml", ".yml", ".toml", ".gin")
 
 
 def survey(root: Path, skipped: Collection[Path]) -> list[tuple[Path, bool]]:
@@ -58,7 +60,7 @@ def take(root: Path, entries: Sequence[tuple[Path, bool]], copy: Path) -> None:
             if path.name == "__pycache__":  # which the copy must not share
                 continue
             if is_code and path.is_symlink():
-                target = path.resolve()
+                target = _real(path)
                 twin.symlink_to(
                     copy / target.relative_to(root) if target.is_relative_to(root) else target
                 )
@@ -75,14 +77,29 @@ def take(root: Path, entries: Sequence[tuple[Path, bool]], copy: Path) -> None:
 def redirect(argv: Sequence[str], workdir: str, root: Path, copy: Path) -> list[str]:
     """The command, with the copy's scripts and configs in place of the user's."""
 
-    def frozen(word: str, *, is_program: bool) -> str:
-        flag, equals, name = word.rpartition("=") if word.startswith("-") else ("", "", word)
-        if not (name.endswith(_INPUTS) or (is_program and os.sep in name)):
+    def frozen(word: str, suffixes: tuple[str, ...] = _INPUTS) -> str:
+        flag, equals, name = word.rpartition("=")
+        path = _real(Path(workdir, name).parent) / Path(name).name
+        if not (name.endswith(suffixes) and path.is_relative_to(root)):
             return word
-        path = Path(os.path.normpath(Path(workdir).resolve() / name))
-        path = path.parent.resolve() / path.name
-        twin = copy / path.relative_to(root) if path.is_relative_to(root) else None
-        is_frozen = twin and os.path.isfile(twin) and twin.resolve().is_relative_to(copy)  # noqa: PTH113
+        twin = copy / path.relative_to(root)
+        is_frozen = os.path.isfile(twin) and _real(twin).is_relative_to(copy)  # noqa: PTH113
         return f"{flag}{equals}{twin}" if is_frozen else word
 
-    return [frozen(word, is_program=index == 0) for index, word in enumerate(argv)]
+    first, *rest = argv
+    shell, script, *arguments = argv if first in SHELLS and rest else ("bash", *argv)
+    twin = frozen(script, (".sh",))
+    # A wrapper finds the project by $0, and must find the user's. BASH_SOURCE cannot be set so.
+    if twin != script and b"BASH_SOURCE" not in Path(twin).read_bytes():
+        return [shell, "-c", f". {shlex.quote(twin)}", script, *map(frozen, arguments)]
+    return [frozen(first, (".py",)) if os.sep in first else first, *map(frozen, rest)]
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # where `resolve` would raise for a loop of links
+
+
+def written_since(copy: Path, when: float) -> list[Path]:
+    """What a run has put into the copy, which goes with the run's folder. Raises OSError."""
+    paths = (Path(folder, name) for folder, _, names in os.walk(copy) for name in names)
+    return [path for path in paths if path.suffix != ".pyc" and path.lstat().st_mtime > when]

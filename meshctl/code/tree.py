@@ -89,8 +89,10 @@ def _is_environment(folder: Path) -> bool:
     return any((folder / name).exists() for name in _ENVIRONMENTS)
 
 
-def changed_since(root: Path, when: float, skipped: Collection[Path]) -> list[str]:
-    """The Python and shell files that are newer. Raises OSError."""
+def changed_since(
+    root: Path, when: float, suffixes: Collection[str], skipped: Collection[Path]
+) -> list[str]:
+    """The files of these kinds that are newer. Raises OSError."""
     entries = zip(range(_MAX_WATCHED), walk(root, skipped), strict=False)
-    sources = (path for _, (path, is_code) in entries if is_code and path.suffix in (".py", ".sh"))
+    sources = (path for _, (path, is_code) in entries if is_code and path.suffix in suffixes)
     return [str(path.relative_to(root)) for path in sources if path.lstat().st_mtime > when]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meshctl.config import spec
 
-_LOOKS_LIKE_A_PATH = re.compile(r"[./~].*|.*\.(sif|simg|sqsh|squashfs)")
+_LOOKS_LIKE_A_PATH = re.compile(r"[./~].*|.*/|.*\.(sif|simg|sqsh|squashfs)")
 
 
 def resolved(config: spec.Config, base: Path) -> spec.ContainerConfig | None:

@@ -5,17 +5,18 @@ torchrun is taken out here. Others that are built on it join the replica's world
 worker (`worker/compat/launcher.py`). The rest are refused, with the command to use instead.
 """
 
+import contextlib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
 from meshctl import text
-from meshctl.config import spec
+from meshctl.config import shell, spec
 
 _MODULES = {
     "torch.distributed.run": "torchrun",
@@ -30,8 +31,9 @@ _BUILT_ON_TORCHRUN = ("torchrun", "torch.distributed.launch", "accelerate launch
 _TORCHRUN_FLAGS = re.compile("m|module|no-python|run-path|standalone|use-env|virtual-local-rank")
 # These say where the workers are and how they meet, which the mesh does.
 _SHAPE = re.compile(r"nnode|nproc|node-rank|master|rdzv|standalone|local-addr|m$|module|no-python")
-_SHELLS = ("bash", "sh", "zsh", "dash")
+SHELLS = ("bash", "sh", "zsh", "dash")
 _MAX_WRAPPER_BYTES = 1 << 16
+_KEEP_PYTHONPATH = "add :$PYTHONPATH to its value"
 _SETS_PYTHONPATH = re.compile(r"(?m)^[^#\n]*\bPYTHONPATH=(?!.*\$\{?PYTHONPATH)")
 
 
@@ -96,7 +98,7 @@ def _options(words: list[str], *, takes_m: bool) -> tuple[dict[str, str], list[s
 
     def is_program(word: str) -> bool:
         name = PurePath(word).name
-        is_known = is_python(word) or name in (*_PROGRAMS, *_SHELLS, "accelerate")
+        is_known = is_python(word) or name in (*_PROGRAMS, *SHELLS, "accelerate")
         return not word.startswith("-") and (is_known or name.endswith((".py", ".sh")))
 
     def follows_m(index: int) -> bool:
@@ -137,6 +139,7 @@ def adapt(config: spec.Config) -> tuple[spec.Config, list[str]]:
     note = "meshctl starts the workers itself, in place of torchrun"
     if unused := [f"--{name}" for name in launch.options if not _SHAPE.match(name)]:
         note += f", whose {', '.join(unused)} meshctl does not use"
+        note += "; see recovery.max_restarts" if "--max-restarts" in unused else ""
     return replace(config, trainer=replace(trainer, command=tuple(launch.command))), [note]
 
 
@@ -183,30 +186,40 @@ def _examine_wrapper(trainer: spec.TrainerConfig, mesh: spec.MeshConfig) -> list
     hides_python = bool(_SETS_PYTHONPATH.search(source))
     keep = f"{name} replaces PYTHONPATH, through which meshctl sees its workers"
     is_alone = mesh.hosts_per_replica == 1 and mesh.procs_per_host == 1
-    for line in source.replace("\\\n", " ").splitlines():
-        # An indented line is mostly conditional, and may well be skipped in a worker.
-        start = re.match(r"(?:(?:exec|time|\w+=\S*) +)*(?=[\w/.])", line)
-        launch = parse(line[start.end() :].split()) if start else None
-        if launch and not is_alone:
-            if launch.name == "srun":
-                command = " ".join(innermost(launch.command)) or "the command that it runs"
-                raise ValueError(
-                    f"{name} calls srun, and meshctl runs it once for each worker; make that line "
-                    f"`{command}`. For an sbatch script, see `meshctl init --from`"
-                )
-            if hides_python:
-                raise ValueError(f"{keep}, and calls {launch.name}; add :$PYTHONPATH to its value")
-    return [f"{keep}; add :$PYTHONPATH to its value, for steps and stacks"] if hides_python else []
+    for launch in () if is_alone else filter(None, map(parse, _unconditional(source))):
+        if launch.name == "srun":
+            command = " ".join(innermost(launch.command))
+            fix = f"make that line `{command}`" if command else "take srun out of that line"
+            raise ValueError(
+                f"{name} calls srun, and meshctl runs it once for each worker; {fix}. "
+                "For an sbatch script, see `meshctl init --from`"
+            )
+        if hides_python:
+            raise ValueError(f"{keep}, and calls {launch.name}; {_KEEP_PYTHONPATH}")
+    if hides_python and trainer.snapshot:
+        raise ValueError(f"{keep} and leads them to the snapshot; {_KEEP_PYTHONPATH}")
+    return [f"{keep}; {_KEEP_PYTHONPATH}, for steps and stacks"] if hides_python else []
+
+
+def _unconditional(source: str) -> Iterator[list[str]]:
+    """The commands outside any block. One inside may well be skipped in a worker."""
+    with contextlib.suppress(ValueError):  # the shell will say what is wrong with it
+        for statement in shell.statements(source):
+            words = list(statement.words)
+            while words and (words[0] in ("exec", "time") or shell.ASSIGNMENT.fullmatch(words[0])):
+                del words[0]
+            if words:
+                yield words
 
 
 def _wrapper(trainer: spec.TrainerConfig) -> tuple[str, str]:
     """The name and the text of the shell script that the command is, if it is one."""
     first, *rest = trainer.command
-    if PurePath(first).name in _SHELLS:
+    if PurePath(first).name in SHELLS:
         flags = [word for word in rest[:3] if re.fullmatch(r"-[a-z]+", word)]
         first = next((word for word in rest if word not in flags), "")
         if any("c" in flag for flag in flags):
-            return "the command", re.sub(r"\s*(;|&&)\s*", "\n", first)
+            return "the command", first
     elif not first.endswith(".sh"):
         return first, ""
     path = Path(trainer.workdir, first)

@@ -85,7 +85,7 @@ class Reader:
                 _check_srun_option(option, self.nodes["slurm.srun"])
         for name, info in known.items():
             if info.required and name not in found:
-                raise node.error(f"{path} needs a {name!r}")
+                raise node.error(f"{path} needs {'an' if name[0] in 'aeiou' else 'a'} {name!r}")
         return kind(**found)
 
     def _field(self, hint: Any, node: Node, path: str) -> Any:

@@ -16,12 +16,13 @@ _RENDEZVOUS_NAME = re.compile(
 _FINDS_HOSTS = re.compile(r"scontrol +show +hostname|\bsrun\b.*\bhostname\b")
 _HOLDS_A_LAUNCH = re.compile(r"torchrun|torch\.distributed|accelerate launch|deepspeed |\.py\s")
 _OFTEN_FAILS = re.compile(
-    r"(test|command|which|type|grep|pgrep|nvidia-smi|ibstat|ulimit|ln|rm|clear)\b"
+    r"(test|command|which|type|grep|pgrep|nvidia-smi|ibstat|ulimit|ln|clear)\b"
     r"|\[|conda deactivate|mkdir (?!.*-p)|(source|\.) \S*(bashrc|profile)"
 )
 _WRITES = re.compile(
-    r"\b(cp|mv|rm|rsync|tar|unzip|wget|curl|git|make|install|sbatch|srun|python[0-9.]*)\s"
+    r"\b(cp|mv|rsync|tar|unzip|wget|curl|git|make|install|sbatch|srun|python[0-9.]*)\s"
 )
+_DELETES = re.compile(r"(?<![\w-])(rm|rmdir)\s|\s-delete\b")
 _VARIES = re.compile(r"(\$\(|`) *(date|mktemp|uuidgen|shuf)\b|\$\{?RANDOM\b")
 _IGNORES_THE_FOLDER = re.compile(r"(module|ml|set|ulimit|conda activate) [^.]|(source|\.) [/~]")
 
@@ -37,6 +38,11 @@ def entries(
     setup, here = [], workdir
     kept = _needed(list(steps), launch_reads, command_reads, note)
     for step in kept:
+        if _DELETES.search(step.text):
+            note(
+                step.line, "is left out: `setup` runs again in each new job, and this deletes files"
+            )
+            continue
         is_plain = step.assignments and not re.search(r"PWD|\$\(|`", step.text)
         if steps[step] != here and not (is_plain or _IGNORES_THE_FOLDER.match(step.text)):
             here = steps[step]

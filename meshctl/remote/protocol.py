@@ -60,7 +60,7 @@ class ProcState(Struct, frozen=True):
     stopped_for: float = 0
     warnings: list[str] = field(default_factory=list)  # for the user
     committed_in: int | None = None  # the quorum id of its latest committed step
-    ended_for: float | None = None
+    over_for: float | None = None  # since its script came to its end, or else it exited
     out_of_memory: bool = False  # the kernel killed some process for that while this one ran
     refusal: str = ""  # why its command can never work
     has_script: bool = False  # a Python process has attached

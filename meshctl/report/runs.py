@@ -15,7 +15,7 @@ from meshctl.config import launchers
 from meshctl.report import terminal
 
 _MAX_JOBS = 8  # the newest are shown
-_COMMAND_WIDTH = 40
+_COMMAND_WIDTH, _LONGEST_COMMAND = 40, 200
 _HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
 
 
@@ -47,19 +47,21 @@ def listing(statuses: Sequence[Status]) -> RenderableType:
 
 
 def _commands(statuses: Sequence[Status]) -> list[str]:
-    """Each run's command and overrides. A long one lacks what all runs of its script share."""
+    """Each run's command and overrides. A long one lacks what all runs of its sweep share."""
     phrases = [[*_phrases(status.command), *status.overrides] for status in statuses]
-    shared: dict[str, set[str]] = {}
-    for own in filter(None, phrases):
-        shared[own[0]] = shared.get(own[0], set(own)) & set(own)
+    sweeps = [
+        (*own[:1], *(p.split()[0].split("=")[0] for p in own if p[0] == "-")) for own in phrases
+    ]
+    shared: dict[tuple[str, ...], set[str]] = {}
+    for sweep, own in zip(sweeps, phrases, strict=True):
+        shared[sweep] = shared.get(sweep, set(own)) & set(own)
     lines = []
-    for own in phrases:
+    for sweep, own in zip(sweeps, phrases, strict=True):
         line = " ".join(own)
-        if len(line) > _COMMAND_WIDTH:
-            telling = [phrase for phrase in own[1:] if phrase not in shared[own[0]]]
-            short = textwrap.shorten(line, _COMMAND_WIDTH, placeholder=" ...")
-            line = " ".join([own[0], "...", *telling]) if telling else short
-        lines.append(line)
+        telling = [phrase for phrase in own[1:] if phrase not in shared[sweep]]
+        if len(line) > _COMMAND_WIDTH and 0 < len(telling) < len(own) - 1:
+            line = " ".join([own[0], "...", *telling])
+        lines.append(textwrap.shorten(line, _LONGEST_COMMAND, placeholder=" ..."))
     return lines
 
 

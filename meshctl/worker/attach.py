@@ -2,10 +2,13 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
+import signal
 import sys
 import threading
 from pathlib import PurePath
+from typing import Any
 
 from meshctl import variables
 from meshctl.worker import STDERR, faults, hooks, leaving, place, reports
@@ -41,6 +44,7 @@ def attach() -> None:
         faulthandler.register(reports.STACKS_SIGNAL, STDERR)
     if threading.current_thread() is threading.main_thread():
         faults.install_handlers()
+    _tell_of_sigterm_handlers()
     if not _is_multiprocessing_helper():
         reports.script("python")
         hooks.when_imported("torch", _saw_torch)
@@ -49,6 +53,19 @@ def attach() -> None:
         hooks.patch_launcher_on_import()
     hooks.patch_torchft_on_import()
     leaving.watch()
+
+
+def _tell_of_sigterm_handlers() -> None:
+    """A child that sets one means to save. A data loader's is set in C++, and ends the loader."""
+    original = signal.signal
+
+    @functools.wraps(original)
+    def set_handler(signalnum: Any, handler: Any) -> Any:
+        if signalnum == signal.SIGTERM and callable(handler):
+            reports.send("handler", os.getpid())
+        return original(signalnum, handler)
+
+    signal.signal = set_handler
 
 
 def _saw_torch() -> None:

@@ -21,6 +21,7 @@ def main(argv: list[str]) -> None:
             for each in Path(f"/proc/{holder}/environ").read_bytes().split(b"\0")
         )
         os.environb.update({name: value for name, _, value in pairs if name})
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
     os.environ.update(env)
     os.environ.update(with_boot_folder(os.environ))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores

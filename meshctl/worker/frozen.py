@@ -17,7 +17,7 @@ def _folders() -> tuple[Path, Path]:
 
 def _in_the_copy(path: str) -> str | None:
     """None for what was not frozen, to which the copy has only a link."""
-    (root, copy), real = _folders(), Path(path).resolve()
+    (root, copy), real = _folders(), Path(os.path.realpath(path))
     if not real.is_relative_to(root) or real.is_relative_to(copy):
         return None
     twin = copy / real.relative_to(root)
@@ -34,9 +34,6 @@ def restart_from_the_copy() -> None:
 
 def import_from_the_copy() -> None:
     """However the user's folder gets onto the path: by `-m`, PYTHONPATH or an editable install."""
-    root, copy = _folders()
-    if Path.cwd().is_relative_to(copy):  # a wrapper has gone to its own folder
-        os.chdir(root / Path.cwd().relative_to(copy))
     in_a_folder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),

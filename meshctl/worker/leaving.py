@@ -40,6 +40,7 @@ def watch() -> None:
                 reports.error("".join(traceback.format_exception(error)), is_final=False)
             # Another Python process may be a server, which is idle by right.
             if reports.stepped_at or os.environ.get(variables.SCRIPT) == str(pid):
+                reports.send("leaving")
                 signal.signal(signal.SIGALRM, _Vigil(failed=has_failed or bool(error)).look)
                 signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
         with contextlib.suppress(_Idle):

@@ -206,3 +206,8 @@ def test_refusals_write_nothing(local, content, message):
         Path("job.sh").write_bytes(content)
     assert message in local.cli("init", "out", "--from", "job.sh", status=2).stderr
     assert not Path("out").exists()
+
+
+def test_a_line_that_deletes_is_left_out(convert):
+    config, notes = convert("#SBATCH -N2\nrm -rf out; mkdir -p out\nsrun python t.py\n")
+    assert (config.setup, "this deletes files" in notes) == (("mkdir -p out",), True)

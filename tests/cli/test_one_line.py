@@ -76,6 +76,11 @@ def test_in_an_sbatch_script_it_takes_every_node_and_gpu(slurm, options, gpus):
     assert sorted(sum(row[4] == node for row in rows) for node in (0, 1)) == gpus
 
 
+def test_workers_keep_the_variables_of_a_job_array(slurm):
+    line = "MESHCTL up -- sh -c 'echo IS $SLURM_ARRAY_TASK_ID $SLURM_JOB_NAME $SLURM_CPUS_PER_TASK'"
+    assert "IS 7 mesh 2" in sbatch(slurm, "--array=7 -c2", line)()
+
+
 def test_under_srun_it_refuses_to_make_several_runs(slurm):
     output = sbatch(slurm, "-N2", "srun MESHCTL up -- true")()
     assert "leave srun out" in output

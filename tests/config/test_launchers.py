@@ -56,12 +56,18 @@ def test_on_one_host_a_launcher_may_start_the_workers_itself():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "launcher", ["python -m torch.distributed.run --nproc-per-node 3", "./deepspeed"]
+    "launcher",
+    [
+        "python -m torch.distributed.run --nproc-per-node 3",
+        "./deepspeed",
+        "env -u PYTHONPATH torchrun",
+    ],
 )
 def test_a_launcher_that_only_a_worker_can_see_ends_the_run_at_once(local, launcher):
     local.write("deepspeed", "#!/usr/bin/env python\nprint('LAUNCHED')").chmod(0o755)
     local.write("run.sh", f"if true; then\n  {launcher} a.py --lr 1\nfi")
     config = local.config(mesh={"hosts_per_replica": 2}, trainer={"command": "sh run.sh"})
     done = local.cli("up", config, status=2)
-    assert "make that line `python a.py --lr 1`" in done.stderr.partition("cause:")[2]
+    assert "make that line `" in done.stderr.partition("cause:")[2]
+    assert "python a.py --lr 1`" in done.stderr
     assert ("LAUNCHED" in done.stdout, len(local.events("replica_starting"))) == (False, 1)

@@ -113,6 +113,18 @@ def save():
     Path(f"saved.{RANK}").touch()
 
 
+def spawn_a_saver():
+    import torch.multiprocessing
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    torch.multiprocessing.spawn(saver)
+
+
+def saver(_):
+    await_sigterm()
+    save()
+
+
 def save_in_a_busy_thread():
     def work():
         until = time.monotonic() + 5

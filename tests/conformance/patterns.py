@@ -98,6 +98,10 @@ PATTERNS = {
     # Stopping
     "a save on SIGTERM": Pattern("python job.py await_sigterm save", SAVES),
     "a save behind a wrapper": wrapped("python job.py await_sigterm save\necho done", SAVES),
+    "a save before a wrapper goes on": wrapped(
+        "python job.py await_sigterm save\necho 9 >world.$RANK", SAVES
+    ),
+    "a save by a spawned child": Pattern("python job.py spawn_a_saver", SAVES),
     "a save into a pipe": wrapped("python job.py await_sigterm save | tee log.$RANK", SAVES),
     "a save behind timeout": Pattern("timeout 1000 python job.py await_sigterm save", SAVES),
     "a save behind a Python wrapper": Pattern(
@@ -127,6 +131,11 @@ PATTERNS = {
     "a kill while loading": Pattern("python job.py be_killed wait", FAILS, f"{RANK_1}memory"),
     "a rank that leaves early": Pattern(
         "python job.py train leave barrier", FAILS._replace(world=2), f"{RANK_1}status 0"
+    ),
+    "a rank that leaves with an error": Pattern(
+        "python job.py train exit_3 barrier",
+        FAILS._replace(world=2),
+        f"{RANK_1}(status|exitcode *:) 3",
     ),
     "a helper that may fail": wrapped(
         "python -c 'raise OSError' || true\npython job.py", Outcome()

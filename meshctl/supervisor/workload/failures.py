@@ -1,7 +1,7 @@
 """From workers' states to the one that is to blame. Pure."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from meshctl import system, text
@@ -15,6 +15,8 @@ _TAIL_LINES = 15
 _MAX_ERROR = 300
 # A peer can see a killed worker's sockets close, and raise, before its own agent sees it end.
 _SILENT_DEATH_SECONDS = 1
+_RECLAIM_SECONDS = 0.5
+_EXIT_SECONDS = 3  # for a script that was over before another failed, to exit with its status
 _MORE_MEMORY = "ask for more with slurm.mem, or use fewer workers or data loaders"
 _OUT_OF_MEMORY = f"The kernel killed a process on that host for lack of memory; {_MORE_MEMORY}."
 _KILLED = f"Unless somebody sent that SIGKILL, it may have run out of memory; {_MORE_MEMORY}."
@@ -37,13 +39,23 @@ def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.Replic
     )
 
 
+def may_be_too_soon(workers: Collection[ProcState]) -> bool:
+    """Whether the true cause of a failure may be about to show."""
+    failed_for = max((worker.failed_for or 0 for worker in workers), default=0)
+    # A scheduler that takes a host back signals its workers and its agent in no order.
+    if any(worker.exit_code == -signal.SIGTERM for worker in workers):
+        return failed_for < _RECLAIM_SECONDS
+    leaving = (w for w in workers if w.exit_code is None and w.failed_for is None and w.over_for)
+    return failed_for < _EXIT_SECONDS and any((w.over_for or 0) > failed_for for w in leaving)
+
+
 def early_leavers(workers: Mapping[int, ProcState], failed_for: float) -> str:
     """An ending for a failure's summary. Those that left with status 0 may be its true cause."""
     ranks = [
         rank
         for rank, worker in workers.items()
         # A peer sees the sockets close before the agent sees the end.
-        if worker.exit_code == 0 and (worker.ended_for or 0) + _SILENT_DEATH_SECONDS > failed_for
+        if worker.exit_code == 0 and (worker.over_for or 0) + _SILENT_DEATH_SECONDS > failed_for
     ]
     if not ranks:
         return ""

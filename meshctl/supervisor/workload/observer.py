@@ -140,7 +140,8 @@ class Observer:
     async def _blame(self, replica: Replica) -> ev.Event | None:
         if len(replica.workers) > 1:
             await asyncio.sleep(_SETTLE_SECONDS)
-        if not await self._refresh(replica.hosts):
+        has_news = await self._refresh(replica.hosts)
+        if not has_news or failures.may_be_too_soon(self._workers(replica).values()):
             await asyncio.sleep(_RETRY_SECONDS)
             return None
         failed = {rank: w for rank, w in self._workers(replica).items() if w.failed_for is not None}

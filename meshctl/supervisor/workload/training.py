@@ -63,7 +63,7 @@ class Training:
                     ev.ReplicaFailed(replica.index, "exit", host, None, why, error=why)
                 )
         is_looking = self._looking and not self._looking.done()
-        if replica.incarnation and not (self._context.plan.has_snapshot or is_looking):
+        if replica.incarnation and not is_looking:
             self._looking = self._context.spawn(self._warn_of_changed_code())
 
     async def stop(self, index: int, grace: float) -> None:
@@ -131,17 +131,22 @@ class Training:
 
     async def _warn_of_changed_code(self) -> None:
         context, root = self._context, self._context.plan.code_root
+        kinds, advice = [".py", ".sh"], "trainer.snapshot would freeze it"
+        if context.plan.has_snapshot:
+            if not any(".sh" in word for word in context.plan.frozen_command):
+                return
+            kinds, advice = [".sh"], "the snapshot covers only the command's own shell script"
 
         def look(root: Path) -> list[str]:
             submitted_at = context.folder.plan_file.stat().st_mtime  # by the file server's clock
-            return tree.changed_since(root, submitted_at, [context.folder.home])
+            return tree.changed_since(root, submitted_at, kinds, [context.folder.home])
 
         with tolerate(log, "see whether the code has changed", OSError):
             if root and (changed := await future.in_thread(look, Path(root))):
                 more = f" and {len(changed) - _NAMED_FILES} more" * (len(changed) > _NAMED_FILES)
                 context.notify(
                     f"workers restart on code that has changed since the run was submitted: "
-                    f"{', '.join(changed[:_NAMED_FILES])}{more}; trainer.snapshot would freeze it"
+                    f"{', '.join(changed[:_NAMED_FILES])}{more}; {advice}"
                 )
 
     def _used_quorum_ids(self) -> int:

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import inspect
+import multiprocessing
 import os
 import socket
 import sys
 from typing import Any
 
-from meshctl.worker import place
+from meshctl.worker import place, reports
 from meshctl.worker.compat.patch import Patch, Upstream, expect
 
 TORCH = Upstream("torch", oldest=(2, 7))
@@ -44,6 +45,10 @@ BACKEND_DEVICES = Patch(
 ABORT = Patch(TORCH, "abort process groups", loss="`meshctl inject abort` may have no effect")
 
 _USE_OUR_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+_SPAWNS_ITS_OWN = (
+    "each worker spawns a world of its own, so the training runs once for each; "
+    "set mesh.procs_per_host to 1, or have the script take RANK and WORLD_SIZE"
+)
 _USUAL_DEVICES = {"gloo": ["cpu", "cuda"], "nccl": ["cuda"], "ucc": ["cpu", "cuda"]}
 _UNUSED_TAG = 0x6D657368  # of a message that no rank sends
 
@@ -97,7 +102,10 @@ def patch_rendezvous(rendezvous: Any) -> None:
         ) -> Any:
             if os.environ.get(_USE_OUR_STORE) != "True" or _has_own_launcher(own):
                 return original(hostname, port, rank, world_size, *more, **named)
-            if (rank, world_size) == (own.rank, own.world):
+            is_spawned = multiprocessing.parent_process() is not None and port != own.port
+            if is_spawned and own.world > 1 and world_size > 1 and place.own():
+                reports.warn(_SPAWNS_ITS_OWN)
+            if (rank, world_size) == (own.rank, own.world) and not is_spawned:
                 place.withhold_from_children()
                 return _unused(
                     original(own.address, own.port, rank, world_size, *more, **named), rank
