@@ -196,7 +196,7 @@ def up(
     if function is None:
         return Run(submit(load(config), detach=detach))
     payload = pickle.dumps((sys.path, dumps(function, "the function")))
-    command = ["python", "-m", "meshctl.worker.call", "{run_dir}/function.pickle"]
+    command = [sys.executable, "-m", "meshctl.worker.call", "{run_dir}/function.pickle"]
     plan = load(config, command=command)
     return Run(submit(plan, detach=detach, attachments={"function.pickle": payload}))
 

@@ -20,12 +20,13 @@ IDLE_SECONDS = 60
 _IDLE_SECONDS_AFTER_A_FAILURE = 2
 _LOOK_SECONDS = 0.5
 
-has_failed = False  # the shim sets this; behind a wrapper, only an exception shows
+status: int | None = None  # the shim sets this; behind a wrapper, only an exception shows
 
 
 class _Idle(BaseException):
-    def __str__(self) -> str:
-        return "meshctl has ended a wait for threads or processes that do no work"
+    """Ends a wait for threads or processes that do no work."""
+
+    was_raised = False
 
 
 def watch() -> None:
@@ -34,20 +35,34 @@ def watch() -> None:
 
     def shut_down() -> None:
         """The interpreter calls this first, once the script is over."""
-        if os.getpid() == pid:  # and not in a child that the script forked
-            error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-            if error:
-                reports.error("".join(traceback.format_exception(error)), is_final=False)
-            # Another Python process may be a server, which is idle by right.
-            if reports.stepped_at or os.environ.get(variables.SCRIPT) == str(pid):
-                reports.send("leaving")
-                signal.signal(signal.SIGALRM, _Vigil(failed=has_failed or bool(error)).look)
-                signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
+        if _Idle.was_raised:  # from 3.15 on it calls again and again, after the exit handlers
+            _exit_if_the_status_is_known()
+        elif os.getpid() == pid:  # and not in a child that the script forked
+            _begin_the_vigil()
         with contextlib.suppress(_Idle):
             join_threads()
 
     threading._shutdown = shut_down  # type: ignore[attr-defined]
     atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # the first to register runs last
+
+
+def _begin_the_vigil() -> None:
+    global status
+    if not hasattr(sys, "ps1") and (error := getattr(sys, "last_value", None)):
+        status = 1 if status is None else status
+        reports.error("".join(traceback.format_exception(error)), is_final=False)
+    # Another Python process may be a server, which is idle by right.
+    if reports.stepped_at or os.environ.get(variables.SCRIPT) == str(os.getpid()):
+        reports.send("leaving")
+        signal.signal(signal.SIGALRM, _Vigil(failed=bool(status)).look)
+        signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
+
+
+def _exit_if_the_status_is_known() -> None:
+    if status is not None:
+        with contextlib.suppress(OSError, ValueError):  # the script has closed it
+            sys.stdout.flush()
+        os._exit(status)
 
 
 class _Vigil:
@@ -68,4 +83,8 @@ class _Vigil:
             others = [thread.name for thread in threading.enumerate()[1:] if not thread.daemon]
             holder = f"its thread {others[0]}" if others else "an exit handler"
             reports.warn(f"the script is over, but {holder} keeps it alive; leaving without it")
+            _Idle.was_raised = True
+            sys.unraisablehook = lambda e: (
+                None if e.exc_type is _Idle else sys.__unraisablehook__(e)
+            )
             raise _Idle

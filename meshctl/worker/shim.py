@@ -39,11 +39,12 @@ def run(args: list[str]) -> None:
     pid = os.getpid()
     try:
         _as_main(args)
+        leaving.status = 0
     except SystemExit as exit:
-        leaving.has_failed = bool(exit.code)
+        leaving.status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
         raise
     except Exception as error:
-        leaving.has_failed = True
+        leaving.status = 1
         error.with_traceback(_without_our_frames(error.__traceback__))
         try:
             sys.excepthook(type(error), error, error.__traceback__)

@@ -64,6 +64,18 @@ def test_workers_may_have_python_3_10_and_no_meshctl(local, needs, command):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("version", ["3.13", "3.15"])
+def test_a_thread_keeps_no_newer_python_alive(local, needs, version):
+    tools = images.from_conda_forge(f"python={version}")
+    needs(not tools and "that Python is installed with micromamba, which is missing")
+    code = (
+        "import threading, time; threading.Thread(target=time.sleep, args=[999]).start(); exit(3)"
+    )
+    command = ["--set", "recovery.max_restarts=0", "--", tools / "python", "-c", code]
+    assert "exited with status 3" in local.cli("up", *command, status=1, timeout=60).stderr
+
+
+@pytest.mark.slow
 def test_torchft_behind_a_wrapper_and_a_proxy_is_seen_and_heals(local):
     local.env["http_proxy"] = "http://127.0.0.1:9"
     training = Training(local)
