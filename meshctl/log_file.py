@@ -1,9 +1,11 @@
 """Appending to logs without waiting for the disk.
 
 What is appended waits in memory, up to a bound, until a thread has written it. A write that fails
-is tried again. A log that reaches its cap is renamed from X.log to X.log.1.
+is tried again. A log that reaches its cap is renamed from X.log to X.log.1. The same
+thread notes in the log's index when the bytes came.
 """
 
+import contextlib
 import logging
 import os
 import threading
@@ -12,6 +14,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+
+from meshctl import log_times
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +79,10 @@ class LogFile:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._waiting = bytearray()
+        self._waiting_times = log_times.Arrivals()
         self._dropped = 0  # bytes that came just before those that are waiting
         self._batch = b""  # being written
+        self._batch_times = log_times.Arrivals()
         self._batch_offset: int | None = None  # in the file, while a write's outcome is unknown
         self._in_mid_line = False
         self._has_turn = False  # it is due, or a thread has it
@@ -84,8 +90,11 @@ class LogFile:
         self._progressed_at = 0.0
         self._hurry = threading.Event()
 
-    def append(self, data: bytes, *, patient: bool = False) -> None:
-        """Beyond the bound, the oldest is dropped. `patient` waits first, while the disk works."""
+    def append(self, data: bytes, *, patient: bool = False, is_first: bool = False) -> None:
+        """Beyond the bound, the oldest is dropped. `patient` waits first, while the disk works.
+
+        `is_first` tells readers that a new process's output begins, whatever the last one left.
+        """
         with _writers.changed:
             while patient and len(self._waiting) + len(data) > self._bound():
                 if not self._waiting or self.is_stalled():
@@ -95,9 +104,10 @@ class LogFile:
             if self.is_written():
                 self._progressed_at = time.monotonic()
             self._waiting += data
+            self._waiting_times.add(len(data), is_first=is_first)
             _writers.waiting_bytes += len(data)
             if len(self._waiting) > self._bound() and (self.is_stalled() or not patient):
-                self._dropped += len(self._take(len(self._waiting) - self._bound()))
+                self._drop(len(self._waiting) - self._bound())
             if len(self._waiting) >= _BATCH_BYTES:
                 self._hurry.set()
             if not self._has_turn:
@@ -145,20 +155,26 @@ class LogFile:
         crowded = _writers.waiting_bytes > _MAX_ALL_WAITING_BYTES
         return _MIN_WAITING_BYTES if crowded else MAX_WAITING_BYTES
 
-    def _take(self, count: int) -> bytes:
+    def _take(self, count: int) -> tuple[bytes, log_times.Arrivals]:
         taken = bytes(self._waiting[:count])
         del self._waiting[:count]
         _writers.waiting_bytes -= len(taken)
-        return taken
+        return taken, self._waiting_times.take(count)
+
+    def _drop(self, count: int) -> None:
+        self._take(count)
+        self._dropped += count
 
     def _next_batch(self) -> bytes:
         note = b""
         if self._dropped:
-            self._dropped += len(self._take(self._waiting.find(b"\n", 0, -1) + 1))  # a cut line
+            self._drop(self._waiting.find(b"\n", 0, -1) + 1)  # a cut line
             note = b"\n" if self._in_mid_line else b""
             note += _note(f"{self._dropped} bytes of output were dropped, as the disk fell behind")
             self._dropped = 0
-        batch = note + self._take(_BATCH_BYTES)
+        data, self._batch_times = self._take(_BATCH_BYTES)
+        self._batch_times.prepend(len(note))
+        batch = note + data
         self._in_mid_line = not batch.endswith(b"\n")
         return batch
 
@@ -171,19 +187,26 @@ class LogFile:
         with self._path.open("ab", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             if self._batch_offset is not None:  # part of the failed write may have arrived
-                self._batch = self._batch[max(0, size - self._batch_offset) :]
+                arrived = max(0, size - self._batch_offset)
+                self._batch = self._batch[arrived:]
+                self._batch_times.take(arrived)
             self._batch_offset = size
             is_full = size + len(self._batch) >= MAX_FILE_BYTES
             whole_lines = self._batch.rfind(b"\n") + 1
             end = whole_lines if is_full and whole_lines else len(self._batch)
+            spans = self._batch_times.placed(size, end)
+            log_times.record(self._path, spans)
             written = 0
             while written < end:
                 written += file.write(self._batch[written:end])
         self._batch_offset = None
+        self._batch_times.take(end)
         rest = self._batch[end:]
         try:
             if is_full:
-                rest = _rotate(self._path) + rest
+                note = _rotate(self._path)
+                self._batch_times.prepend(len(note), spans[-1].time if spans else None)
+                rest = note + rest
         finally:
             self._batch = rest
 
@@ -192,7 +215,11 @@ def _rotate(path: Path) -> bytes:
     """Returns the next file's first line. Readers tell the files apart by the time in it."""
     previous = older(path)
     fate = "; what came before that was dropped" if previous.exists() else ""
+    with contextlib.suppress(OSError):  # first, so that no log is ever beside another's index
+        log_times.index_of(previous).unlink()
     path.replace(previous)
+    with contextlib.suppress(OSError):
+        log_times.index_of(path).replace(log_times.index_of(previous))
     return _note(f"at {time.time():.6f}, older output went to {previous.name}{fate}")
 
 

@@ -32,7 +32,8 @@ def follow(path):
 
 def test_the_newest_output_is_kept_and_the_loss_is_said(path):
     write(path, range(45))
-    assert {file.name for file in path.parent.iterdir()} == {"w.log", "w.log.1"}
+    names = {"w.log", "w.log.1", ".w.log.times", ".w.log.1.times"}
+    assert {file.name for file in path.parent.iterdir()} == names
     assert log_file.older(path).stat().st_size < CAP + 100
     lines = list(follow(path).rest())
     kept = numbers_in(lines)

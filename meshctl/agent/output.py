@@ -72,7 +72,7 @@ class OutputPipe:
             self.kept = (self.kept + chunk)[-self._keep :]
             self.total += len(chunk)
             if self._log:
-                self._log.append(chunk, patient=True)
+                self._log.append(chunk, patient=True, is_first=self.total == len(chunk))
                 if len(chunk) < _SMALL_CHUNK:
                     self._hurry.wait(_GATHER_SECONDS)
         os.close(self._source)
