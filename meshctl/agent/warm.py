@@ -18,6 +18,7 @@ from meshctl.remote.protocol import Warm
 from meshctl.worker import MAX_FORK_REQUEST, fork_protocol
 
 _FORK_SECONDS = 120  # a request may find the server busy with its later imports
+_PADDING_BYTES = 4096  # a page, which is the most that Linux shows of a rewritten command line
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class ForkServer:
             socket_fd=server_end.fileno(),
             modules=",".join(request.modules),
             later_modules=",".join(request.later),
+            padding="_" * _PADDING_BYTES,
         )
         argv = entry.command("meshctl.worker.forkserver", arguments, request.python)
         argv, env = image.as_users(argv, request.cwd, request.env)

@@ -18,3 +18,4 @@ class ForkServerArgs(NamedTuple):
     socket_fd: int
     modules: str  # to import before it is ready, with commas between
     later_modules: str  # to import once it is idle, likewise
+    padding: str = ""  # makes room in its command line for its workers' own

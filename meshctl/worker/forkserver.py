@@ -2,7 +2,7 @@
 
 It only imports. After any torch operation or CUDA call here, its children could hang.
 
-Usage: python -m meshctl.worker.forkserver FD MODULE,... LATER_MODULE,...
+Usage: python -m meshctl.worker.forkserver FD MODULE,... LATER_MODULE,... [PADDING]
 """
 
 import gc
@@ -23,6 +23,7 @@ from meshctl.worker import (
     frozen,
     set_up_fork,
     shim,
+    title,
     with_boot_folder,
 )
 from meshctl.worker.compat import launcher, torch, torchft  # noqa: F401 (saves each worker the import)
@@ -119,6 +120,8 @@ def _set_up_worker(request: dict[str, Any], fds: list[int]) -> None:
 def main(arguments: fork_protocol.ForkServerArgs) -> None:
     system.die_with_parent()
     system.ignore_user_signals()
+    title.set_name("meshctl-forks")
+    title.set_command([word for word in sys.orig_argv if word != arguments.padding])
     handler, started = _start_log(), time.monotonic()
     log.info("starting as pid %d on %s", os.getpid(), socket.gethostname())
     agent = socket.socket(fileno=arguments.socket_fd)

@@ -17,7 +17,7 @@ from types import ModuleType, TracebackType
 from typing import NamedTuple
 
 from meshctl import entry, system, variables
-from meshctl.worker import attach, hooks, leaving, place, reports
+from meshctl.worker import attach, hooks, leaving, place, reports, title
 
 
 class ShimArgs(NamedTuple):
@@ -30,6 +30,7 @@ class ShimArgs(NamedTuple):
 def run(args: list[str]) -> None:
     """Run `python ARGS` in this process."""
     _take_mark()
+    title.show(args)
     attach.attach()
     # A supervisor of release 0.1.0 has the first worker serve the store.
     if not place.own() and (fd := os.environ.pop(variables.LISTENER, None)):
