@@ -155,7 +155,10 @@ class Narrator:
 
 
 def print_lines(lines: Iterable[tuple[str, str]]) -> None:
-    chunk = "".join(f"[{label}] {line}\n" for label, line in lines)
+    print_text("".join(f"[{label}] {line}\n" for label, line in lines))
+
+
+def print_text(chunk: str) -> None:
     if chunk:
         sys.stdout.buffer.write(chunk.encode(sys.stdout.encoding, errors="replace"))
         sys.stdout.flush()

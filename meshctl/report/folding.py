@@ -1,74 +1,124 @@
 """Folding the identical lines that workers print."""
 
-import itertools
+import bisect
+import math
 import re
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from meshctl import hostlist
+from meshctl.store.log_reader import Line
 
+WINDOW_SECONDS = 2  # within which identical lines fold
+_DISORDER_SECONDS = 0.5  # by which a line may be given early, so that a later one of its log folds
+_REPEATS_SECONDS = 10  # a count ends at each multiple, so it is the same wherever reading began
+_MAX_HELD_BYTES, _OVERHEAD_BYTES = 64 << 20, 500
 _WORKER = re.compile(r"replica (?P<replica>\d+) rank (?P<rank>\d+)")
 
 
-class _Entry(NamedTuple):
-    """The third "done" in one log is the same entry as the third "done" in another."""
+def count_repeats(lines: Iterable[Line]) -> Iterator[Line]:
+    """Give a line that one process repeats once, with a count."""
+    first, count, latest = None, 0, 0.0
+    for line in lines:
+        if first and line.text == first.text and _goes_on(line, latest):
+            count += 1
+        else:
+            if first:
+                yield _counted(first, count)
+            first, count = line, 1
+        latest = line.order
+    if first:
+        yield _counted(first, count)
 
-    line: str
-    occurrence: int
+
+def _goes_on(line: Line, latest: float) -> bool:
+    in_same_period = line.order // _REPEATS_SECONDS == latest // _REPEATS_SECONDS
+    return in_same_period and line.order - latest <= WINDOW_SECONDS and not line.is_first
 
 
-def fold(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Merge a batch of (label, line), where the label names the log that the line is from.
+def _counted(line: Line, count: int) -> Line:
+    return line if count == 1 else line._replace(text=f"{line.text} (x{count})")
 
-    A line that one log repeats is given once, with a count. A line that several logs share is given
-    once, with a label for them all. Between shared lines, each log's own lines stay together, so
-    tracebacks stay whole.
+
+@dataclass(eq=False, slots=True)
+class _SharedLine:
+    first: Line
+    labels: set[str] = field(default_factory=set)
+    unshown: dict[str, Line] = field(default_factory=dict)  # by label
+
+
+class Folder:
+    """Takes lines in time order, and gives those that logs share once, with a label for them all.
+
+    A shared line stands where it first came. Each log's lines keep their order.
     """
-    waiting: dict[str, deque[_Entry]] = {}
-    labels_of: dict[_Entry, list[str]] = {}
-    for label, entry in _entries(lines):
-        waiting.setdefault(label, deque()).append(entry)
-        labels_of.setdefault(entry, []).append(label)
 
-    shown: set[_Entry] = set()
-    while waiting:
-        # Advance each log to the next line that it shares with another.
-        for label, entries in list(waiting.items()):
-            while entries:
-                entry = entries[0]
-                if entry not in shown:
-                    if len(labels_of[entry]) > 1:
-                        break
-                    yield label, entry.line
-                entries.popleft()
-            if not entries:
-                del waiting[label]
+    def __init__(self) -> None:
+        self._held: deque[_SharedLine] = deque()
+        self._held_bytes = 0
+        self._by_text: dict[str, list[_SharedLine]] = {}  # those that another log may still join
+        self._by_label: defaultdict[str, deque[_SharedLine]] = defaultdict(deque)
+        self._reached: dict[str, float] = {}  # by label, the order of its latest line
 
-        # A shared line is due once every log that has it has come to it.
-        logs_at = Counter(entries[0] for entries in waiting.values())
-        due = [entry for entry, logs in logs_at.items() if logs == len(labels_of[entry])]
-        if not due:  # the logs disagree on the order, so the first log's order wins
-            due = list(logs_at)[:1]
-        for entry in due:
-            shown.add(entry)
-            yield _joint_label(labels_of[entry]), entry.line
+    def add(self, line: Line) -> list[Line]:
+        """Returns the lines that nothing can fold with any more."""
+        done, label = self.release(line.order - WINDOW_SECONDS), line.label
+        reached = self._reached.get(label, -math.inf)
+
+        def can_join(shared: _SharedLine) -> bool:
+            return label not in shared.labels and shared.first.order >= reached - _DISORDER_SECONDS
+
+        same = self._by_text.setdefault(line.text, [])
+        place = bisect.bisect_left(same, True, key=can_join)
+        if place == len(same):
+            same.append(_SharedLine(line))
+            self._held.append(same[place])
+        shared = same[place]
+        shared.labels.add(label)
+        shared.unshown[label] = line
+        self._by_label[label].append(shared)
+        self._reached[label] = max(reached, shared.first.order)
+        self._held_bytes += _size(line)
+        return done
+
+    def release(self, before: float = math.inf, *, or_after: float = math.inf) -> list[Line]:
+        """Stop waiting for more logs to share the lines that came `before`, `or_after`."""
+        done = []
+        while self._held:
+            oldest = self._held[0]
+            if before <= oldest.first.order <= or_after and self._held_bytes <= _MAX_HELD_BYTES:
+                break
+            self._held.popleft()
+            for label in list(oldest.unshown):
+                while (earlier := self._by_label[label][0]) is not oldest:
+                    done.append(self._show(earlier))
+            if oldest.unshown:
+                done.append(self._show(oldest))
+        return done
+
+    def _show(self, shared: _SharedLine) -> Line:
+        """For those of its logs that have no earlier line left."""
+        text = shared.first.text
+        if len(shared.unshown) == len(shared.labels):
+            self._by_text[text].remove(shared)
+            if not self._by_text[text]:
+                del self._by_text[text]
+        labels = [label for label in shared.unshown if self._by_label[label][0] is shared]
+        line = shared.unshown[labels[0]]
+        for label in labels:
+            self._by_label[label].popleft()
+            del shared.unshown[label]
+        self._held_bytes -= _size(line) * len(labels)
+        return line if len(labels) == 1 else line._replace(label=_joint_label(labels))
 
 
-def _entries(lines: Iterable[tuple[str, str]]) -> Iterator[tuple[str, _Entry]]:
-    occurrences: Counter[tuple[str, str]] = Counter()
-    for (label, line), repeats in itertools.groupby(lines):
-        times = sum(1 for _ in repeats)
-        if times > 1:
-            line = f"{line} (x{times})"
-        occurrences[label, line] += 1
-        yield label, _Entry(line, occurrences[label, line])
+def _size(line: Line) -> int:
+    return len(line.text) + _OVERHEAD_BYTES
 
 
 def _joint_label(labels: list[str]) -> str:
     """`replica 0-1 rank 0-3` if the labels are each of those ranks in each of those replicas."""
-    if len(labels) == 1:
-        return labels[0]
     replicas, ranks = set(), set()
     for label in labels:
         if worker := _WORKER.fullmatch(label):
