@@ -50,6 +50,7 @@ class JobStatus(Struct, frozen=True):
     reason: str = ""  # why it waits, only ever shown
     hosts: tuple[str, ...] = ()
     seconds_left: float | None = None
+    seconds_used: float | None = None  # None for a job that started as it was submitted
     hopeless: bool = False  # it waits for something that will not come
     end: JobEnd = "unknown"
     closing: bool = False  # it is over, but still holds its hosts; an unknown `end` may yet be read

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from meshctl.rdma.buffers.membership import rdma_available
     from meshctl.rdma.buffers.weights import WeightSync
     from meshctl.train.healing import RDMATransport
-    from meshctl.worker.reports import progress
+    from meshctl.worker.steps import phase, progress
 
 _HOMES = {
     "errors": "ActorError AllocationError ConfigError FabricError MeshError SupervisionError",
@@ -40,7 +40,7 @@ _HOMES = {
     "rdma.buffers.membership": "rdma_available",
     "rdma.buffers.weights": "WeightSync",
     "train.healing": "RDMATransport",
-    "worker.reports": "progress",
+    "worker.steps": "phase progress",
 }
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "current_rank",
     "current_size",
     "endpoint",
+    "phase",
     "progress",
     "rdma_available",
     "up",

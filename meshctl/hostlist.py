@@ -82,19 +82,31 @@ def fold(hosts: Iterable[str]) -> str:
         if len(numbers) == 1:
             items.append(prefix + numbers[0])
         elif numbers:
-            items.append(f"{prefix}[{_ranges(numbers)}]")
+            items.append(f"{prefix}[{ranges(numbers)}]")
     return ",".join(items)
 
 
-def _ranges(numbers: list[str]) -> str:
+def brief(names: Iterable[str], width: int = 60) -> str:
+    """Folded names, cut short with a count where they would not fit."""
+    names = set(names)
+    folded = fold(names)
+    if len(folded) <= width:
+        return folded
+    ending = f"... ({len(names)} hosts)"
+    room = max(1, width - len(ending))
+    # The cut may fall inside a number, and what is left of that would name another host.
+    return folded[:room].rstrip("0123456789-") + ending
+
+
+def ranges(numbers: list[str]) -> str:
     """`01-03,07` for 01, 02, 03 and 07. A number joins a range only if it is padded alike."""
-    ranges: list[tuple[str, str]] = []
+    spans: list[tuple[str, str]] = []
     for number in numbers:
-        if ranges:
-            low, high = ranges[-1]
+        if spans:
+            low, high = spans[-1]
             successor = str(int(high) + 1).zfill(len(low))
             if number == successor:
-                ranges[-1] = (low, number)
+                spans[-1] = (low, number)
                 continue
-        ranges.append((number, number))
-    return ",".join(low if low == high else f"{low}-{high}" for low, high in ranges)
+        spans.append((number, number))
+    return ",".join(low if low == high else f"{low}-{high}" for low, high in spans)

@@ -176,6 +176,15 @@ def memory_kills() -> int:
     return int(counts.get("oom_kill", 0))
 
 
+def signal_main_thread(pid: int, sig: int) -> None:
+    """`kill` may give a signal to any thread. It stands in where glibc is older than 2.30."""
+    import ctypes
+
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+    if tgkill is None or tgkill(pid, pid, sig):
+        os.kill(pid, sig)
+
+
 def signal_group(pid: int, sig: int) -> None:
     """A group that has gone already is no error."""
     with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -24,6 +24,13 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
+def precise_duration(seconds: float) -> str:
+    """For the time of a step."""
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.3g}ms"
+    return f"{seconds:.2f}s" if seconds < 10 else duration(seconds)
+
+
 def size(nbytes: int) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if nbytes >= scale:

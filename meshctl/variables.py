@@ -31,6 +31,7 @@ REPORT = "MESHCTL_REPORT"  # its agent's socket, and the token that names the pr
 PLACE = "MESHCTL_PLACE"  # a worker's place in its world, whatever it does to torchrun's variables
 SCRIPT = "MESHCTL_SCRIPT"  # the id of the worker's first Python process
 PATIENCE = "MESHCTL_PATIENCE"  # seconds for which threads may keep a finished script alive
+TIME_WAITS = "MESHCTL_TIME_WAITS"  # set if its waits for other ranks are to be timed
 SNAPSHOT = "MESHCTL_SNAPSHOT"  # the user's code and its frozen copy, as a JSON pair
 INSIDE = "MESHCTL_INSIDE"  # the folder and variables that it is to have in the image, as JSON
 PYTHON = "MESHCTL_PYTHON"  # the interpreter for mpirun's remote shell

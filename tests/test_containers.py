@@ -57,8 +57,8 @@ def test_torchft_in_an_image_survives_a_kill_and_a_lost_host_with_warm_restarts(
 
     for worker in slurm.status()["workers"]:
         pid = slurm.lab.pid_on(worker["host"], worker["pid"])
-        with open(f"/proc/{pid}/cmdline") as words:  # noqa: PTH123
-            assert "meshctl.worker.forkserver" in words.read()
+        with open(f"/proc/{pid}/environ") as first:  # noqa: PTH123
+            assert "LOCAL_RANK=" not in first.read()  # it is a fork, and got its rank later
         assert os.path.exists(f"/proc/{pid}/root/etc/this-is-the-image")  # noqa: PTH110
     assert slurm.events("state_lost") == []
     slurm.lab.mend()

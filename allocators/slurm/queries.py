@@ -26,7 +26,9 @@ _TRIES = 3  # of a command that a signal ends
 _AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby", re.IGNORECASE)
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
-_JOB_FIELDS = "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,WorkDir:"
+_JOB_FIELDS = (
+    "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,TimeUsed:|,WorkDir:"
+)
 _GPU_COUNT = re.compile(r"\bgpu(?::[^:,(]+)?:([0-9]+)")
 FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
 # The controller answers this from memory, and no SQUEUE_* or SINFO_* variable bends it.
@@ -141,10 +143,11 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
         state = states.behind_closing(state, reason, rest[0] if rest else "") if closing else state
         return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=closing)
     hosts = tuple(hostlist.expand(nodes))
-    return job, JobStatus("running", state, hosts=hosts, seconds_left=_seconds_left(left))
+    used = (_seconds(rest[1]) or 0) if rest[2:] else None
+    return job, JobStatus("running", state, "", hosts, _seconds(left), used)
 
 
-def _seconds_left(field: str) -> float | None:
+def _seconds(field: str) -> float | None:
     """None for UNLIMITED, NOT_SET and the like."""
     if not field[:1].isdigit():
         return None

@@ -14,6 +14,7 @@ from meshctl.agent.lines import LinePipe
 from meshctl.agent.output import OutputPipe
 from meshctl.agent.reports import Reported, ReportSocket
 from meshctl.config.launchers import SHELLS
+from meshctl.diagnosis.records import Stack
 from meshctl.remote.protocol import ProcSpec
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.05
@@ -46,6 +47,9 @@ class Process:
         self.announced = asyncio.Event()  # a port, or its end
         self.ended = asyncio.Event()
         self.swept = asyncio.Event()  # it has ended, and what it left has gone
+        self.being_looked_at = asyncio.Lock()
+        self.answer: asyncio.Future[object] | None = None  # that its watcher is to give
+        self.stopped_stack: Stack = ()  # kept, since taking it may wake the process
 
     def is_alive(self) -> bool:
         return self.exit is not None and not self.exit.done()
@@ -53,6 +57,9 @@ class Process:
     def scripts(self, at_least: str = "python") -> list[int]:
         """The live processes that have given the surest sign of being its script."""
         return self.reported.scripts(self._is_ours, at_least)
+
+    def watched(self, now: float) -> int | None:
+        return self.reported.watched(self._is_ours, now)
 
     def groups(self) -> set[int]:
         """The process groups to freeze. A wrapper such as `timeout` makes one of its own."""

@@ -16,11 +16,14 @@ from meshctl.agent import image, unseen_launchers
 from meshctl.agent.children import Children
 from meshctl.agent.leftovers import Belongings, Leftovers
 from meshctl.agent.process import Process
+from meshctl.agent.sights import Looking
 from meshctl.agent.tasks import in_background
 from meshctl.agent.warm import ForkServer
+from meshctl.diagnosis.records import Sight
 from meshctl.errors import MeshError, SupervisionError
+from meshctl.future import together
 from meshctl.process_log import tolerate
-from meshctl.remote.protocol import ProcSpec, ProcState, Warm
+from meshctl.remote.protocol import Look, ProcSpec, ProcState, Warm
 from meshctl.store.runfolder import RunFolder
 from meshctl.worker import reports
 
@@ -144,6 +147,7 @@ class Processes:
         if spec.numa is not None:
             with tolerate(log, f"bind {spec.key} to NUMA node {spec.numa}", OSError):
                 system.bind_to_node(process.pid, spec.numa)
+        process.reported.stepping.moved_at = self._clock()
         log.info("started %s as process %d", spec.key, process.pid)
         in_background(f"see {spec.key} end", self._await_exit(process, process.exit))
         in_background(f"sweep up after {spec.key}", self._sweep(process, process.exit))
@@ -228,6 +232,18 @@ class Processes:
             raise SupervisionError("the process did not start")
         return self._state(process)
 
+    async def look(self, request: Look) -> dict[str, Sight]:
+        """A frozen worker is left alone."""
+        present = {key: self._table[key] for key in request.keys if key in self._table}
+        wanted = {key: each for key, each in present.items() if self._fenced_since(each) is None}
+        seen = await together(
+            Looking(self._children, process, may_interrupt=request.may_interrupt).sight(
+                self._clock(), is_stalled=key in request.stalled
+            )
+            for key, process in wanted.items()
+        )
+        return {key: sight for key, sight in zip(wanted, seen, strict=True) if sight}
+
     async def stacks(self, key: str) -> str:
         """Have a Python worker write its threads' stacks to its log, and return them."""
         process = self.find(key)
@@ -296,9 +312,10 @@ class Processes:
 
     def _state(self, process: Process) -> ProcState:
         reported, now, output = process.reported, self._clock(), process.output
-        watched = {process.pid, *process.scripts()} if process.is_alive() else ()
-        if not any(map(system.is_stopped, watched)):
-            reported.stopped_at = None
+        process.watched(now)
+        pids = {process.pid, *process.scripts()} if process.is_alive() else ()
+        if not any(map(system.is_stopped, pids)):
+            reported.stopped_at, process.stopped_stack = None, ()
         elif reported.stopped_at is None:
             reported.stopped_at = now
         tail = "" if process.exit_code is None else output.since(output.total - _TAIL_BYTES)
@@ -307,12 +324,14 @@ class Processes:
 
     def _hear(self, process: Process, kind: object, values: list[Any]) -> None:
         reported = process.reported
-        had_stepped = reported.first_step is not None
+        had_stepped = reported.stepping.step is not None
+        if kind == "sight" and values and process.answer and not process.answer.done():
+            process.answer.set_result(values[0])
         if reported.hear(kind, values, self._clock()):
             self._changed()
         if reported.port:
             process.announced.set()
-        if process.belongings and not had_stepped and reported.first_step is not None:
+        if process.belongings and not had_stepped and reported.stepping.step is not None:
             self._look_at(process.belongings)
 
 

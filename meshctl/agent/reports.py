@@ -4,6 +4,7 @@ A report comes from a user's code, so nothing in it is passed on unchecked.
 """
 
 import asyncio
+import contextlib
 import json
 import logging
 import secrets
@@ -11,10 +12,11 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
+from meshctl.agent.stepping import Stepping, encodable, is_count
 from meshctl.remote.protocol import ProcState
-from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP, SIGNS
+from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP, SIGNS, address_of
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,12 @@ class ReportSocket:
             self._loop.remove_reader(self._socket)
             with self._socket:
                 self._read(_MAX_QUEUED)
+
+    def ask(self, pid: int) -> None:
+        """Have the watcher in that process report a sight."""
+        name = self.address.partition(":")[0]
+        with contextlib.suppress(OSError):  # it has gone, or has not read the last questions
+            self._socket.sendto(self.token.encode(), address_of(name, pid))
 
     def _is_open(self) -> bool:
         return self._socket.fileno() >= 0
@@ -98,11 +106,10 @@ class Reported:
     failed_at: float | None = None
     port: int | None = None
     uses_torch: bool = False
-    step: int | None = None
-    first_step: int | None = None
+    stepping: Stepping = field(default_factory=Stepping)
+    watchers: dict[int, None] = field(default_factory=dict)  # processes that have one, in order
     quorum: int | None = None
     committed_in: int | None = None
-    first_step_at: float = 0
     stepped_at: float = 0
     yielded_at: float = 0  # it last stepped or waited for a peer
     heard_at: float = 0
@@ -122,20 +129,30 @@ class Reported:
             case "raised", [str(text)] if not self._has_just_raised(now):  # the first is the cause
                 self.raised = _error(text), now
             case "refusal", [str(text)]:
-                self.refusal = _encodable(text[:_MAX_WARNING_CHARACTERS])
-            case "script", [pid, sign] if _is_count(pid, _MAX_PID) and sign in SIGNS:
+                self.refusal = encodable(text[:_MAX_WARNING_CHARACTERS])
+            case "script", [pid, sign] if is_count(pid, _MAX_PID) and sign in SIGNS:
                 self._hear_script(pid, SIGNS.index(sign))
-            case "handler", [pid] if _is_count(pid, _MAX_PID) and pid not in self.handlers:
+            case "handler", [pid] if is_count(pid, _MAX_PID) and pid not in self.handlers:
                 self.handlers.append(pid)
             case "leaving", []:
                 self.stepped_at = self.yielded_at = now
                 self.over_at = self.over_at or now
             case "warning", [str(text)]:
-                self._warn(_encodable(text[:_MAX_WARNING_CHARACTERS]))
-            case "port", [port] if _is_count(port, _MAX_PORT):
+                self._warn(encodable(text[:_MAX_WARNING_CHARACTERS]))
+            case "port", [port] if is_count(port, _MAX_PORT):
                 self.port = self.port or port
             case "torch", []:
                 self.uses_torch = True
+            case "watcher", [pid, bool(has_moved)] if is_count(pid, _MAX_PID):
+                if len(self.watchers) < _MAX_PYTHONS:
+                    self.watchers[pid] = None
+                if has_moved:
+                    self.stepping.moved_at = now
+            case _:
+                self.stepping.hear(kind, values, now)
+        if self.stepping.is_inferred:  # its script has made no promise, so any motion will do
+            self.stepped_at = max(self.stepped_at, self.stepping.moved_at)
+            self.yielded_at = max(self.yielded_at, self.stepping.moved_at)
         return self._urgent() != before
 
     def exited(self, code: int, memory_kills: int, now: float) -> None:
@@ -155,6 +172,13 @@ class Reported:
             return [pid for pid in found if pid in self.handlers] or found
         return found[:1] if SIGNS[surest] == "torch" else found
 
+    def watched(self, is_alive: Callable[[int], bool], now: float) -> int | None:
+        """The process to look into: the script's if that has a watcher, or else the first."""
+        self.watchers = dict.fromkeys(filter(is_alive, self.watchers))
+        if not self.watchers:
+            self.stepping.leave_phase(now)
+        return max(self.watchers, key=lambda pid: self.pythons.get(pid, 0), default=None)
+
     def _hear_script(self, pid: int, sign: int) -> None:
         self.pythons[pid], self.over_at = sign, None
         if len(self.pythons) > _MAX_PYTHONS:
@@ -169,6 +193,7 @@ class Reported:
         self.yielded_at = min(now, self.yielded_at + seconds)
         self.heard_at = min(now, self.heard_at + seconds)
         self.stopped_at = None
+        self.stepping.excuse(seconds, now)
 
     def state(
         self, pid: int, exit_code: int | None, tail: str, now: float, fenced_at: float | None = None
@@ -191,49 +216,42 @@ class Reported:
             tail=tail,
             port=self.port,
             uses_torch=self.uses_torch,
-            step=self.step,
-            first_step=self.first_step,
-            first_step_ago=now - self.first_step_at,
+            is_watched=bool(self.watchers),
+            handles_sigterm=bool(self.handlers),
+            still_for=unfenced_since(self.stepping.moved_at),
             quorum=self.quorum,
             committed_in=self.committed_in,
             idle_for=unfenced_since(self.stepped_at),
             busy_for=unfenced_since(self.yielded_at),
             silent_for=unfenced_since(self.heard_at),
             stopped_for=0 if self.stopped_at is None else unfenced_since(self.stopped_at),
+            **self.stepping.fields(now, is_final=self.over_at is not None or bool(self.error)),
         )
 
     def _urgent(self) -> tuple[object, ...]:
         counts = bool(self.error), self.refusal, len(self.warnings)
-        return *counts, self.port, self.uses_torch, self.first_step, self.committed_in
+        stepping = self.stepping
+        first_step = None if stepping.is_inferred else stepping.first_step
+        steps = first_step, self.committed_in, stepping.paced_at, stepping.loss_alarm
+        return *counts, self.port, self.uses_torch, *steps
 
     def _hear_step(self, step: object, quorum: object, now: float) -> None:
         """A step of None was discarded. One with an odd number still shows progress."""
-        self.stepped_at = self.yielded_at = now
-        self.quorum = quorum if _is_count(quorum, MAX_STEP) else None
+        self.stepped_at = self.yielded_at = self.stepping.moved_at = now
+        self.quorum = quorum if is_count(quorum) else None
         if step is None:
             return
         if self.quorum is not None:
             self.committed_in = self.quorum
-        if not _is_count(step, MAX_STEP):
+        if not is_count(step):
             self._warn(_ODD_STEP)
             return
-        self.step = step
-        if self.first_step is None:
-            self.first_step, self.first_step_at = step, now
+        self.stepping.reach(step, "script" if self.quorum is None else "torchft", now)
 
     def _warn(self, text: str) -> None:
         if text.strip() and text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
             self.warnings.append(text)
 
 
-def _is_count(value: object, highest: int) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value <= highest
-
-
 def _error(text: str) -> str:
-    return _encodable(text[-MAX_ERROR_CHARACTERS:]) if text.strip() else _BLANK_ERROR
-
-
-def _encodable(text: str) -> str:
-    """Python keeps a file name's undecodable bytes as surrogates, which UTF-8 cannot carry."""
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(text[-MAX_ERROR_CHARACTERS:]) if text.strip() else _BLANK_ERROR

@@ -172,6 +172,7 @@ class Agent:
             protocol.Wait: lambda r: processes.wait(r.key, for_port=r.for_port),
             protocol.Signal: lambda r: processes.signal(r.key, r.number, to_script=r.to_script),
             protocol.Stacks: lambda r: processes.stacks(r.key),
+            protocol.Look: processes.look,
             protocol.Stop: self._stop,
             protocol.Execute: lambda r: execute(self._children, r),
             protocol.Shutdown: self._shutdown,

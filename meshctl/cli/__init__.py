@@ -8,14 +8,36 @@ import sys
 import click
 
 from meshctl import variables
-from meshctl.cli import doctor, down, execute, fabric, init, inject, journal, logs, status, up
+from meshctl.cli import (
+    doctor,
+    down,
+    execute,
+    fabric,
+    init,
+    inject,
+    journal,
+    logs,
+    metrics,
+    status,
+    up,
+    why,
+)
 from meshctl.errors import INTERRUPTED, ConfigError, MeshError
 
 _OBJECTS_PER_COLLECTION = 50_000
 _SECTIONS = {
     "Start": (init.init, doctor.doctor, up.up, init.schema),
     "Fabric": (fabric.rdma_check, fabric.devices, fabric.hosts),
-    "Look": (status.ls, status.status, logs.logs, journal.events, up.attach, journal.report),
+    "Look": (
+        status.ls,
+        status.status,
+        why.why,
+        logs.logs,
+        journal.events,
+        up.attach,
+        journal.report,
+        metrics.metrics,
+    ),
     "Act": (execute.execute, inject.inject, down.down, down.prune),
 }
 

@@ -16,8 +16,8 @@ def events(name: str | None, as_json: bool) -> None:
     from rich.text import Text
 
     from meshctl.client.view import RunView
-    from meshctl.report import narration, terminal
-    from meshctl.store import runfolder
+    from meshctl.report import terminal
+    from meshctl.store import narration, runfolder
 
     view = RunView(runfolder.find(name))
     view.refresh()
@@ -35,22 +35,23 @@ def events(name: str | None, as_json: bool) -> None:
     terminal.show(terminal.console(), terminal.table(("", "", ""), rows))
 
 
-@click.command(epilog=options.examples("report llama --html llama.html"))
+@click.command(epilog=options.examples("report llama --html llama.html", "report --json"))
 @options.optional_name
 @options.html
-def report(name: str | None, html: str | None) -> None:
-    """Show each replica's timeline, each failure's cost, and goodput."""
-    import time
-
-    from meshctl.client.status import current
+@options.as_json
+def report(name: str | None, html: str | None, as_json: bool) -> None:
+    """Show goodput, where the rest of the time went, and each failure."""
     from meshctl.client.view import RunView
-    from meshctl.report import terminal, timeline, timeline_views
+    from meshctl.report import summary, terminal, timeline_views
     from meshctl.store import runfolder
 
     options.check_writable(html)
-    view = RunView(runfolder.find(name))
-    now = current(view)
-    history = timeline.build(view.take_events(), now.ended_at or time.time())
-    terminal.show(terminal.console(), timeline_views.in_terminal(now, history))
+    found = summary.Summariser(RunView(runfolder.find(name))).now()
+    if as_json:
+        options.print_json(summary.document(found))
+    else:
+        terminal.show(terminal.console(), timeline_views.in_terminal(found))
     if html:
-        options.write_page(html, timeline_views.as_page(now, history))
+        from meshctl.report import run_page
+
+        options.write_page(html, run_page.render(found))

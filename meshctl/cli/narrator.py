@@ -14,10 +14,11 @@ from meshctl.client.view import RunView
 from meshctl.code import snapshot
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
-from meshctl.report import fabric, narration, terminal
-from meshctl.report.narration import Remark
+from meshctl.report import fabric, terminal
 from meshctl.store import events as ev
+from meshctl.store import narration
 from meshctl.store.logs import Follower
+from meshctl.store.narration import Remark
 from meshctl.store.state import State
 
 log = logging.getLogger(__name__)

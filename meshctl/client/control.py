@@ -11,6 +11,7 @@ from meshctl.allocators import OtherClusterError
 from meshctl.client import job_ends, release, requests, resubmission
 from meshctl.client.view import RunView
 from meshctl.errors import AllocationError, MeshError
+from meshctl.notify import Notifier
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.store import events as ev
@@ -125,6 +126,9 @@ class RunControl:
         if ended is None:
             return
         self.journal.append(ended)
+        notifier = Notifier(self.view.plan, self.view.folder, complain=lambda _: None)
+        notifier.tell(ended)  # as no supervisor was left to
+        notifier.finish()
         if self.journal.is_behind:
             with tolerate(log, "record the run's end", OSError):
                 if outcome.read(self.view.folder) is None:

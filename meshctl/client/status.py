@@ -2,24 +2,29 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meshctl import text
 from meshctl.client import job_ends, requests
 from meshctl.client.view import SCHEDULER_SECONDS, RunView
-from meshctl.errors import MeshError
+from meshctl.diagnosis import stalls
+from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
+from meshctl.remote.readings import Read, Readings
 from meshctl.store import events as ev
 from meshctl.store import lease
 from meshctl.store.state import State
 
 log = logging.getLogger(__name__)
 _STEPS_SECONDS = 2
+_NEWS_SECONDS = 2  # by which the supervisor's news of a step may be late
 _RUNS_AT_ONCE = 16
 _HUNG_SCHEDULER_SECONDS = 0.1  # for each further run, once the scheduler has kept one waiting
 
@@ -77,6 +82,8 @@ class Status(Struct, frozen=True, kw_only=True):
     command: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)  # as given to --set
     commit: str | None = None
+    step_seconds: float | None = None  # of late, while the run takes steps
+    stall: str = ""  # who holds it up, once that has been warned of
 
 
 def phase_of(state: State) -> Phase:
@@ -87,12 +94,18 @@ def phase_of(state: State) -> Phase:
     return "checking" if state.checking or state.check else "pending"
 
 
-def current(view: RunView, *, if_due: bool = False, patience: float = SCHEDULER_SECONDS) -> Status:
+def current(
+    view: RunView,
+    *,
+    if_due: bool = False,
+    patience: float = SCHEDULER_SECONDS,
+    with_ranks: bool = False,
+) -> Status:
     """From the journal, the supervisor and the scheduler, for which it waits `patience` seconds.
 
-    `if_due` spares the scheduler.
+    `if_due` spares the scheduler. `with_ranks` adds each rank's pace to the view's readings.
     """
-    answered = _ask_supervisor(view)
+    answered = _ask_supervisor(view, with_ranks)
     has_queued_jobs = any(job.live and job.phase == "pending" for job in view.state.jobs.values())
     if has_queued_jobs or not answered:
         view.ask_scheduler(if_due=if_due, patience=patience)
@@ -123,14 +136,27 @@ def current_of_all(views: Sequence[RunView]) -> list[Status]:
         return list(pool.map(one, views))
 
 
-def _ask_supervisor(view: RunView) -> bool:
+def _ask_supervisor(view: RunView, with_ranks: bool) -> bool:
     """Whether it answers. Its steps are a little newer than the journal's."""
-    state = view.refresh(thorough=True)
+    state, view.readings = view.refresh(thorough=True), None
     if state.supervisor and not state.ended:
         with tolerate(log, "ask for the latest steps", MeshError, level=logging.INFO):
-            state.apply(ev.Progress(requests.ask(view, protocol.Steps(), _STEPS_SECONDS)))
+            readings = _read(view, with_ranks)
+            progress = replace(readings.progress, epoch=state.supervisor.epoch)
+            view.refresh().apply(ev.Progress(progress.steps))
+            view.readings = replace(readings, progress=progress)
             return True
     return False
+
+
+def _read(view: RunView, with_ranks: bool) -> Readings:
+    try:
+        return requests.ask(view, Read(with_ranks), _STEPS_SECONDS)
+    except SupervisionError:
+        raise
+    except MeshError:  # the supervisor of release 0.1.0 knows only the steps
+        steps = requests.ask(view, protocol.Steps(), _STEPS_SECONDS)
+        return Readings(ev.Progress(steps, time=time.time()), [])
 
 
 def _without_an_answer(view: RunView) -> tuple[Phase, str]:
@@ -175,6 +201,15 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
         command=list(trainer.command) if trainer else [],
         overrides=list(state.plan.overrides),
         commit=state.plan.commit,
+        step_seconds=_step_seconds(view),
+        stall=next(
+            (
+                r.stall.diagnosis.summary
+                for r in state.replicas
+                if r.stall and r.active and not ended
+            ),
+            "",
+        ),
         jobs=list(state.jobs),
         supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
         lighthouse=Service(lighthouse.host, pid) if lighthouse and pid else None,
@@ -202,3 +237,15 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
             for worker in r.workers
         ],
     )
+
+
+def _step_seconds(view: RunView) -> float | None:
+    """None for a run that has stopped stepping: its last rate would be a lie."""
+    progress = view.readings.progress if view.readings else None
+    if not (progress and progress.times):
+        return None
+    is_stepping = (
+        progress.time - max(progress.times.values())
+        < stalls.patience(progress.step_seconds) + _NEWS_SECONDS
+    )
+    return progress.step_seconds if is_stepping else None

@@ -18,6 +18,7 @@ from meshctl.client import job_ends, resubmission
 from meshctl.errors import AllocationError, MeshError
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis.results import Report
+from meshctl.remote.readings import Readings
 from meshctl.store import epochs, lease, outcome
 from meshctl.store import events as ev
 from meshctl.store.journal import JournalReader
@@ -64,6 +65,7 @@ class RunView:
         self.unrecorded_end: ev.Ended | None = None  # one that the journal lacks
         self.lost_jobs: dict[str, JobStatus] = {}  # the last ones, if the owner is to replace them
         self.jobs: dict[str, JobStatus] = {}  # as the scheduler last told
+        self.readings: Readings | None = None  # as the supervisor told when last asked
         self.disk_error: OSError | None = None
         self.scheduler_error: AllocationError | None = None
         self._journal = JournalReader(folder.journal)

@@ -55,12 +55,14 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         config, notices = launchers.adapt(config)
     except ValueError as error:
         raise reader.nodes["trainer.command"].error(str(error)) from None
+    hang_timeout = reader.nodes.get("recovery.hang_timeout")
     return spec.Plan(
         config=config,
         base=str(base),
         groups=spec.replica_groups(config.mesh),
         overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
         notices=tuple(notices),
+        sets_hang_timeout=hang_timeout is not None and hang_timeout.value is not None,
     )
 
 

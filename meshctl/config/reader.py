@@ -96,8 +96,8 @@ class Reader:
             return self.section(kind, node, path)
         if node.value is None:
             return None
-        if path == "trainer.command":
-            return _command(node)
+        if path in ("trainer.command", "notify"):
+            return _command(node, path)
         if path == "trainer.env":
             variables = self._mapping(node, path)
             return {name: _variable(name, child) for name, child in variables.items()}
@@ -252,8 +252,7 @@ def _variable(name: str, node: Node) -> str:
     return _text(node, f"trainer.env.{name}")
 
 
-def _command(node: Node) -> tuple[str, ...]:
-    path = "trainer.command"
+def _command(node: Node, path: str) -> tuple[str, ...]:
     if isinstance(node.value, list):
         words = [_text(item, path) for item in node.value]
     else:
@@ -264,7 +263,8 @@ def _command(node: Node) -> tuple[str, ...]:
         except ValueError as error:
             raise node.error(f"{path}: {str(error).lower()}; or give a list of words") from None
         if typed and re.match(r"\w+=", typed[0]):
-            raise node.error(f"{path} runs without a shell; put variables in trainer.env")
+            fix = "put variables in trainer.env" if path != "notify" else "put `env` in front"
+            raise node.error(f"{path} runs without a shell; {fix}")
         if operator := next(filter(_SHELL_SYNTAX.fullmatch, typed), None):
             raise node.error(
                 f"{path} runs without a shell, so {operator!r} would be an argument; "

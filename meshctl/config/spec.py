@@ -79,6 +79,9 @@ class RecoveryConfig(Section, frozen=True):
         float | None, values.duration_or_off, "silence of the run's owner that ends the run; or off"
     ] = 3600.0
     resubmit: Annotated[Count, "new allocations to carry on in after the time limit"] = 0
+    stragglers: Annotated[
+        Literal["report", "replace", "off"], "replace also swaps a slow host for a spare"
+    ] = "report"
 
 
 class LighthouseConfig(Section, frozen=True):
@@ -98,6 +101,7 @@ class Config(Section, frozen=True):
     container: ContainerConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()
     lighthouse: LighthouseConfig | None = None
+    notify: Annotated[tuple[str, ...], "a command that gets each notable event on stdin"] = ()
 
 
 class Plan(Section, frozen=True, kw_only=True):
@@ -115,6 +119,7 @@ class Plan(Section, frozen=True, kw_only=True):
     code_root: str | None = None  # the trainer's repository, or else its workdir
     commit: str | None = None  # of that repository, with -dirty if there were edits
     frozen_command: tuple[str, ...] = ()  # the trainer's, on the snapshot's files
+    sets_hang_timeout: bool = False  # so that it holds for a script that reports no steps, too
 
     @property
     def hosts(self) -> int:

@@ -6,6 +6,8 @@ Other clients leave it at 0.
 
 from msgspec import Struct, field
 
+from meshctl.diagnosis.records import Pace, Sight, Source
+from meshctl.diagnosis.results import Diagnosis
 from meshctl.rdma.host.addresses import Interface
 from meshctl.rdma.probing.prober import Step
 from meshctl.wire import Address, Request
@@ -40,7 +42,22 @@ class ProcSpec(Struct, frozen=True):
     stops_last: bool = False  # others need it while they save, so it is killed after them
 
 
-class ProcState(Struct, frozen=True):
+class StepPause(Struct, frozen=True):
+    """What a gap between two steps took beyond the usual."""
+
+    number: int  # counts a process's pauses
+    seconds: float
+    ago: float  # since it ended
+    was_held: bool  # the worker was frozen, or its steps were discarded
+
+
+class LossAlarm(Struct, frozen=True):
+    step: int
+    loss: str
+    usual: float | None  # None if the loss is not finite
+
+
+class ProcState(Struct, frozen=True, omit_defaults=True):
     """Durations are in seconds up to the moment of the reply, as clocks differ between hosts."""
 
     pid: int
@@ -64,6 +81,19 @@ class ProcState(Struct, frozen=True):
     out_of_memory: bool = False  # the kernel killed some process for that while this one ran
     refusal: str = ""  # why its command can never work
     has_script: bool = False  # a Python process has attached
+    source: Source = "script"  # of its steps
+    step_ago: float | None = None  # unlike `idle_for`, whatever has happened since
+    still_for: float = 0  # since it took a step, or entered or finished a collective
+    is_watched: bool = False  # a live process of it has a watcher
+    phase: str | None = None
+    phase_overdue: float | None = None  # for how long it has been past that phase's timeout
+    phase_ago: float | None = None  # since it was last within a phase and its timeout
+    pace: Pace | None = None
+    pauses: list[StepPause] = field(default_factory=list)  # the latest
+    numbers: dict[str, float | None] = field(default_factory=dict)  # None if not finite
+    loss_alarm: LossAlarm | None = None  # the latest
+    saved_ago: float | None = None  # since it took its optimizer's state, as for a checkpoint
+    handles_sigterm: bool = False
 
 
 class HostState(Struct, frozen=True):
@@ -205,6 +235,14 @@ class Stacks(Request[str], frozen=True):
     key: str
 
 
+class Look(Request[dict[str, Sight]], frozen=True):
+    """Into these workers, as far as each can be seen."""
+
+    keys: list[str]
+    stalled: list[str]  # those that stand still, and so are worth a closer look
+    may_interrupt: bool  # those, by a signal, where no thread can give a stack
+
+
 class Stop(Request[None], frozen=True):
     """End and forget every process whose key starts with one of `prefixes`."""
 
@@ -267,4 +305,8 @@ class Inject(Request[str], frozen=True):
 
 
 class Steps(Request[dict[int, int]], frozen=True):
+    pass
+
+
+class Why(Request[Diagnosis], frozen=True):
     pass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from meshctl import text
+from meshctl import hostlist, text
 from meshctl.rdma.analysis.results import Link, Report
 from meshctl.rdma.host.findings import Finding
 from meshctl.rdma.host.inventory import Port
@@ -36,7 +36,7 @@ def summary(report: Report) -> RenderableType:
     for host in report.hosts:
         by_verdict.setdefault(host.verdict, []).append(host.name)
     host_rows = [
-        (terminal.mark(verdict), terminal.hosts(names)) for verdict, names in by_verdict.items()
+        (terminal.mark(verdict), hostlist.brief(names)) for verdict, names in by_verdict.items()
     ]
     rail_rows = [
         _rail_row(str(rail) if report.transport == "verbs" else "tcp", links)
@@ -79,7 +79,7 @@ def findings(found: Sequence[Finding], limit: int = _MAX_FINDINGS) -> list[Rende
 def _finding_row(group: Sequence[Finding]) -> tuple[Text, Text]:
     """The hosts of the whole group, with its first finding as the example."""
     first = group[0]
-    hosts = terminal.hosts((host for finding in group for host in finding.hosts), _HOSTS_WIDTH)
+    hosts = hostlist.brief((host for finding in group for host in finding.hosts), _HOSTS_WIDTH)
     title = f"{first.code} on {hosts}" if hosts else first.code
     message = first.message
     if len(group) > 1 and first.hosts:

@@ -1,5 +1,6 @@
 """Runs' statuses in the terminal."""
 
+import itertools
 import re
 import shlex
 import textwrap
@@ -9,11 +10,13 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from meshctl import text
+from meshctl import hostlist, text
 from meshctl.client.status import Status
 from meshctl.config import launchers
+from meshctl.diagnosis import wording
 from meshctl.report import terminal
 
+_MAX_RANK_ROWS = 16
 _MAX_JOBS = 8  # the newest are shown
 _COMMAND_WIDTH, _LONGEST_COMMAND = 40, 200
 _HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
@@ -89,6 +92,8 @@ def one(status: Status) -> RenderableType:
     cause_label = "cause" if status.ended_at or status.state == "unknown" else "waiting"
     facts = {
         cause_label: status.cause,
+        "stalled": status.stall,
+        "rate": _rate(status.step_seconds) if status.step_seconds else None,
         "command": shlex.join(status.command),
         "overrides": " ".join(status.overrides),
         "commit": status.commit,
@@ -102,7 +107,28 @@ def one(status: Status) -> RenderableType:
     if status.hosts:
         headings = ("ROLE", "STATE", "STEP", "RESTARTS", "HOSTS")
         parts += [Text(), terminal.table(headings, _role_rows(status))]
+    if len(status.workers) > len(status.replicas):
+        parts += [Text(), terminal.table(("HOST", "RANKS"), _rank_rows(status))]
     return Group(*parts)
+
+
+def _rate(step_seconds: float) -> str:
+    each = f"{text.precise_duration(step_seconds)} a step"
+    return f"{1 / step_seconds:.3g} steps/s, {each}" if step_seconds < 1 else each
+
+
+def _rank_rows(status: Status) -> list[tuple[str, str]]:
+    ranks: dict[str, list[tuple[int, int]]] = {}
+    for worker in status.workers:
+        ranks.setdefault(worker.host, []).append((worker.replica, worker.rank))
+    with_replicas = len(status.replicas) > 1
+    rows = [
+        (host, wording.name_ranks(own, with_replicas=with_replicas))
+        for host, own in itertools.islice(ranks.items(), _MAX_RANK_ROWS)
+    ]
+    if more := len(ranks) - len(rows):
+        rows.append(("...", f"{text.count(more, 'more host')}; `status --json` lists them all"))
+    return rows
 
 
 def _role_rows(status: Status) -> list[tuple[object, ...]]:
@@ -114,11 +140,11 @@ def _role_rows(status: Status) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
     for replica in status.replicas:
         role = f"replica_{replica.replica}"
-        hosts = terminal.hosts(groups.pop((role, ""), []), _HOSTS_WIDTH)
+        hosts = hostlist.brief(groups.pop((role, ""), []), _HOSTS_WIDTH)
         rows.append(
             (role, terminal.mark(replica.state), replica.step, replica.restarts, hosts or None)
         )
     for (role, reason), names in groups.items():
-        hosts = terminal.hosts(names, _HOSTS_WIDTH)
+        hosts = hostlist.brief(names, _HOSTS_WIDTH)
         rows.append((terminal.mark(role), "", "", "", f"{hosts}: {reason}" if reason else hosts))
     return rows

@@ -7,12 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from meshctl import hostlist
-
 _WORDS_BY_STYLE = {
-    "green": "pass ok succeeded ready running finished",
-    "yellow": "warn untested pending checking stopped starting stopping unknown",
-    "bold red": "fail failed lost excluded",
+    "green": "pass ok succeeded ready running finished healthy",
+    "yellow": "warn untested pending checking stopped starting stopping unknown slow",
+    "bold red": "fail failed lost excluded hung",
     "dim": "info spare",
 }
 _STYLES = {word: style for style, words in _WORDS_BY_STYLE.items() for word in words.split()}
@@ -37,18 +35,6 @@ def mark(word: str) -> Text:
 
 def clean(text: str) -> str:
     return _CONTROL.sub("?", text)
-
-
-def hosts(names: Iterable[str], width: int = 60) -> str:
-    """Folded names, cut short with a count where they would not fit."""
-    names = set(names)
-    folded = hostlist.fold(names)
-    if len(folded) <= width:
-        return folded
-    ending = f"... ({len(names)} hosts)"
-    room = max(1, width - len(ending))
-    # The cut may fall inside a number, and what is left of that would name another host.
-    return folded[:room].rstrip("0123456789-") + ending
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 from meshctl.allocators import JobEnd
+from meshctl.diagnosis.records import Source
+from meshctl.diagnosis.results import Culprit, Diagnosis
 from meshctl.errors import INTERRUPTED
 
 VERSION = 2
@@ -51,6 +53,7 @@ class JobStarted(Event, frozen=True, tag="job_started"):
     job: str
     hosts: list[str]
     switches: dict[str, str] = field(default_factory=dict)
+    since: float = 0  # when it got its hosts, as against when that was noticed
 
 
 class JobDeadline(Event, frozen=True, tag="job_deadline"):
@@ -126,6 +129,14 @@ class HostSuspected(Event, frozen=True, tag="host_suspected"):
     """Decision: workers keep failing here, so check it again and prefer a spare."""
 
     host: str
+
+
+class HostSlow(Event, frozen=True, tag="host_slow"):
+    """Trading this host for a spare would pay, as these ranks on it hold the others up."""
+
+    host: str
+    replica: int
+    ranks: list[int]
 
 
 class HostExcluded(Event, frozen=True, tag="host_excluded"):
@@ -230,10 +241,11 @@ class ReplicaStarted(Event, frozen=True, tag="replica_started"):
 
 
 class ReplicaJoined(Event, frozen=True, tag="replica_joined"):
-    """The first step since it started, or since it fell behind."""
+    """The first step since it started, fell behind, or began to report steps itself."""
 
     replica: int
     step: int
+    source: Source = "script"
 
 
 class ReplicaBehind(Event, frozen=True, tag="replica_behind"):
@@ -243,21 +255,64 @@ class ReplicaBehind(Event, frozen=True, tag="replica_behind"):
     step: int
 
 
+class Gap(Struct, frozen=True):
+    """The time that one of a replica's steps took beyond the usual."""
+
+    replica: int
+    start: float
+    end: float
+    was_held: bool  # its workers were frozen, or their steps discarded
+
+
 class Progress(Event, frozen=True, tag="progress"):
     steps: dict[int, int]
     quorum: int = 0
+    times: dict[int, float] = field(default_factory=dict)  # when each reached its step
+    step_seconds: float | None = None
+    gaps: list[Gap] = field(default_factory=list)
+    numbers: dict[str, float | None] = field(default_factory=dict)  # the ranks' mean, if finite
+
+
+class Stalled(Event, frozen=True, tag="stalled"):
+    """These replicas have stood still for too long. It is a warning, and ends nothing."""
+
+    replicas: list[int]
+    since: float
+    diagnosis: Diagnosis
+
+
+class Unstalled(Event, frozen=True, tag="unstalled"):
+    """They have gone on by themselves."""
+
+    replicas: list[int]
+
+
+class Straggling(Event, frozen=True, tag="straggling"):
+    cause: Literal["data", "compute", "link"]
+    share: float  # of each step, which is lost
+    summary: str
+    culprits: list[Culprit]
+
+
+class LossWentWrong(Event, frozen=True, tag="loss_went_wrong"):
+    kind: Literal["nan", "jump"]  # the former for an infinite loss too
+    replica: int
+    rank: int  # the first to report it
+    step: int
+    summary: str
 
 
 class ReplicaFailed(Event, frozen=True, tag="replica_failed"):
     replica: int
     kind: Literal["exit", "signal", "hang", "host"]
-    host: str
+    host: str  # empty for a hang in which nobody can be singled out
     rank: int | None
     summary: str  # what happened, without saying where
     detail: str = ""
     since: float = 0  # when it happened, as against when it was noticed
     exit_code: int | None = None  # negative for a signal
     error: str = ""  # the exception that the script raised, or why it could not be started
+    diagnosis: Diagnosis | None = None  # if it had stalled
 
 
 class ReplicaStopping(Event, frozen=True, tag="replica_stopping"):
@@ -329,11 +384,13 @@ def ended(ending: Ending, when: float = 0) -> Ended:
 def in_brief(event: Event) -> str:
     """One line: the event's kind, and its own fields."""
     names = [name for name in event.__struct_fields__ if name not in ("time", "epoch", "seq")]
-    values = (f"{name}={getattr(event, name)!r}" for name in names if name != "detail")
+    values = (f"{n}={getattr(event, n)!r}" for n in names if n not in ("detail", "diagnosis"))
     return " ".join([str(event.__struct_config__.tag).replace("_", " "), *values])
 
 
 def cause_of(failure: ReplicaFailed) -> str:
+    if not failure.host:
+        return f"replica {failure.replica} {failure.summary}"
     if failure.rank is None:
         return f"replica {failure.replica}: {failure.host} {failure.summary}"
     return f"replica {failure.replica} rank {failure.rank} on {failure.host} {failure.summary}"

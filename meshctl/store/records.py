@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from meshctl.allocators import JobEnd
+from meshctl.diagnosis.records import INFERRED, Source
 from meshctl.store import events as ev
 
 PROGRESS_SECONDS = 60
@@ -36,6 +37,7 @@ class Job:
     id: str
     size: int
     phase: JobPhase = "pending"
+    submitted_at: float = 0
     started_at: float | None = None
     ends_at: float | None = None  # its time limit
     end: JobEnd | None = None
@@ -60,7 +62,8 @@ class Host:
     reclaimed: bool = False  # the scheduler is taking it back, after a grace time
     last_seen: float = 0  # of a lost host
     failed_at: list[float] = field(default_factory=list)  # its workers' recent failures
-    suspect: bool = False  # workers kept failing here, so a spare is preferred
+    suspect: bool = False  # workers kept failing here, or were slow, so a spare is preferred
+    is_slow: bool = False
 
     @property
     def usable(self) -> bool:
@@ -89,6 +92,9 @@ class Replica:
     workers: list[ev.Worker] = field(default_factory=list)
     started_at: float = 0
     step: int | None = None  # of the latest incarnation
+    source: Source = "script"  # of that step
+    joined_at: float = 0
+    stall: ev.Stalled | None = None  # that it is in
     behind_at: int | None = None  # the step at which the quorum left it, until it joins again
     failures: int = 0  # since it last made sustained progress
     furthest_failure: int = -1  # the highest step at which it has failed
@@ -110,4 +116,6 @@ class Replica:
         lasted = now - self.started_at
         if self.step is None:
             return self.furthest_failure < 0 and lasted >= UNSEEN_PROGRESS_SECONDS
+        if self.source in INFERRED and lasted >= UNSEEN_PROGRESS_SECONDS:  # its count may restart
+            return True
         return self.step > self.furthest_failure and lasted >= PROGRESS_SECONDS

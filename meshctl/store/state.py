@@ -3,13 +3,14 @@
 import logging
 
 from meshctl.config.spec import Plan
+from meshctl.diagnosis.records import INFERRED
 from meshctl.store import events as ev
 from meshctl.store.records import Host, Job, Replica
 from meshctl.wire import Address
 
 log = logging.getLogger(__name__)
 
-STARTUP_SECONDS = 120  # a worker that fails sooner, before any step, failed to start
+STARTUP_SECONDS = 120  # a worker that fails sooner, before it reports a step, failed to start
 HOST_MEMORY_SECONDS = 1800  # how long a worker's failure counts against its host
 
 
@@ -39,6 +40,8 @@ class State:
         self.lighthouse_startup_failures: list[ev.LighthouseLost] = []
         self.quorum = 0  # the highest quorum id that torchft has used
         self.best_step: int | None = None
+        self.has_reported_steps = False  # as against inferred ones
+        self.slow_hosts: list[ev.HostSlow] = []
         self.model_in_memory = False
         self.first_failure: ev.ReplicaFailed | None = None
         self.finished: ev.ReplicaFinished | None = None
@@ -117,7 +120,7 @@ class State:
     def _apply_to_jobs(self, event: ev.Event) -> None:
         match event:
             case ev.JobSubmitted():
-                self.jobs[event.job] = Job(event.job, event.size)
+                self.jobs[event.job] = Job(event.job, event.size, submitted_at=event.time)
             case ev.HostsWanted():
                 self.submitting = True
             case ev.Queued():
@@ -191,6 +194,9 @@ class State:
                     True,
                     [],
                 )
+            case ev.HostSlow(host=name):
+                hosts[name].suspect = hosts[name].is_slow = True
+                self.slow_hosts.append(event)
             case ev.CheckStarted():
                 self.checking = event
             case ev.Checked():
@@ -219,7 +225,7 @@ class State:
         new, members = self.hosts[event.new], self.groups[event.group]
         if new.group:
             self.groups[new.group].remove(new.name)
-        new.group, new.suspect = event.group, False
+        new.group, new.suspect, new.is_slow = event.group, False, False
         if self.ready:  # it may have stood by for days
             new.health = "unchecked"
         if event.old is None:
@@ -237,19 +243,19 @@ class State:
                 replica.phase, replica.incarnation = "starting", event.incarnation
                 replica.hosts, replica.workers = list(self.groups[replica.group]), []
                 replica.started_at, replica.step = event.time, None
-                replica.behind_at = None
+                replica.behind_at = replica.stall = None
                 for name in replica.hosts:
-                    self.hosts[name].suspect = False
+                    self.hosts[name].suspect = self.hosts[name].is_slow = False
             case ev.ReplicaStarted():
                 replica = self.replicas[event.replica]
                 replica.workers = event.workers
                 if replica.phase == "starting":
                     replica.phase = "running"
             case ev.ReplicaJoined():
-                self.model_in_memory = True
-                self.replicas[event.replica].startup_failures = []
-                self.replicas[event.replica].behind_at = None
-                self._reach(event.replica, event.step)
+                self._join(self.replicas[event.replica], event)
+            case ev.Stalled() | ev.Unstalled():
+                for index in event.replicas:
+                    self.replicas[index].stall = event if isinstance(event, ev.Stalled) else None
             case ev.ReplicaBehind():
                 self.replicas[event.replica].behind_at = event.step
             case ev.Progress():
@@ -268,6 +274,17 @@ class State:
             case ev.StateLost():
                 self.model_in_memory = False
 
+    def _join(self, replica: Replica, event: ev.ReplicaJoined) -> None:
+        self.model_in_memory = True
+        if replica.step is None:
+            replica.joined_at = event.time
+        replica.source, replica.behind_at = event.source, None
+        if event.source not in INFERRED:
+            if not self.has_reported_steps:  # what was inferred may have been another count
+                self.best_step = None
+            self.has_reported_steps, replica.startup_failures = True, []
+        self._reach(event.replica, event.step)
+
     def _reach(self, index: int, step: int) -> None:
         self.replicas[index].step = step
         self.best_step = max(step, self.best_step or 0)
@@ -277,9 +294,11 @@ class State:
         if replica.has_progressed(event.since or event.time):
             replica.failures = self.resubmissions = 0
         replica.failures += 1
-        replica.furthest_failure = max(replica.furthest_failure, replica.step or -1)
+        if (replica.step or -1) > replica.furthest_failure:
+            replica.furthest_failure, replica.startup_failures = replica.step or -1, []
         self.first_failure = self.first_failure or event
-        early = replica.step is None and event.time - replica.started_at < STARTUP_SECONDS
+        has_reported = replica.step is not None and replica.source not in INFERRED
+        early = not has_reported and event.time - replica.started_at < STARTUP_SECONDS
         if event.kind == "host":
             return
         replica.startup_failures = [*replica.startup_failures, event] if early else []

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from meshctl import future, process_log, system
 from meshctl.allocators.registry import allocator_for
 from meshctl.config.spec import Plan
+from meshctl.notify import Notifier
 from meshctl.remote.arguments import HostArgs
 from meshctl.remote.witnesses import Witnesses
 from meshctl.store import events as ev
@@ -35,6 +36,9 @@ class Context:
         self.flush_wanted = asyncio.Event()
         self.backup: list[bytes] = []  # the whole journal but for its progress, for the voters
         self._tasks = tasks
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        self.notifier = Notifier(plan, self.folder, lambda why: soon(self._complain, why))
+        self._has_complained = False
 
     def apply(self, event: ev.Event) -> None:
         """For an event that has been stamped, by us or by an earlier writer."""
@@ -45,13 +49,21 @@ class Context:
     def record(self, event: ev.Event) -> None:
         level = logging.DEBUG if isinstance(event, ev.Progress) else logging.INFO
         log.log(level, "%.500s", ev.in_brief(event))
-        self.apply(self.journal.add(event))
+        event = self.journal.add(event)
+        self.apply(event)
+        self.notifier.tell(event)
         self.changed.set()
 
     def notify(self, message: str) -> None:
         """Tell the user, unless this run has said the same before."""
         if message not in self.state.notices:
             self.record(ev.Notice(message))
+
+    def _complain(self, message: str) -> None:
+        """Once: the log has the rest."""
+        if not (self._has_complained or self.state.ended):
+            self._has_complained = True
+            self.notify(message)
 
     def flush(self) -> None:
         """Have the recorded events written. This does not wait for the disk."""

@@ -15,6 +15,7 @@ from meshctl import entry, future, process_log, system, wire
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, HostArgs, SupervisorArgs
+from meshctl.remote.readings import Read, Readings
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
@@ -168,7 +169,7 @@ class Supervisor:
     def _stop(self, cause: str) -> None:
         if not self._context.state.ending:
             if self._training:
-                self._training.observer.record_progress()
+                self._training.observer.before_a_stop()
             self._context.record(ev.stopped(cause))
 
     async def _release(self) -> None:
@@ -176,6 +177,7 @@ class Supervisor:
         context = self._context
         self._heartbeats.configure(None)  # so that a successor would know that the run has ended
         await self._disk.finish()
+        await future.in_thread(context.notifier.finish)
         shut_down: Counter[str] = Counter()
 
         async def dismiss(member: Member) -> None:
@@ -199,8 +201,16 @@ class Supervisor:
             protocol.SignalWorkers: lambda r: self.signal_workers(r.number),
             protocol.Exclude: self._exclude,
             protocol.Inject: lambda r: inject.inject(context, self._heartbeats, r),
-            protocol.Steps: lambda _: training.observer.steps() if training else {},
+            protocol.Steps: lambda _: self._read(with_ranks=False).progress.steps,
+            Read: lambda r: self._read(with_ranks=r.with_ranks),
+            **({protocol.Why: lambda _: training.observer.why()} if training else {}),
         }
+
+    def _read(self, *, with_ranks: bool) -> Readings:
+        if self._training is None:
+            return Readings(ev.Progress({}, time=time.time()), [])
+        progress = self._training.observer.progress
+        return Readings(progress.now(), progress.paces() if with_ranks else [])
 
     def _exclude(self, request: protocol.Exclude) -> None:
         host = self._context.state.hosts.get(request.host)

@@ -123,11 +123,9 @@ class Scheduler:
             return
         if seen.phase == "running" and job.phase == "pending":
             known = self._switches or {}
-            record(
-                ev.JobStarted(
-                    job.id, list(seen.hosts), {h: known[h] for h in seen.hosts if h in known}
-                )
-            )
+            switches = {host: known[host] for host in seen.hosts if host in known}
+            began = 0 if seen.seconds_used is None else round(time.time() - seen.seconds_used, 3)
+            record(ev.JobStarted(job.id, list(seen.hosts), switches, max(began, job.submitted_at)))
         if seen.phase == "running":
             ends_at = None if seen.seconds_left is None else round(time.time() + seen.seconds_left)
             if abs((ends_at or 0) - (job.ends_at or 0)) > _DEADLINE_SLACK:

@@ -1,4 +1,4 @@
-"""Whether this process, or any below it, does work."""
+"""Whether a process, or any below it, does work."""
 
 import contextlib
 import os
@@ -14,7 +14,8 @@ _CPU_FIELDS = slice(11, 15)  # of `stat`, after the name: its own ticks, and its
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
         self._own_cpu = self._own_bytes = 0.0  # what the looking has cost
         self._last: tuple[float, float] | None = None
 
@@ -22,7 +23,7 @@ class Meter:
         """Whether, since it last said so, they have done what work does in so many seconds."""
         began = time.thread_time()
         ticks, moved, waits_for_disk = 0, 0.0, False
-        family = [os.getpid()]
+        family = [self._pid]
         for pid in family:  # which grows
             with contextlib.suppress(OSError):  # it has ended
                 folder = Path(f"/proc/{pid}")
@@ -30,8 +31,9 @@ class Meter:
                 waits_for_disk |= any(self._stat(task)[0] == "D" for task in folder.glob("task/*"))
                 moved += sum(map(int, self._read(folder / "io").split()[1:4:2]))
             family += system.children_of(pid)
-        cpu = ticks / os.sysconf("SC_CLK_TCK") - self._own_cpu
-        moved -= self._own_bytes
+        cpu = ticks / os.sysconf("SC_CLK_TCK")
+        if self._pid == os.getpid():
+            cpu, moved = cpu - self._own_cpu, moved - self._own_bytes
         self._own_cpu += time.thread_time() - began
         last = self._last or (cpu, moved)
         has_worked = (

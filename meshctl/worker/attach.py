@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from meshctl import variables
-from meshctl.worker import STDERR, faults, hooks, leaving, place, reports
+from meshctl.worker import STDERR, faults, hooks, last_resort, leaving, place, reports, steps
 
 _is_attached = False
 
@@ -22,6 +22,8 @@ def at_interpreter_start() -> None:
 
         frozen.restart_from_the_copy()
         frozen.import_from_the_copy()
+    if variables.REPORT in os.environ:
+        last_resort.offer()
     if not place.own():
         return
     attach()
@@ -42,9 +44,10 @@ def attach() -> None:
     with contextlib.suppress(OSError):  # a daemon may have closed stderr
         faulthandler.enable(STDERR)
         faulthandler.register(reports.STACKS_SIGNAL, STDERR)
+    last_resort.offer()
     if threading.current_thread() is threading.main_thread():
         faults.install_handlers()
-    _tell_of_sigterm_handlers()
+    _watch_signal_handlers()
     if not _is_multiprocessing_helper():
         reports.script("python")
         hooks.when_imported("torch", _saw_torch)
@@ -55,14 +58,16 @@ def attach() -> None:
     leaving.watch()
 
 
-def _tell_of_sigterm_handlers() -> None:
-    """A child that sets one means to save. A data loader's is set in C++, and ends the loader."""
+def _watch_signal_handlers() -> None:
+    """A child that handles SIGTERM means to save. A data loader does so in C++, and just ends."""
     original = signal.signal
 
     @functools.wraps(original)
     def set_handler(signalnum: Any, handler: Any) -> Any:
         if signalnum == signal.SIGTERM and callable(handler):
             reports.send("handler", os.getpid())
+        elif signalnum == last_resort.SIGNAL:
+            last_resort.withdraw()
         return original(signalnum, handler)
 
     signal.signal = set_handler
@@ -71,6 +76,12 @@ def _tell_of_sigterm_handlers() -> None:
 def _saw_torch() -> None:
     reports.send("torch")
     reports.script("torch")
+    if variables.PATIENCE in os.environ:  # which only workers have
+        from meshctl.worker.compat import optimizers, waits
+
+        optimizers.count_steps()
+        if variables.TIME_WAITS in os.environ:
+            steps.at_second_step.append(waits.time_waits)
 
 
 def _is_multiprocessing_helper() -> bool:

@@ -14,7 +14,7 @@ import time
 import traceback
 
 from meshctl import variables
-from meshctl.worker import activity, reports
+from meshctl.worker import activity, reports, steps
 
 IDLE_SECONDS = 60
 _IDLE_SECONDS_AFTER_A_FAILURE = 2
@@ -48,11 +48,12 @@ def watch() -> None:
 
 def _begin_the_vigil() -> None:
     global status
+    steps.tell()
     if not hasattr(sys, "ps1") and (error := getattr(sys, "last_value", None)):
         status = 1 if status is None else status
         reports.error("".join(traceback.format_exception(error)), is_final=False)
     # Another Python process may be a server, which is idle by right.
-    if reports.stepped_at or os.environ.get(variables.SCRIPT) == str(os.getpid()):
+    if steps.reported_at or os.environ.get(variables.SCRIPT) == str(os.getpid()):
         reports.send("leaving")
         signal.signal(signal.SIGALRM, _Vigil(failed=bool(status)).look)
         signal.setitimer(signal.ITIMER_REAL, _LOOK_SECONDS, _LOOK_SECONDS)
@@ -69,14 +70,16 @@ class _Vigil:
     def __init__(self, *, failed: bool) -> None:
         self._patience = float(os.environ.get(variables.PATIENCE, "inf"))
         self._idle = min(self._patience, _IDLE_SECONDS_AFTER_A_FAILURE if failed else IDLE_SECONDS)
-        self._meter = activity.Meter()
+        self._meter = activity.Meter(os.getpid())
         self._wait_began = self._busy_at = time.monotonic()
 
     def look(self, *_: object) -> None:
         reports.send("leaving")  # which is no hang
-        now, stepped_at = time.monotonic(), reports.stepped_at
+        now, stepped_at = time.monotonic(), steps.reported_at
         if self._meter.has_worked(within=self._idle):
             self._busy_at = now
+        if steps.is_in_a_phase():
+            self._wait_began = self._busy_at = now
         is_overdue = stepped_at and now - max(stepped_at, self._wait_began) > self._patience
         if is_overdue or now - max(self._busy_at, stepped_at) > self._idle:
             self._wait_began = self._busy_at = now  # exit handlers come next, and get as long

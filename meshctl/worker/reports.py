@@ -6,31 +6,23 @@ import json
 import os
 import signal
 import socket
-import sys
-import threading
 import time
 
 from meshctl import variables
-from meshctl.worker import STDERR, place
+from meshctl.worker import STDERR
 
-BEAT_SECONDS = 0.5  # between heartbeats
 # Real-time signals, well past the first few, which libraries tend to take.
 STACKS_SIGNAL = signal.SIGRTMIN + 8
 FAULT_SIGNALS = {"hang": STACKS_SIGNAL + 1, "gil": STACKS_SIGNAL + 2, "abort": STACKS_SIGNAL + 3}
 SIGNS = ("python", "torch", "steps")  # that a process is the script, the surest last
 MAX_ERROR_CHARACTERS = 8000
 MAX_STEP = 2**53  # which any reader of JSON can hold
+MAX_NUMBERS, MAX_NAME_CHARACTERS = 16, 64  # of those that `progress` takes by keyword
 
-_ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
 _RETRY_ATTEMPTS = 50
 _RETRY_SECONDS = 0.02
-# Public package names, which tests/worker/test_compat.py holds against real waits.
-_COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
-_LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
 
-stepped_at = 0.0  # on the monotonic clock
 _socket: socket.socket | None = None
-_heartbeat_pid: int | None = None  # a forked child inherits this, but not the thread
 
 
 def send(kind: str, *values: object, retry: bool = False) -> None:
@@ -49,6 +41,11 @@ def send(kind: str, *values: object, retry: bool = False) -> None:
             return
         if retry:
             time.sleep(_RETRY_SECONDS)
+
+
+def address_of(agents_socket: str, pid: int) -> str:
+    """Where a process's watcher takes its agent's questions."""
+    return f"\0{agents_socket}-{pid}"
 
 
 def mark_for(token: str) -> int:
@@ -84,50 +81,3 @@ def warn(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(STDERR, f"meshctl: warning: {line}\n".encode(errors="backslashreplace"))
     send("warning", line, retry=True)
-
-
-def step(number: int | None, quorum: int | None = None) -> None:
-    """Report a finished step, or with None one that was tried and discarded."""
-    global _heartbeat_pid, stepped_at
-    stepped_at = time.monotonic()
-    if number is not None and not 0 <= number <= MAX_STEP:
-        number = _ODD_STEP
-    if _heartbeat_pid != os.getpid() and variables.REPORT in os.environ:
-        _heartbeat_pid = os.getpid()
-        # A wrapper can keep a script from attaching, and the signal would then kill it.
-        dump_stacks_on_signal()
-        script("steps")
-        place.withhold_from_children()
-        threading.Thread(target=_send_heartbeats, name="meshctl-heartbeat", daemon=True).start()
-    send("step", number, quorum)
-
-
-def progress(step_number: int, /) -> None:
-    """Tell meshctl that this worker has finished a step.
-
-    From the first call on, a worker that goes `recovery.hang_timeout` without another counts as
-    hung. A torchft script needs no call. Outside a run it does nothing.
-    """
-    step(int(step_number))
-
-
-def _send_heartbeats() -> None:
-    while True:
-        send("beat", _main_thread_waits_for_peers())
-        time.sleep(BEAT_SECONDS)
-
-
-def _main_thread_waits_for_peers() -> bool:
-    """Whether the main thread is blocked on other workers, and so is not the one that is stuck."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        # Locks and futures serve every kind of wait, so their caller decides.
-        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES):
-            return _is_within(module, _COLLECTIVE_PACKAGES)
-        frame = frame.f_back
-    return False
-
-
-def _is_within(module: str, packages: tuple[str, ...]) -> bool:
-    return any(f"{module}.".startswith(f"{package}.") for package in packages)

@@ -27,7 +27,7 @@ from meshctl.store.runfolder import RunFolder
 from meshctl.supervisor.workload import failures
 
 SHM = Path("/dev/shm")
-PRELUDE = "import os, sys, time, subprocess, mmap\nfrom meshctl.worker import reports\n"
+PRELUDE = "import os, sys, time, subprocess, mmap\nfrom meshctl.worker import reports, steps\n"
 
 
 class Host:
@@ -192,7 +192,7 @@ def test_whatever_is_reported_can_be_sent_on_and_described(on_host):
         r"reports.error(' \n')": "no text",
         "reports.error('')": "no text",
         "reports.error('Traceback (most recent call last):')": "Traceback",
-        "for n in (2**64, -5, 10**5000): reports.progress(n)": "status 0",
+        "for n in (2**64, -5, 10**5000): steps.progress(n)": "status 0",
         "for kind in ('step', 'error', 'warning', 'port', [], None):\n"
         " for v in (2**70, 1.5, True, [], {}):\n"
         "  reports.send(kind, v, retry=True); reports.send(kind, v, v, retry=True)": "status 0",
@@ -212,7 +212,7 @@ def test_a_flood_of_reports_is_no_news_and_drowns_nobody(on_host):
     async def scenario(host):
         await host.spawn("flood", "while True: reports.send('error', 'e'); reports.send('torch')")
         await until(lambda: host.state("flood").uses_torch)
-        assert (await host.run("reports.progress(7)")).step == 7
+        assert (await host.run("steps.progress(7)")).step == 7
         assert host.news < 10
 
     on_host(scenario)
@@ -228,7 +228,7 @@ def block(name):
         return mmap.mmap(file.fileno(), 10)
 held = [block(name) for name in ('own', 'earlier', 'shared')]
 checkpoint = open(f'/dev/shm/{NAME}checkpoint', 'wb')
-reports.progress(1)
+steps.progress(1)
 time.sleep(1000)
 """
 
@@ -239,7 +239,7 @@ def test_a_restart_removes_what_is_the_workers_and_nothing_else(on_host, block_n
         if start == "warm":
             assert await host.processes.warm(Warm({}, "/", [], []))
         (SHM / f"{block_name}earlier").touch()
-        await host.spawn("other", "reports.progress(1); time.sleep(1000)", warm_args=None)
+        await host.spawn("other", "steps.progress(1); time.sleep(1000)", warm_args=None)
         await host.stepped("other")
         daemon = "import subprocess; subprocess.Popen(['sleep', '1000'], start_new_session=True)"
         _, ended = await host.children.start([sys.executable, "-c", daemon])
@@ -260,7 +260,7 @@ def test_a_restart_removes_what_is_the_workers_and_nothing_else(on_host, block_n
 
 def test_a_block_goes_with_the_last_rank_that_uses_it_even_if_that_is_killed(on_host, block_name):
     path = SHM / block_name
-    code = f"held = open('{path}', 'a+b'); reports.progress(1); time.sleep(1000)"
+    code = f"held = open('{path}', 'a+b'); steps.progress(1); time.sleep(1000)"
 
     async def scenario(host):
         await host.spawn("rank0", code)
@@ -276,7 +276,7 @@ def test_a_block_goes_with_the_last_rank_that_uses_it_even_if_that_is_killed(on_
 
 
 def test_lines_arrive_whole_and_the_newest_always_does(on_host):
-    code = "for line in sys.stdin:\n assert len(line) == 300_001\n reports.progress(int(line[:9]))"
+    code = "for line in sys.stdin:\n assert len(line) == 300_001\n steps.progress(int(line[:9]))"
 
     async def scenario(host):
         starting = host.spawn("w", code, reads_lines=True)
@@ -291,7 +291,7 @@ def test_lines_arrive_whole_and_the_newest_always_does(on_host):
 
 
 def test_a_fence_is_not_held_against_a_worker(on_host):
-    code = "reports.step(1, 4); reports.step(None, 5); time.sleep(1000)"
+    code = "steps.report(1, 4); steps.report(None, 5); time.sleep(1000)"
 
     async def scenario(host):
         def longest_timer():

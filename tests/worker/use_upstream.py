@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torchft
 from torchft.coordination import LighthouseServer
 
-from meshctl.worker import reports
+from meshctl.worker import reports, watcher
 from meshctl.worker.compat import torch as torch_compat
 
 TIMEOUT = timedelta(seconds=30)
@@ -47,7 +47,7 @@ def counts_as_waiting(wait, release):
     def watch():
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline and verdicts[-5:] != [True] * 5:
-            verdicts.append(reports._main_thread_waits_for_peers())
+            verdicts.append(watcher._main_thread_waits_for_peers())
             time.sleep(0.01)
         release()
 

@@ -48,6 +48,7 @@ def _rules(state: State) -> list[Rule]:
         endings.too_few_hosts,
         endings.time_limit,
         replicas.suspect,
+        replicas.leave_slow_hosts,
         hosts.check,
         hosts.swap,
         replicas.lighthouse,

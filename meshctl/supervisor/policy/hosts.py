@@ -123,5 +123,6 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
         for host in members:
             if host.suspect and host.health == "good" and trusted:
                 (new,) = placement.best_spares(trusted, members, 1)
-                yield ev.Swapped(group, host.name, new.name, "its workers kept failing")
+                why = "it was slow" if host.is_slow else "its workers kept failing"
+                yield ev.Swapped(group, host.name, new.name, why)
                 return

@@ -73,18 +73,34 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
             yield ev.ReplicaStopping(
                 replica.index, recovery.checkpoint_time if evicted else FAILURE_GRACE
             )
-    holders = [
-        r
-        for r in state.replicas
-        if r.phase in ("running", "finished") and r.step is not None and r.behind_at is None
-    ]
-    if state.model_in_memory and not holders:
+    if state.model_in_memory and not any(map(_holds_the_model, state.replicas)):
         yield ev.StateLost(state.best_step or 0, only_replica=len(state.replicas) == 1)
+
+
+def _holds_the_model(replica: Replica) -> bool:
+    is_up = replica.phase in ("running", "finished")
+    return is_up and replica.step is not None and replica.behind_at is None
+
+
+def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
+    """One replica at a time. `hosts.swap` then gives it the spare."""
+    if not state.slow_hosts or not has_trusted_spare(state):
+        return
+    replica = state.replicas[state.slow_hosts[-1].replica]
+    if replica.phase == "running" and any(state.hosts[name].is_slow for name in replica.hosts):
+        others = [other for other in state.replicas if other is not replica]
+        if replica.source != "torchft" or not others or any(map(_holds_the_model, others)):
+            yield ev.ReplicaStopping(replica.index, state.plan.config.recovery.checkpoint_time)
+
+
+def has_trusted_spare(state: State) -> bool:
+    hosts = state.hosts.values()
+    return any(host.is_spare and host.health == "good" and not host.suspect for host in hosts)
 
 
 def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
     """The failure with which every replica's last `times` starts ended, if there is one."""
-    if state.best_step is not None:
+    if state.has_reported_steps:
         return None
     tried = [
         replica.startup_failures[-times:] for replica in state.replicas if replica.incarnation >= 0

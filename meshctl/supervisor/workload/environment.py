@@ -15,7 +15,7 @@ from meshctl.remote import torch_env
 from meshctl.remote.host import RemoteHost
 from meshctl.store.records import Replica
 from meshctl.supervisor.context import Context
-from meshctl.supervisor.workload import command, failures
+from meshctl.supervisor.workload import command, timeouts
 from meshctl.worker import proxies
 from meshctl.worker.place import Place
 
@@ -86,7 +86,7 @@ def _defaults(plan: Plan, procs: int) -> dict[str, str]:
     if plan.config.lighthouse:
         # Survivors must outwait a hung peer and a silent host, or their state dies with them.
         recovery = plan.config.recovery
-        deadlock = failures.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)
+        deadlock = timeouts.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)
         outage = recovery.replace_timeout + _MOVE_TIMEOUTS * recovery.host_timeout
         patience = max(deadlock + _RESTART_SECONDS, outage)
         defaults["TORCHFT_QUORUM_TIMEOUT_SEC"] = str(round(patience))
@@ -102,14 +102,19 @@ def of_each_rank(
     assert trainer
     ranks = torch_env.rank_variables(start.counts, master, start.port)
     tasks = context.allocator.task_variables([host.name for host in start.hosts], start.counts)
-    common, direct = _of_a_replica(context, start.replica), _past_the_proxy(context)
+    common, direct = _of_a_replica(context, start), _past_the_proxy(context)
     run, found = context.folder.path.name, []
+    shared = {procs: of_a_host(context, procs) for procs in set(start.counts)}
+    filled = [
+        {n: command.fill(v, placeholders(context, start, node)) for n, v in trainer.env.items()}
+        for node in range(len(start.hosts))
+    ]
     for rank, (node, torchrun) in enumerate(zip(nodes, ranks, strict=True)):
         host, procs, local = start.hosts[node], start.counts[node], int(torchrun["LOCAL_RANK"])
         place = Place(rank, len(nodes), local, procs, len(start.hosts), master, start.port, run)
         error_file = context.folder.logs / f"replica{start.replica.index}.rank{rank}.error.json"
         env = {
-            **of_a_host(context, procs),
+            **shared[procs],
             **(tasks[rank] if tasks and trainer.backend != "mpi" else {}),
             **torchrun,
             **common,
@@ -119,13 +124,12 @@ def of_each_rank(
         }
         if context.config.lighthouse:
             env["TORCHFT_LIGHTHOUSE"] = f"http://127.0.0.1:{relay_ports[host.name]}"
-        values = placeholders(context, start, node)
-        found.append(env | {n: command.fill(v, values) for n, v in trainer.env.items()} | direct)
+        found.append(env | filled[node] | direct)
     return found
 
 
-def _of_a_replica(context: Context, replica: Replica) -> dict[str, str]:
-    config, plan = context.config, context.plan
+def _of_a_replica(context: Context, start: Start) -> dict[str, str]:
+    config, plan, replica = context.config, context.plan, start.replica
     env = {
         "TORCHELASTIC_RESTART_COUNT": str(replica.incarnation),
         "TORCHELASTIC_MAX_RESTARTS": str(config.recovery.max_restarts),
@@ -136,6 +140,8 @@ def _of_a_replica(context: Context, replica: Replica) -> dict[str, str]:
         variables.BACKEND: context.state.backend or "",
         variables.PATIENCE: str(config.recovery.hang_timeout or "inf"),
     }
+    if config.recovery.stragglers != "off" and (len(start.nodes()) > 1 or len(plan.groups) > 1):
+        env[variables.TIME_WAITS] = "1"
     if plan.has_snapshot:
         env[variables.SNAPSHOT] = json.dumps([plan.code_root, str(context.folder.code)])
     return env

@@ -4,8 +4,7 @@ import signal
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from meshctl import system, text
-from meshctl.config.spec import RecoveryConfig
+from meshctl import system
 from meshctl.remote.protocol import ProcState
 from meshctl.store import events as ev
 
@@ -20,7 +19,6 @@ _EXIT_SECONDS = 3  # for a script that was over before another failed, to exit w
 _MORE_MEMORY = "ask for more with slurm.mem, or use fewer workers or data loaders"
 _OUT_OF_MEMORY = f"The kernel killed a process on that host for lack of memory; {_MORE_MEMORY}."
 _KILLED = f"Unless somebody sent that SIGKILL, it may have run out of memory; {_MORE_MEMORY}."
-DEADLOCK_TIMEOUTS = 2  # hang_timeouts for which every worker must have waited
 
 
 def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.ReplicaFailed:
@@ -77,49 +75,3 @@ def _exception_line(traceback: str) -> str:
     if not lines:  # the error's own message ends with those words
         return traceback.strip().splitlines()[-1][:_MAX_ERROR]
     return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:_MAX_ERROR]
-
-
-def stuck(
-    workers: Mapping[K, ProcState], recovery: RecoveryConfig, since_last_kill: float
-) -> tuple[K, str] | None:
-    """The one worker to kill as hung, and why.
-
-    A worker counts only from its first step on, so start-up and healing are never hangs, and time
-    spent waiting for peers is not held against it. After a kill, those that the victim held up get
-    time to show that they are alive.
-    """
-    limit = recovery.hang_timeout
-    if limit is None:
-        return None
-    live = {key: worker for key, worker in workers.items() if worker.exit_code is None}
-    for key, worker in live.items():
-        overdue = worker.first_step is not None and worker.silent_for > limit
-        if worker.stopped_for > (0 if overdue else min(limit, recovery.host_timeout)):
-            return key, _symptom(worker, limit)
-    armed = {key: worker for key, worker in live.items() if worker.first_step is not None}
-    for key, worker in armed.items():
-        if worker.silent_for > limit:
-            return key, _symptom(worker, limit)
-
-    def furthest_behind(key: K) -> tuple[int, float]:
-        return armed[key].step or 0, -armed[key].busy_for
-
-    busy = [key for key, worker in armed.items() if worker.busy_for > limit]
-    if busy and since_last_kill > limit:
-        key = min(busy, key=furthest_behind)
-        return key, _symptom(armed[key], limit)
-    deadlock = DEADLOCK_TIMEOUTS * limit
-    waiting = [worker.idle_for > deadlock for worker in armed.values()]
-    if armed and len(armed) == len(live) and all(waiting) and since_last_kill > deadlock:
-        key = min(armed, key=furthest_behind)
-        return key, f"hung: every worker has waited for {text.duration(armed[key].idle_for)}"
-    return None
-
-
-def _symptom(worker: ProcState, limit: float) -> str:
-    """The most telling one. Its timers start moments apart, so any of them may run out first."""
-    if worker.stopped_for:
-        return f"hung: stopped by a signal for {text.duration(worker.stopped_for)}"
-    if worker.silent_for > limit / 2:
-        return f"hung: none of its threads ran for {text.duration(worker.silent_for)}"
-    return f"hung: no step for {text.duration(worker.idle_for)}"

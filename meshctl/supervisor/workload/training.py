@@ -71,6 +71,7 @@ class Training:
         if starting := self._starting.pop(index, None):
             starting.cancel()
             await asyncio.wait([starting])
+        self.observer.before_a_stop()
         workers = keys.workers_prefix(replica)
         await together(self._stop_on(name, workers, grace) for name in replica.hosts)
         # The store goes last, as workers on any host may need it to save.
@@ -156,4 +157,4 @@ class Training:
             return 0
         # Scripts without the shim report no ids, so then go by how many lighthouses there were.
         margin = _SPARE_QUORUM_IDS if state.quorum else earlier * _QUORUM_IDS_PER_LIGHTHOUSE
-        return max(state.quorum, self.observer.quorum()) + margin
+        return max(state.quorum, self.observer.progress.quorum()) + margin

@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 
 from meshctl.errors import ConfigError
 from meshctl.worker import place, reports
-from meshctl.worker.compat.patch import Patch, expect
-from meshctl.worker.compat.torch import TORCH
+from meshctl.worker.compat.patch import TORCH, Patch, expect
 
 LAUNCHER = Patch(
     TORCH,

@@ -72,6 +72,9 @@ class Upstream:
             )
 
 
+TORCH = Upstream("torch", oldest=(2, 7))
+
+
 class Patch:
     """One thing that we change in a library, or one private part of it that we use.
 

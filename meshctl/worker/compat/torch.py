@@ -7,12 +7,11 @@ import multiprocessing
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from meshctl.worker import place, reports
-from meshctl.worker.compat.patch import Patch, Upstream, expect
-
-TORCH = Upstream("torch", oldest=(2, 7))
+from meshctl.worker import place, reports, watcher
+from meshctl.worker.compat.patch import TORCH, Patch, expect
 
 STORE_SOCKET = Patch(
     TORCH,
@@ -100,6 +99,7 @@ def patch_rendezvous(rendezvous: Any) -> None:
         def create(
             hostname: str, port: int, rank: int, world_size: int, *more: Any, **named: Any
         ) -> Any:
+            watcher.start()
             if os.environ.get(_USE_OUR_STORE) != "True" or _has_own_launcher(own):
                 return original(hostname, port, rank, world_size, *more, **named)
             is_spawned = multiprocessing.parent_process() is not None and port != own.port
@@ -142,6 +142,25 @@ def reseed() -> None:
         # Not torch.seed(), which also fixes the seed of each GPU's generator.
         torch.default_generator.seed()
         expect(torch.initial_seed() != inherited, "seeding default_generator changes nothing")
+
+
+def read_later(tensor: Any) -> Callable[[], float | None]:
+    """A function that gives the tensor's one number, or None while its GPU has yet to get there."""
+    torch = sys.modules["torch"]
+    if tensor.numel() != 1:
+        raise ValueError("it is not a single number")
+    local = getattr(tensor, "to_local", tensor.detach)().detach()  # this rank's part of a DTensor
+    if local.is_cpu:
+        number = float(local)
+        return lambda: number
+    copy, passed = local.to("cpu", non_blocking=True), torch.Event(local.device)
+    passed.record(torch.accelerator.current_stream(local.device))
+    return lambda: float(copy) if passed.query() else None
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile from tracing our code. The first call imports it, as optimizers do."""
+    return sys.modules["torch"]._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
 def backend_devices(backend: str) -> list[str]:

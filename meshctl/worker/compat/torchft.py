@@ -22,7 +22,7 @@ from datetime import timedelta
 from typing import Any
 
 from meshctl import variables
-from meshctl.worker import own_address, proxies, reports
+from meshctl.worker import own_address, proxies, steps, watcher
 from meshctl.worker.compat.patch import Patch, Upstream, expect
 
 TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3))
@@ -109,6 +109,7 @@ def patch_worker() -> None:
         commits.listen()
     with STEP_REPORTS.guard():
         _report_unlogged_commits(commits)
+        _count_only_commits()
     with MANAGER_ADDRESS.guard():
         _set_manager_address(own_address())
     with HEALING_ADDRESS.guard():
@@ -142,7 +143,7 @@ class _CommitReporter(logging.Handler):
                 expect(hasattr(record, field), f"its commit record has no {field}")
             # The record has the count of steps from before this one.
             finished = int(record.step) + 1 if record.commit_result else None
-            reports.step(finished, int(record.quorum_id))
+            steps.report(finished, int(record.quorum_id))
             self.reported += 1
 
 
@@ -162,10 +163,24 @@ def _report_unlogged_commits(commits: _CommitReporter) -> None:
         if commits.reported == reported_before:
             COMMIT_LOG.warn(f"should_commit logged nothing to {_COMMIT_LOGGER}")
             with STEP_REPORTS.guard():
-                reports.step(int(manager.current_step()) if committed else None)
+                steps.report(int(manager.current_step()) if committed else None)
         return committed
 
     manager_class.should_commit = should_commit
+
+
+def _count_only_commits() -> None:
+    """Under a Manager an optimizer's step may be void, or one of many between two commits."""
+    manager_class = _manager_class()
+    original = manager_class.__init__
+
+    @functools.wraps(original)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        steps.may_infer = False
+        watcher.start()
+        original(*args, **kwargs)
+
+    manager_class.__init__ = construct
 
 
 def _set_manager_address(address: str) -> None:

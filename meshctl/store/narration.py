@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from meshctl import hostlist, system, text
-from meshctl.report import terminal
 from meshctl.store import events as ev
 
 
@@ -23,7 +22,7 @@ def _of_jobs(event: ev.Event) -> Remark | None:
         case ev.JobSubmitted():
             return Remark("submit", f"job {event.job} for {text.count(event.size, 'host')}")
         case ev.JobStarted():
-            return Remark("allocate", f"job {event.job} has {terminal.hosts(event.hosts, 40)}")
+            return Remark("allocate", f"job {event.job} has {hostlist.brief(event.hosts, 40)}")
         case ev.JobEnded(kind="unknown"):
             message = f"job {event.job} ended ({event.outcome}), for a reason that is not known"
             return Remark("allocate", message, "warn")
@@ -60,16 +59,18 @@ def _of_hosts(event: ev.Event) -> Remark | None:
             return Remark("agents", f"lost {event.host}: {event.reason.splitlines()[0]}", "fail")
         case ev.HostSuspected():
             return Remark("check", f"workers keep failing on {event.host}", "warn")
+        case ev.HostSlow():
+            return Remark("place", f"{event.host} is slow enough to be traded for a spare", "warn")
         case ev.HostExcluded():
             return Remark("place", f"excluded {event.host}: {event.reason}", "warn")
         case ev.CheckStarted():
-            return Remark("check", f"checking {terminal.hosts(event.hosts, 40)}")
+            return Remark("check", f"checking {hostlist.brief(event.hosts, 40)}")
         case ev.Checked():
-            bad = f"; excluded {terminal.hosts(event.failed, 40)}" if event.failed else ""
+            bad = f"; excluded {hostlist.brief(event.failed, 40)}" if event.failed else ""
             tone = "" if event.verdict == "pass" else event.verdict
             return Remark("check", f"{event.verdict} over {event.transport}{bad}", tone)
         case ev.Placed():
-            return Remark("place", f"{event.group} on {terminal.hosts(event.hosts)}", routine=True)
+            return Remark("place", f"{event.group} on {hostlist.brief(event.hosts)}", routine=True)
         case ev.Swapped(old=None):
             return Remark("place", f"{event.new} joins {event.group}")
         case ev.Swapped():
@@ -93,7 +94,7 @@ def _of_training(event: ev.Event) -> Remark | None:
         case ev.LighthouseLost():
             return Remark("train", f"lost the lighthouse: {event.reason}", "fail")
         case ev.ReplicaStarted():
-            hosts = terminal.hosts((worker.host for worker in event.workers), 30)
+            hosts = hostlist.brief((worker.host for worker in event.workers), 30)
             workers = text.count(len(event.workers), "worker")
             return Remark("train", f"replica {event.replica} started: {workers} on {hosts}")
         case ev.ReplicaJoined():
@@ -104,6 +105,16 @@ def _of_training(event: ev.Event) -> Remark | None:
         case ev.Progress():
             steps = ", ".join(f"replica {index} at {step}" for index, step in event.steps.items())
             return Remark("train", steps or f"quorum {event.quorum}", routine=True)
+        case ev.Stalled():
+            return Remark("stall", event.diagnosis.summary, "warn")
+        case ev.Unstalled():
+            return Remark("stall", "training moves again")
+        case ev.Straggling():
+            return Remark("slow", event.summary, "warn")
+        case ev.LossWentWrong():
+            return Remark(
+                "loss", f"replica {event.replica} rank {event.rank}: {event.summary}", "warn"
+            )
         case ev.ReplicaFailed():
             return Remark("train", ev.cause_of(event), "fail")
         case ev.ReplicaFinished():

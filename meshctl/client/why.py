@@ -1,0 +1,100 @@
+"""Who holds a run up, now or at its last failure: the JSON document of `meshctl why`."""
+
+import time
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from meshctl.client import requests, status
+from meshctl.client.view import RunView
+from meshctl.diagnosis import stacks
+from meshctl.diagnosis.results import Culprit, Diagnosis, StackGroup, Verdict
+from meshctl.errors import MeshError
+from meshctl.remote import protocol
+from meshctl.store import events as ev
+
+_ASK_SECONDS = 60
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    summary: str
+    culprits: list[Culprit]
+    stacks: list[StackGroup]
+    time: float  # of the evidence
+
+
+class WhyDocument(Explanation, frozen=True, kw_only=True):
+    version: int = 1
+    last_failure: Explanation | None = None  # of a run that has gone on since
+
+
+def explain(view: RunView) -> WhyDocument:
+    state = view.refresh(thorough=True)
+    now, problem = None, ""
+    if not state.ended and any(replica.phase == "running" for replica in state.replicas):
+        try:
+            now = requests.ask(view, protocol.Why(), _ASK_SECONDS)
+        except MeshError as error:
+            problem = str(error)
+    past = _last_trouble(view.take_events())
+    if now:
+        return _document(_dated(now, time.time()), past)
+    current = status.current(view)
+    if current.ended_at is None:
+        waiting = f": {current.cause}" if current.cause else ""
+        if problem or current.state == "unknown":
+            now = Diagnosis("unknown", f"cannot look into the workers: {current.cause or problem}")
+        elif past and current.state == "running":  # it is between a failure and the restart
+            return _document(past, None)
+        elif state.replicas:
+            now = Diagnosis(
+                "starting", f"no worker runs yet, as the run is {current.state}{waiting}"
+            )
+        else:
+            now = Diagnosis(
+                "unknown", f"the run is {current.state}, and has no trainer to look into"
+            )
+        return _document(_dated(now, time.time()), past)
+    assert state.ended
+    if past and (current.state != "failed" or state.ended.exit_code == MeshError.exit_code):
+        return _document(past, None)
+    verdict: Verdict = "failed" if current.state == "failed" else "healthy"
+    summary = f"the run has {current.state}: {current.cause or 'nothing held it up'}"
+    return _document(_dated(Diagnosis(verdict, summary), current.ended_at), past)
+
+
+def _last_trouble(events: list[ev.Event]) -> Explanation | None:
+    """The last failure, or a stall that never ended. Failing those, the last straggler."""
+    has_moved = False
+    for event in reversed(events):
+        has_moved |= isinstance(event, ev.Unstalled)
+        if isinstance(event, ev.ReplicaFailed):
+            return _dated(event.diagnosis or _of_a_failure(event), event.time)
+        if isinstance(event, ev.Stalled) and not has_moved:
+            return _dated(event.diagnosis, event.time)
+    slow = next((event for event in reversed(events) if isinstance(event, ev.Straggling)), None)
+    return _dated(Diagnosis("slow", slow.summary, slow.culprits), slow.time) if slow else None
+
+
+def _of_a_failure(event: ev.ReplicaFailed) -> Diagnosis:
+    verdict: Verdict = "hung" if event.kind == "hang" else "failed"
+    stack = stacks.from_traceback(event.detail)
+    where = stacks.where(stack)
+    culprit = Culprit(event.replica, event.rank, event.host, event.summary, where)
+    shown = "\n".join(stacks.lines(stack)) or event.detail
+    groups = (
+        [StackGroup([event.rank], [event.replica], shown)]
+        if shown and event.rank is not None
+        else []
+    )
+    summary = ev.cause_of(event) + (f"; it was in {where}" if where else "")
+    return Diagnosis(verdict, summary, [culprit] if event.host else [], groups)
+
+
+def _dated(found: Diagnosis, when: float) -> Explanation:
+    return Explanation(**asdict(found), time=round(when, 3))
+
+
+def _document(found: Explanation, past: Explanation | None) -> WhyDocument:
+    return WhyDocument(**asdict(found), last_failure=past)

@@ -1,0 +1,1 @@
+"""From the ranks' records to who is stuck or slow. All of it is pure."""

@@ -1,0 +1,150 @@
+"""Timing what a rank spends on waiting for other ranks, and on its data loader.
+
+On a GPU the host runs ahead, so a wait lies between two events in the stream, which are read once
+the GPU has passed them.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from meshctl.worker import watcher
+from meshctl.worker.compat.patch import TORCH, Patch, expect
+from meshctl.worker.compat.torch import uncompiled
+from meshctl.worker.pace import stopwatch
+
+WAITS = Patch(
+    TORCH,
+    "waits",
+    loss="meshctl cannot find a straggler",
+    workaround="set recovery.stragglers to off",
+)
+
+# ProcessGroup's methods, under their old and new names. On NCCL they return no work to wait for.
+_COLLECTIVES = (
+    "allreduce allgather alltoall barrier broadcast reduce_scatter _allgather_base alltoall_base "
+    "_reduce_scatter_base all_gather_single all_to_all_single reduce_scatter_single"
+)
+
+_cuda: Any = None  # torch.cuda, if the ranks meet on GPUs
+_is_waiting = False  # waits nest, as when torchft waits for torch's work
+
+
+def time_waits() -> None:
+    """Call between two steps."""
+    global _cuda
+    with WAITS.guard():
+        torch = sys.modules["torch"]
+        dist, torchft = torch.distributed, sys.modules.get("torchft")
+        _wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _as_loading)
+        if not dist.is_available():
+            return
+        has_nccl = dist.is_initialized() and "nccl" in dist.get_backend_config()
+        if torch.cuda.is_initialized() and (has_nccl or torchft):
+            _cuda, stopwatch.read_spans = torch.cuda, _read_spans
+            for name in filter(functools.partial(hasattr, dist.ProcessGroup), _COLLECTIVES.split()):
+                _wrap(dist.ProcessGroup, name, _as_waiting)
+        _wrap(dist.Work, "wait", _as_waiting)
+        _wrap(torch.futures.Future, "wait", _as_waiting)
+        for name in ("wait_quorum", "should_commit") if torchft else ():
+            _wrap(sys.modules["torchft"].Manager, name, _as_waiting)
+        _wrap(torch.autograd, "_engine_run_backward", _with_its_ending_as_waiting)
+        stopwatch.sees_waits = True
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    expect(callable(original), f"{name} is no function")
+    wrapped = uncompiled(wrapper(original)) if "torch._dynamo" in sys.modules else wrapper(original)
+    setattr(owner, name, functools.wraps(original)(wrapped))
+
+
+def _as_loading(original: Any) -> Any:
+    def load(iterator: Any) -> Any:
+        began = time.monotonic()
+        try:
+            return original(iterator)
+        finally:
+            if get_ident() == watcher.training_thread:
+                stopwatch.step.loading += time.monotonic() - began
+
+    return load
+
+
+def _as_waiting(original: Any) -> Any:
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        global _is_waiting
+        # A GPU's backward pass has a thread of its own. Other threads' waits hold up no step.
+        if _is_waiting or not (_cuda or get_ident() == watcher.training_thread):
+            return original(*args, **kwargs)
+        _is_waiting, began = True, _mark()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _is_waiting = False
+            _add_wait(began)
+
+    return wait
+
+
+def _with_its_ending_as_waiting(original: Any) -> Any:
+    """DDP waits for its gradients in C++, in a callback after the pass. Ours is queued before."""
+    torch = sys.modules["torch"]
+    queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        root = getattr(outputs[0], "grad_fn", None) if outputs else None
+        if root is None or _is_waiting or _is_being_traced():
+            return original(outputs, *args, **kwargs)
+        endings: list[tuple[tuple[float, Any], float]] = []
+        step = stopwatch.step
+
+        def pass_has_ended() -> None:
+            endings.append((_mark(), step.waiting))
+
+        hook = root.register_prehook(lambda _: queue_callback(pass_has_ended))
+        try:
+            return original(outputs, *args, **kwargs)
+        finally:
+            hook.remove()
+            for began, step.waiting in endings[:1]:  # FSDP's callback has waits of its own
+                _add_wait(began)
+
+    return run_backward
+
+
+def _is_being_traced() -> bool:
+    """Compiled autograd would take our hook into its graph."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_compiled = getattr(compiled, "compiled_autograd_enabled", False)
+    return bool(is_compiled or sys.modules["torch"].compiler.is_compiling())
+
+
+def _mark() -> tuple[float, Any]:
+    event = None
+    if _cuda:
+        with WAITS.guard():
+            if not _cuda.is_current_stream_capturing():
+                event = _cuda.Event(enable_timing=True)
+                event.record()
+    return time.monotonic(), event
+
+
+def _add_wait(began: tuple[float, Any]) -> None:
+    ended = _mark()
+    stopwatch.step.waiting += ended[0] - began[0]
+    if began[1] and ended[1]:
+        stopwatch.step.add_span(began[1], ended[1])
+
+
+def _read_spans(spans: list[tuple[Any, Any]]) -> float | None:
+    """Their seconds, or None while the GPU has yet to pass one."""
+    with WAITS.guard():
+        if _cuda.is_current_stream_capturing() or not all(e.query() for s in spans for e in s):
+            return None
+        return float(sum(start.elapsed_time(end) for start, end in spans) / 1000)
+    stopwatch.sees_waits = False
+    return 0

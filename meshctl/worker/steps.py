@@ -1,0 +1,159 @@
+"""This worker's steps and phases: as its script or torchft reports them, or as we infer them."""
+
+import atexit
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, SupportsFloat
+
+from meshctl import variables
+from meshctl.worker import last_resort, place, reports, watcher
+from meshctl.worker.numbers import Numbers
+from meshctl.worker.pace import stopwatch
+
+_ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
+_INFERRED_SECONDS = 0.1  # between two reports, so that quick steps do not each wake the agent
+
+reported_at = 0.0  # on the monotonic clock
+may_infer = True
+at_second_step: list[Callable[[], None]] = []  # by when the script has set up and compiled
+
+_count = 0
+_reporting_pid: int | None = None  # a forked child inherits this
+_inferred: tuple[int, bool, float] | None = None  # its number, whether that is the run's, and when
+_inferred_told_at = 0.0
+_numbers = Numbers()
+
+
+class _Phase(NamedTuple):
+    name: str
+    deadline: float
+
+
+_phases: list[_Phase] = []
+_phase_news: tuple[float, _Phase | None] | None = None  # when it last changed, and to what
+
+
+def progress(step_number: int, /, **numbers: SupportsFloat | None) -> None:
+    """Tell meshctl that this worker has finished a step, with numbers such as `loss=2.3`.
+
+    From the first call on, a worker that goes `recovery.hang_timeout` without another counts as
+    hung. A number may be a tensor, whose GPU is not waited for. Outside a run it does nothing.
+    """
+    number = int(step_number)
+    report(number)
+    if numbers and variables.REPORT in os.environ:
+        _numbers.add(number if 0 <= number <= reports.MAX_STEP else 0, numbers)
+
+
+@contextlib.contextmanager
+def phase(name: str, timeout: float | None = None) -> Iterator[None]:
+    """Mark work that takes no steps, such as an evaluation: it is no hang, and no slow step.
+
+    That holds for the whole replica, and for `timeout` seconds if that is given.
+    """
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"a phase's timeout is {timeout!r}; give seconds above zero, or None")
+    began = time.monotonic()
+    entered = _Phase(str(name)[: reports.MAX_NAME_CHARACTERS], began + (timeout or math.inf))
+    step, spent = stopwatch.step, (stopwatch.step.waiting, stopwatch.step.loading)
+    _phases.append(entered)
+    _change_phase()
+    try:
+        yield
+    finally:
+        _phases.remove(entered)
+        _change_phase()
+        if not _phases:
+            if stopwatch.step is step:
+                step.waiting, step.loading = spent
+            stopwatch.step.in_phases += time.monotonic() - max(began, stopwatch.step.began)
+
+
+def is_in_a_phase() -> bool:
+    return bool(_phases) and all(time.monotonic() < each.deadline for each in _phases)
+
+
+def report(number: int | None, quorum: int | None = None) -> None:
+    """A step that the script or torchft vouches for, or with None one that was discarded."""
+    global _reporting_pid, _inferred, may_infer, reported_at
+    reported_at, may_infer = time.monotonic(), False
+    if number is not None and not 0 <= number <= reports.MAX_STEP:
+        number = _ODD_STEP
+    if _reporting_pid != os.getpid() and variables.REPORT in os.environ:
+        _reporting_pid = os.getpid()
+        # A wrapper can keep a script from attaching, and the signal would then kill it.
+        reports.dump_stacks_on_signal()
+        last_resort.offer()
+        reports.script("steps")
+        place.withhold_from_children()
+        watcher.start()
+    reports.send("step", number, quorum)
+    was_inferred, _inferred = _inferred is not None, None
+    if number is None:
+        stopwatch.discard()
+    elif was_inferred:  # and so has been counted, by another measure
+        stopwatch.restart()
+    else:
+        _lap()
+
+
+def infer(number: int, *, is_absolute: bool) -> None:
+    """An optimizer has stepped."""
+    global _inferred, _inferred_told_at
+    now = time.monotonic()
+    _inferred = number, is_absolute, now
+    if now - _inferred_told_at > _INFERRED_SECONDS:
+        _inferred_told_at = now
+        _tell_inferred()
+    _lap()
+
+
+def _lap() -> None:
+    global _count
+    _count += 1
+    if _count == 1:
+        watcher.training_thread = threading.get_ident()
+        watcher.start()
+        atexit.register(tell)
+    elif _count == 2:
+        for action in at_second_step:
+            action()
+    stopwatch.lap()
+
+
+def _tell_inferred() -> None:
+    if inferred := _inferred:
+        number, is_absolute, when = inferred
+        reports.send("inferred", number, is_absolute, time.monotonic() - when)
+
+
+def _change_phase() -> None:
+    global _phase_news
+    watcher.start()
+    _phase_news = time.monotonic(), min(reversed(_phases), key=lambda p: p.deadline, default=None)
+    _tell_phase()
+
+
+def _tell_phase() -> None:
+    """With the time of the change, since the watcher may repeat one that is just over."""
+    if news := _phase_news:
+        changed_at, current = news
+        name, deadline = current or (None, math.inf)
+        left = None if deadline == math.inf else deadline - time.monotonic()
+        reports.send("phase", changed_at, name, left)
+
+
+def tell() -> None:
+    """All that is not told at every step, or may have been dropped."""
+    _tell_inferred()
+    _tell_phase()
+    stopwatch.tell()
+    if _numbers.latest:
+        reports.send("numbers", _numbers.latest.copy())
+
+
+watcher.at_each_beat.append(tell)

@@ -1,0 +1,94 @@
+"""The thread that shows the agent that this process lives, and answers its questions."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType, ModuleType
+
+from meshctl import variables
+from meshctl.worker import reports
+
+BEAT_SECONDS = 0.5
+
+_MAX_FRAMES = 100
+# Public package names, which tests/worker/test_compat.py holds against real waits.
+_COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
+_LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures", "meshctl.worker")
+
+at_each_beat: list[Callable[[], None]] = []
+training_thread: int | None = None  # the one that takes the steps, once there are any
+_pid: int | None = None  # a forked child inherits this, but not the thread
+
+
+def start() -> None:
+    """Safe to repeat. Not before it is needed, since a script that forks should have no thread."""
+    global _pid
+    if _pid != os.getpid() and variables.REPORT in os.environ:
+        from meshctl.worker.compat import collectives
+
+        _pid = os.getpid()
+        threading.Thread(None, _watch, "meshctl-watcher", [collectives], daemon=True).start()
+
+
+def _watch(collectives: ModuleType) -> None:
+    agents_socket, _, token = os.environ[variables.REPORT].partition(":")
+    questions = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with contextlib.suppress(OSError):  # the agent can still ask for our stack by a signal
+        questions.bind(reports.address_of(agents_socket, os.getpid()))
+    questions.settimeout(BEAT_SECONDS)
+    motion = None
+    while True:
+        reports.send("beat", _main_thread_waits_for_peers())
+        before, motion = motion, collectives.counters()
+        reports.send("watcher", os.getpid(), motion != before)
+        for duty in at_each_beat:
+            duty()
+        try:
+            if questions.recv(len(token) + 1) == token.encode():
+                reports.send("sight", {"stack": _stack(), **collectives.standing()}, retry=True)
+        except TimeoutError:
+            pass
+        except OSError:  # the script has closed our descriptor
+            time.sleep(BEAT_SECONDS)
+
+
+def _stack() -> list[tuple[str, int, str]]:
+    """Innermost first. On a GPU, a backward pass goes on in a thread of torch's own."""
+    frames = sys._current_frames()
+    frame = frames.get(training_thread or 0) or frames.get(threading.main_thread().ident or 0)
+    stack = _walk(frame)
+    if stack and stack[0][2] == "_engine_run_backward":
+        started = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
+        for ident in list(frames.keys() - {thread.ident for thread in started})[:1]:
+            stack = _walk(frames[ident]) + stack
+    return stack
+
+
+def _walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    stack: list[tuple[str, int, str]] = []
+    while frame and len(stack) < _MAX_FRAMES:
+        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return stack
+
+
+def _main_thread_waits_for_peers() -> bool:
+    """Whether the main thread is blocked on other workers, and so is not the one that is stuck."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module == "meshctl.worker.faults":
+            return False
+        # Locks and futures serve every kind of wait, so their caller decides.
+        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES):
+            return _is_within(module, _COLLECTIVE_PACKAGES)
+        frame = frame.f_back
+    return False
+
+
+def _is_within(module: str, packages: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)

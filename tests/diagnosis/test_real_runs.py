@@ -1,0 +1,115 @@
+"""Warnings, kills and stragglers, with real DDP."""
+
+import pytest
+
+from tests.diagnosis import paced
+from tests.diagnosis.planted import PlantedHang
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_hang_is_killed_by_its_culprit_and_why_shows_it_afterwards(local):
+    hang = PlantedHang(local, "ddp", "loader-child", recovery={"hang_timeout": "3s"})
+    local.cli("up", hang.config)
+    (failure,) = local.events("replica_failed")
+    assert (failure["kind"], failure["rank"]) == ("hang", hang.culprit)
+    found = local.json("why")
+    assert found["verdict"] == "hung"
+    assert hang.is_named_by(found)
+    assert sorted(rank for group in found["stacks"] for rank in group["ranks"]) == [0, 1, 2, 3]
+
+
+def test_without_a_hang_timeout_a_sleeping_rank_is_warned_of_and_left_alone(local):
+    hang = PlantedHang(local, "ddp", "sleep").start()
+    warning = local.wait_event("stalled")
+    assert hang.is_named_by(warning["diagnosis"])
+    status = local.status()
+    assert status["stall"] == warning["diagnosis"]["summary"]
+    assert (status["replicas"][0]["step"], status["step_seconds"]) == (5, None)
+    assert local.json("report")["seconds"]["hangs"] >= 2 * 20
+    local.cli("down", "mesh")
+    assert local.events("replica_failed") == []
+    assert hang.is_named_by(local.json("why"))
+
+
+def test_a_proven_deadlock_is_ended_without_a_hang_timeout(local):
+    hang = PlantedHang(local, "ddp", "skip")
+    local.cli("up", hang.config)
+    (failure,) = local.events("replica_failed")
+    assert (failure["rank"], "deadlocked" in failure["summary"]) == (hang.culprit, True)
+
+
+def test_a_collectives_timeout_is_laid_on_the_rank_that_was_waited_for(local):
+    hang = PlantedHang(local, "ddp", "sleep", trainer_keys={"env": {"COLLECTIVE_TIMEOUT": "9"}})
+    local.cli("up", hang.config)
+    (failure,) = local.events("replica_failed")
+    assert (failure["kind"], failure["rank"]) == ("hang", hang.culprit)
+
+
+def test_a_hang_of_all_ranks_blames_no_host(local):
+    local.write(
+        "all.py",
+        "import os, time, meshctl\nmeshctl.progress(1)\n"
+        "time.sleep(1000 * (os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'))\n",
+    )
+    sections = {"mesh": {"hosts_per_replica": 2}, "recovery": {"hang_timeout": 2}}
+    local.cli("up", local.config(trainer={"command": "python all.py"}, **sections))
+    (failure,) = local.events("replica_failed")
+    assert (failure["host"], failure["rank"], "look alike" in failure["summary"]) == (
+        "",
+        None,
+        True,
+    )
+
+
+@pytest.mark.parametrize(("timeout", "failures"), [(60, 0), (1, 1)])
+def test_a_phase_has_a_timeout_of_its_own(local, timeout, failures):
+    arguments = f"10 0.01 --progress --evaluate 5 7 --phase {timeout}"
+    local.cli("up", paced.config(local, arguments, recovery={"hang_timeout": "2s"}))
+    found = local.events("replica_failed")
+    assert [(f["rank"], "'evaluation'" in f["summary"]) for f in found] == [(0, True)] * failures
+
+
+@pytest.mark.parametrize(("part", "cause"), [("data", "data"), ("backward", "compute")])
+def test_a_straggler_is_named_with_its_cause(local, part, cause):
+    config = paced.config(local, f"100000 0.05 --slow 2 --slow-in {part} --slow-from 30", procs=2)
+    local.cli("up", config, "--detach")
+    told = local.wait_event("straggling")
+    assert (told["cause"], [culprit["rank"] for culprit in told["culprits"]]) == (cause, [2])
+    found = local.json("why")
+    assert (found["verdict"], found["culprits"][0]["host"]) == ("slow", "local1")
+    shown = local.cli("status").stdout
+    assert "steps/s" in shown
+    assert "local1  ranks 2-3" in shown
+
+
+def test_a_slow_host_is_traded_for_a_spare(local):
+    arguments = "100000 0.05 --slow local1 --slow-by 2 --save-every 10"
+    config = paced.config(local, arguments, spares=1, recovery={"stragglers": "replace"})
+    local.cli("up", config, "--detach")
+    swap = local.wait_event("swapped")
+    assert (swap["old"], swap["new"], swap["reason"]) == ("local1", "local2", "it was slow")
+    assert local.wait_event("replica_joined", 2)["step"] > 10
+    assert local.events("replica_failed") == []
+
+
+def test_no_further_host_is_traded_for_slowness_that_follows_the_rank(local):
+    arguments = "100000 0.05 --slow 1 --slow-by 2"
+    config = paced.config(local, arguments, spares=2, recovery={"stragglers": "replace"})
+    local.cli("up", config, "--detach")
+    assert "no host is replaced" in local.wait_event("notice")["message"]
+    assert len(local.events("swapped")) == 1
+
+
+def test_a_loss_that_is_no_number_is_told_once(local):
+    local.cli("up", paced.config(local, "60 0.01 --progress --fault 20:nan"))
+    (told,) = local.events("loss_went_wrong")
+    assert (told["kind"], told["rank"], told["step"]) == ("nan", 1, 20)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seconds", [0.01, 0.03])
+def test_two_thousand_clean_steps_raise_no_alarm(local, seconds):
+    arguments = f"2000 {seconds} --save-every 200 --save-seconds 2 --evaluate 1100 15"
+    local.cli("up", paced.config(local, arguments, procs=2))
+    assert paced.alarms(local) == []
