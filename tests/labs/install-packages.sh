@@ -4,7 +4,7 @@ set -euo pipefail
 
 (($#)) || set -- slurmctld slurmd slurm-client munge iproute2 nftables qemu-system-x86 \
     busybox-static cpio kmod xz-utils ibverbs-providers ibverbs-utils libibverbs-dev perftest \
-    python3-pyverbs python3-venv openmpi-bin python3-mpi4py iperf3 gcc git bindfs
+    python3-pyverbs python3-venv openmpi-bin python3-mpi4py iperf3 gcc git bindfs prometheus
 
 if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
     echo "Not root on Debian: installing nothing. Tests skip if they lack one of: $*"
@@ -21,5 +21,16 @@ if ((${#missing[@]})) || [[ ! -d ${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/so
 fi
 if ((${#missing[@]})); then
     echo "Installing Debian packages: ${missing[*]}"
+    # Debian starts the services that it installs, unless this file forbids it. Tests start their own.
+    policy=/usr/sbin/policy-rc.d
+    if [[ ! -e $policy ]]; then
+        trap 'rm -f "$policy"' EXIT
+        printf '#!/bin/sh\nexit 101\n' >"$policy"
+        chmod +x "$policy"
+    fi
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+fi
+# Nor is Prometheus to start at the next boot, unless it was here before.
+if [[ " ${missing[*]} " == *" prometheus "* ]]; then
+    update-rc.d prometheus disable
 fi
