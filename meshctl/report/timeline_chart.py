@@ -1,80 +1,87 @@
-"""The geometry of the timeline page's chart: a lane for each replica, above an axis of time."""
+"""The lanes of a run's page: what each replica's time went to. Many replicas share a lane."""
 
+import itertools
+import math
+import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 
-from meshctl import text
-from meshctl.report.timeline import Activity, Span, Timeline
+from meshctl.report.axes import LEFT, WIDTH, TimeAxis
+from meshctl.report.goodput import Account, Cause, Span
 
-_AXIS_INTERVALS = 5
-_MIN_SECONDS = 1e-9  # a run that has only just begun still needs a scale
-
-# Lengths, in the units of the SVG's viewBox.
-_WIDTH = 1000
-_LANE_X = 70  # the replicas' names are to the left of this
-_LANE_WIDTH = 900
-_LANE_HEIGHT = 18
-_LANE_PITCH = 24  # from the top of one lane to the top of the next
-_LABEL_BASELINE = 13  # below the top of its lane
-_MIN_BAR_WIDTH = 2.0  # so that a short outage in a long run can be seen
-_ABOVE_AXIS, _BELOW_AXIS = 10, 5
+_MAX_LANES = 32
+_CELL_WIDTH = 2
+_CELLS = WIDTH // _CELL_WIDTH
+_PITCH, _CROWDED_PITCH = 24, 15  # from one lane to the next
+_CROWDED_ABOVE = 12  # lanes
 
 
 @dataclass(frozen=True)
-class Bar:
-    activity: Activity
-    duration: str
-    x: float
-    width: float
+class Stripe:
+    """All of one cause in one lane."""
+
+    cause: Cause
+    share: float
+    path: str
 
 
 @dataclass(frozen=True)
 class Lane:
-    replica: int
-    y: int
-    label_y: int
-    bars: list[Bar]
-
-
-@dataclass(frozen=True)
-class Tick:
-    x: float
     label: str
+    stripes: list[Stripe]
+    failures: list[int]  # where on the time axis
 
 
 @dataclass(frozen=True)
 class Chart:
     lanes: list[Lane]
-    ticks: list[Tick]
-    axis_y: int
-    height: int
-    width: int = _WIDTH
-    lane_x: int = _LANE_X
-    lane_width: int = _LANE_WIDTH
-    lane_height: int = _LANE_HEIGHT
+    pitch: int
+    replicas_per_lane: int
 
 
-def lay_out(timeline: Timeline) -> Chart:
+def lay_out(time: TimeAxis, account: Account) -> Chart:
+    failures: dict[int, set[int]] = defaultdict(set)
+    for stint in time.timeline.stints:
+        if stint.failure:
+            x = time.x(stint.failure.began)
+            failures[stint.replica].add(round(x / _CELL_WIDTH) * _CELL_WIDTH)
+    replicas = sorted(account.spans)
+    per_lane = max(1, math.ceil(len(replicas) / _MAX_LANES))
     lanes = []
-    for row, (replica, spans) in enumerate(sorted(timeline.spans.items())):
-        y = row * _LANE_PITCH
-        # Outages are drawn last, so that a neighbour cannot cover one that was widened.
-        outages_last = sorted(spans, key=lambda span: span.activity == "down")
-        bars = [_bar(timeline, span) for span in outages_last]
-        lanes.append(Lane(replica, y, y + _LABEL_BASELINE, bars))
-    ticks = [
-        Tick(
-            x=_LANE_X + _LANE_WIDTH * i / _AXIS_INTERVALS,
-            label=text.duration(timeline.seconds * i / _AXIS_INTERVALS),
-        )
-        for i in range(_AXIS_INTERVALS + 1)
-    ]
-    axis_y = len(lanes) * _LANE_PITCH + _ABOVE_AXIS
-    return Chart(lanes, ticks, axis_y, height=axis_y + _BELOW_AXIS)
+    for first in range(0, len(replicas), per_lane):
+        own = replicas[first : first + per_lane]
+        label = f"replicas {own[0]}-{own[-1]}" if own[1:] else f"replica {own[0]}"
+        stripes = _stripes(time, [account.spans[replica] for replica in own])
+        lanes.append(Lane(label, stripes, sorted({x for r in own for x in failures[r]})))
+    return Chart(lanes, _CROWDED_PITCH if len(lanes) > _CROWDED_ABOVE else _PITCH, per_lane)
 
 
-def _bar(timeline: Timeline, span: Span) -> Bar:
-    units_per_second = _LANE_WIDTH / max(timeline.seconds, _MIN_SECONDS)
-    seconds = span.end - span.start
-    x = _LANE_X + (span.start - timeline.start) * units_per_second
-    width = max(_MIN_BAR_WIDTH, seconds * units_per_second)
-    return Bar(span.activity, text.duration(seconds), round(x, 1), round(width, 1))
+def _stripes(time: TimeAxis, replicas: list[list[Span]]) -> list[Stripe]:
+    paths: dict[Cause, str] = defaultdict(str)
+    cells = zip(*(_cells(time, spans) for spans in replicas), strict=True)
+    x = LEFT
+    for cause, run in itertools.groupby(map(_most_notable, cells)):
+        width = len(list(run)) * _CELL_WIDTH
+        if cause:
+            paths[cause] += f"M{x} 0h{width}"
+        x += width
+    totals: dict[Cause, float] = defaultdict(float)
+    for span in itertools.chain(*replicas):
+        totals[span.cause] += span.end - span.start
+    whole = sum(totals.values())
+    return [Stripe(cause, totals[cause] / whole, path) for cause, path in paths.items()]
+
+
+def _cells(time: TimeAxis, spans: list[Span]) -> list[Cause | None]:
+    """The cause that took most of each. By the worst, a long run would be all red."""
+    cells: list[dict[Cause, float]] = [defaultdict(float) for _ in range(_CELLS)]
+    for span in spans:
+        start, end = ((time.x(when) - LEFT) / _CELL_WIDTH for when in (span.start, span.end))
+        for index in range(int(start), math.ceil(end)):
+            cells[index][span.cause] += min(end, index + 1) - max(start, index)
+    return [max(cell, key=cell.__getitem__, default=None) for cell in cells]
+
+
+def _most_notable(causes: tuple[Cause | None, ...]) -> Cause | None:
+    """A replica that is down is not hidden by those in its lane that train."""
+    return statistics.mode([cause for cause in causes if cause != "productive"] or causes)

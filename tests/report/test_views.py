@@ -6,12 +6,13 @@ import jinja2
 import pytest
 from rich.console import Console
 
-from meshctl.client.status import Status
 from meshctl.rdma.analysis.results import HostResult, Link, Report
 from meshctl.rdma.host.findings import finding
-from meshctl.report import fabric, fabric_page, folding, page, timeline, timeline_views
+from meshctl.report import fabric, fabric_page, folding, page, run_page
 from meshctl.store import events as ev
+from meshctl.store.paces import RankPace
 from tests.rdma import model
+from tests.report import journals
 from tests.site import ROOT
 
 MAX_PAGE_BYTES = 2 * 1024 * 1024
@@ -83,32 +84,22 @@ def test_the_fabric_page_is_self_contained_and_escapes_names():
     assert parsed.tags_showing(MARKUP) == ["td", "td", "title", "td", "td"]
 
 
-def test_the_timeline_page_is_self_contained_and_escapes_names():
-    status = Status(
-        state="failed",
-        name=MARKUP,
-        id="id",
-        run_dir="folder",
-        created_at=100,
-        ended_at=130,
-        time_limit_at=None,
-        exit_code=1,
-        cause=MARKUP,
-        jobs=[],
-        supervisor=None,
-        lighthouse=None,
-        hosts=[],
-        replicas=[],
-        workers=[],
-    )
+def test_the_run_page_is_self_contained_and_escapes_names():
     events = [
         ev.ReplicaStarting(0, 0, time=100),
+        ev.ReplicaJoined(0, 1, time=101),
+        ev.Progress({0: 5}, numbers={MARKUP: 1}, time=105),
+        ev.Straggling("data", 0.5, MARKUP, [], time=106),
         ev.ReplicaFailed(0, "host", MARKUP, None, MARKUP, detail=MARKUP, time=110),
         ev.LighthouseLost(reason=MARKUP, time=120),
     ]
-    parsed = ParsedPage(timeline_views.as_page(status, timeline.build(events, now=130)))
+    paces = [RankPace(0, 0, MARKUP, 1, 0.5, 0)]
+    summary = journals.summary_of(events, paces, name=MARKUP, cause=MARKUP)
+    parsed = ParsedPage(run_page.render(summary))
     parsed.assert_self_contained()
-    assert parsed.tags_showing(MARKUP) == ["title", "h1", "p", "summary", "pre", "td"]
+    # The run, its cause, the number, the host twice, a failure with its detail, another, a warning.
+    shown_in = ["title", "h1", "p", "h2", "title", "td", "summary", "pre", "td", "td"]
+    assert parsed.tags_showing(MARKUP) == shown_in
 
 
 def test_a_value_that_a_template_lacks_is_an_error():
@@ -126,32 +117,6 @@ def test_jinja_is_imported_only_to_write_a_page(local, command):
 
     assert "jinja2" not in imports()
     assert "jinja2" in imports("--html", "page.html")
-
-
-def test_a_failures_cost_and_its_context():
-    events = [ev.Created("run", time=100)]
-    for replica in (0, 1):
-        events += [ev.ReplicaStarting(replica, 0, time=101), ev.ReplicaJoined(replica, 1, time=110)]
-    events += [
-        ev.PortChanged("h1", "mlx5_0", "mlx5_0:1 went from ACTIVE to DOWN", time=149),
-        ev.ReplicaFailed(1, "host", "h1", None, "was lost", since=150, time=160),
-        ev.ReplicaStopped(1, time=160),
-        ev.ReplicaStarting(1, 1, time=161),
-        ev.ReplicaJoined(1, 50, time=170),
-        ev.Ending("succeeded", 0, time=210),
-    ]
-    built = timeline.build(events, now=999)
-    (failure,) = built.failures
-    assert (failure.noticed - failure.began, failure.recovered - failure.began) == (10, 20)
-    assert failure.context == ["h1 mlx5_0:1 went from ACTIVE to DOWN"]
-    assert [span.activity for span in built.spans[1]] == [
-        "starting",
-        "training",
-        "down",
-        "starting",
-        "training",
-    ]
-    assert built.goodput == pytest.approx(0.9)
 
 
 def test_folding_keeps_a_traceback_in_one_piece():
