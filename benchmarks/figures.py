@@ -38,7 +38,16 @@ class Figures:
         for (side, samples), median in zip(sides.items(), medians, strict=True):
             spread = f"{min(samples):.3g} to {max(samples):.3g}, n={len(samples)}"
             print(f"    {side:<36} {median:8.3g}  ({spread})", flush=True)
-        self._shown.append({"title": title, "ratio": ratio, "target": target, "samples": sides})
+        self._save({"title": title, "ratio": ratio, "target": target, "samples": sides})
+
+    def show_count(self, title, key):
+        """For samples that are true or false."""
+        samples = self._samples[key]
+        print(f"{title}: {' '.join(key)} in {sum(samples)} of {len(samples)}", flush=True)
+        self._save({"title": title, "samples": {" ".join(key): samples}})
+
+    def _save(self, figure):
+        self._shown.append(figure)
         self._path.parent.mkdir(exist_ok=True)
         self._path.write_text(json.dumps({"version": 1, "figures": self._shown}, indent=1))
 

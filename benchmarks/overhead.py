@@ -11,6 +11,7 @@ import psutil
 
 from benchmarks import baseline_torchrun, recovery
 from benchmarks.figures import local_site
+from tests.diagnosis import paced
 
 IDLE_SECONDS = 20
 
@@ -30,6 +31,29 @@ def step_time(job):
         job.stop()
     times = [record["time"] for record in job.records(0)[first:]]
     return statistics.median(b - a for a, b in itertools.pairwise(times))
+
+
+def short_step(who, arguments=""):
+    """The mean, which holds whatever our threads take between and within steps."""
+    with local_site() as site:
+        arguments = f"1200 0.009 {arguments}"
+        config = paced.config(site, arguments, hosts=1, procs=2)
+        if who == "torchrun":
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+            site.run(*torchrun, "--nproc-per-node=2", "paced.py", *arguments.split())
+        else:
+            site.cli("up", config)
+        ends = [end for _, _, end in paced.steps(site)[200:]]
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def short_steps(figures):
+    for _ in range(8):
+        figures.add("unchanged", ms=1e3 * short_step("meshctl"))
+        figures.add("under torchrun", ms=1e3 * short_step("torchrun"))
+        figures.add("with progress and the loss", ms=1e3 * short_step("meshctl", "--progress"))
+    for ours in ("unchanged", "with progress and the loss"):
+        figures.show("A short DDP step", (ours, "ms"), ("under torchrun", "ms"), "1.01 or less")
 
 
 def run(figures):
@@ -61,3 +85,4 @@ def run(figures):
             with recovery.job(who, replicas=2) as job:
                 figures.add(who, ms=1e3 * step_time(job))
     figures.show("Step time", ("meshctl", "ms"), ("torchrun", "ms"), "1.02 or less")
+    short_steps(figures)

@@ -13,10 +13,12 @@ from meshctl.actors.actor import Endpoint
 from meshctl.actors.shape import Point
 from meshctl.cli import cli
 from meshctl.client.status import Status
+from meshctl.client.why import WhyDocument
 from meshctl.config.spec import Config
 from meshctl.rdma.analysis.results import Report
 from meshctl.rdma.buffers.move import Transfer
 from meshctl.remote.lighthouse import Lighthouse
+from meshctl.report.summary import ReportDocument
 from meshctl.store import events
 from meshctl.store.history import Offence
 
@@ -62,6 +64,7 @@ def surface():
         yield from (f"meshctl {name} {flag}" for flag in flags if flag.startswith("-"))
     yield from (f"<transfer>.{index}.{name}" for index, name in enumerate(Transfer._fields))
     documents = {"config": Config, "status": Status, "report": Report, "offence": Offence}
+    documents |= {"why": WhyDocument, "run_report": ReportDocument}
     documents |= {f"event.{kind.__struct_config__.tag}": kind for kind in events.KINDS}
     for name, struct in documents.items():
         yield from fields(msgspec.inspect.type_info(struct), name)

@@ -1,6 +1,7 @@
 """Where a run's allocated time went. Every host's second has exactly one cause."""
 
 import bisect
+import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -66,7 +67,7 @@ class Account:
 
 def account(timeline: Timeline, hosts_per_replica: int) -> Account:
     kept_until, lost_steps, blind_restarts = _lost_work(timeline.stints)
-    has_steps, trouble = timeline.steps is not None, _Trouble(timeline)
+    has_steps, trouble = timeline.steps is not None, _Disturbances(timeline)
     by_replica: dict[int, list[Stint]] = defaultdict(list)
     for stint in timeline.stints:
         by_replica[stint.replica].append(stint)
@@ -92,22 +93,30 @@ def _lost_work(stints: list[Stint]) -> tuple[dict[int, float], int, int]:
     """
     kept_until: dict[int, float] = {}
     lost = blind = 0
-    standing: dict[object, list[tuple[Stint, int]]] = defaultdict(list)  # with the last step kept
-    for stint in sorted((s for s in stints if s.marks), key=lambda stint: stint.marks[0].time):
-        team = standing[
-            stint.source if stint.source == "torchft" else (stint.replica, stint.source == "script")
-        ]
-        resumed_from, joined_at = stint.marks[0].step - _stride(stint), stint.marks[0].time
+    trained = sorted((stint for stint in stints if stint.marks), key=lambda s: s.marks[0].time)
+    ended = sorted((s for s in trained if s.end is not None), key=lambda s: -(s.end or 0))
+    # Of each team's stints that have ended, a heap with the highest step that is kept on top.
+    standing: dict[object, list[tuple[int, int, Stint]]] = defaultdict(list)
+    for stint in trained:
+        while ended and (ended[-1].end or 0) < stint.marks[0].time:
+            over = ended.pop()
+            heapq.heappush(standing[_team(over)], (-over.marks[-1].step, id(over), over))
+        team, resumed_from = standing[_team(stint)], stint.marks[0].step - _stride(stint)
         blind += stint.source == "optimizer since start" and bool(team)
-        most = 0
-        for index, (earlier, last) in enumerate(team):
-            if last > resumed_from and earlier.end is not None and earlier.end <= joined_at:
-                is_void = resumed_from < earlier.marks[0].step
-                kept_until[id(earlier)] = -math.inf if is_void else earlier.time_of(resumed_from)
-                most, team[index] = max(most, last - resumed_from), (earlier, resumed_from)
-        lost += most
-        team.append((stint, stint.marks[-1].step))
+        lost += max(0, -team[0][0] - resumed_from) if team else 0
+        while team and -team[0][0] > resumed_from:
+            _, key, earlier = heapq.heappop(team)
+            if resumed_from < earlier.marks[0].step:
+                kept_until[key] = -math.inf
+            else:
+                kept_until[key] = earlier.time_of(resumed_from)
+                heapq.heappush(team, (-resumed_from, key, earlier))
     return kept_until, lost, blind
+
+
+def _team(stint: Stint) -> object:
+    """Equal for the stints whose steps are numbered alike."""
+    return stint.source if stint.source == "torchft" else (stint.replica, stint.source == "script")
 
 
 def _seconds_per_number(stint: Stint) -> float:
@@ -123,7 +132,7 @@ def _stride(stint: Stint) -> int:
     )
 
 
-class _Trouble:
+class _Disturbances:
     """The times at which a failure or a restart can hold up the replicas that have survived."""
 
     def __init__(self, timeline: Timeline) -> None:
@@ -146,7 +155,7 @@ def _changes(
     timeline: Timeline,
     stints: list[Stint],
     kept_until: dict[int, float],
-    trouble: _Trouble,
+    trouble: _Disturbances,
     has_steps: bool,
 ) -> Iterator[tuple[float, Cause]]:
     """Each moment from which one replica's time has another cause."""
@@ -163,7 +172,7 @@ def _changes(
 
 
 def _while_training(
-    stint: Stint, kept_until: float, trouble: _Trouble
+    stint: Stint, kept_until: float, trouble: _Disturbances
 ) -> Iterator[tuple[float, Cause]]:
     step_seconds = stint.step_seconds or _seconds_per_number(stint)
     began = max(stint.running_at or stint.start, stint.marks[0].time - step_seconds)

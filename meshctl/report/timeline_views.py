@@ -63,9 +63,7 @@ def in_terminal(summary: RunSummary) -> RenderableType:
         ]
         parts += ["", terminal.table([heading.upper() for heading in HEADINGS], rows)]
         if earlier := len(failures) - len(rows):
-            parts.append(
-                Text(f"and {earlier} before those; --json and --html have them all", "dim")
-            )
+            parts.append(Text(f"and {earlier} before those; --json has them all", "dim"))
     return Group(*parts)
 
 

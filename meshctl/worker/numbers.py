@@ -17,6 +17,7 @@ _MAX_LATE = 64  # numbers that a GPU has yet to compute
 class Numbers:
     def __init__(self) -> None:
         self.latest: dict[str, float | None] = {}  # None for one that is not finite
+        self._names: set[str] = set()
         self._late: deque[tuple[int, str, Callable[[], float | None]]] = deque(maxlen=_MAX_LATE)
         self._losses: deque[float] = deque(maxlen=_HISTORY)
         self._is_alarmed = False
@@ -28,13 +29,13 @@ class Numbers:
             if value is None:
                 continue
             is_long = len(name) > reports.MAX_NAME_CHARACTERS
-            if is_long or (name not in self.latest and len(self.latest) >= reports.MAX_NUMBERS):
+            if is_long or (name not in self._names and len(self._names) >= reports.MAX_NUMBERS):
                 limits = f"{reports.MAX_NUMBERS} names of {reports.MAX_NAME_CHARACTERS} characters"
                 self._refuse(f"takes at most {limits}, and ignores the rest")
                 continue
             try:
                 self._late.append((step, name, _reader(value)))
-                self.latest.setdefault(name, None)
+                self._names.add(name)
             except (TypeError, ValueError, RuntimeError, OverflowError):
                 self._refuse(f"ignores {name}, which is not a single number")
             self._take_up()

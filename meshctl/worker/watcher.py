@@ -17,7 +17,8 @@ BEAT_SECONDS = 0.5
 _MAX_FRAMES = 100
 # Public package names, which tests/worker/test_compat.py holds against real waits.
 _COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
-_LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures", "meshctl.worker")
+_LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
+_WRAPPERS = (f"{__package__}.compat", "torch._compile", "torch._dynamo.eval_frame")  # of waits
 
 at_each_beat: list[Callable[[], None]] = []
 training_thread: int | None = None  # the one that takes the steps, once there are any
@@ -81,10 +82,8 @@ def _main_thread_waits_for_peers() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module == "meshctl.worker.faults":
-            return False
         # Locks and futures serve every kind of wait, so their caller decides.
-        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES):
+        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES + _WRAPPERS):
             return _is_within(module, _COLLECTIVE_PACKAGES)
         frame = frame.f_back
     return False

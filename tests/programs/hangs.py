@@ -6,6 +6,7 @@ it does to the file `planted`. Nothing here imports meshctl.
 
 import ctypes
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -186,4 +187,22 @@ def with_torchft():
     manager.shutdown(wait=False)
 
 
+def dump_on_request():
+    """For torch's own analyser. gloo records no group's members, so they are filled in."""
+    while not Path("traces").exists():
+        time.sleep(0.2)
+    trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())
+    groups = dist.distributed_c10d._world.pg_map
+    trace["pg_config"] = {
+        group.group_name: {
+            "name": group.group_name,
+            "desc": group.group_desc,
+            "ranks": str(dist.get_process_group_ranks(group)),
+        }
+        for group in groups
+    }
+    Path(f"traces/rank_{ME}").write_bytes(pickle.dumps(trace))
+
+
+threading.Thread(target=dump_on_request, daemon=True).start()
 {"hf": hugging_face, "lightning": with_lightning, "torchft": with_torchft}.get(TRAINER, plain)()

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from meshctl.rdma.analysis.results import HostResult, Link, Report
 from meshctl.rdma.host.findings import finding
-from meshctl.report import fabric, fabric_page, folding, page, run_page
+from meshctl.report import fabric, fabric_page, page, run_page
 from meshctl.store import events as ev
 from meshctl.store.paces import RankPace
 from tests.rdma import model
@@ -117,9 +117,3 @@ def test_jinja_is_imported_only_to_write_a_page(local, command):
 
     assert "jinja2" not in imports()
     assert "jinja2" in imports("--html", "page.html")
-
-
-def test_folding_keeps_a_traceback_in_one_piece():
-    logs = {"a": ["start", "a1", "a2", "end"], "b": ["start", "b1", "b2", "end"]}
-    folded = folding.fold((label, line) for label, lines in logs.items() for line in lines)
-    assert [line for _, line in folded] == ["start", "a1", "a2", "b1", "b2", "end"]

@@ -2,34 +2,25 @@
 
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
+from tests.diagnosis.planted import HANGS, PlantedHang
 from tests.site import ROOT, eventually
+from tests.trainers import environment
 
 pytestmark = [pytest.mark.long, pytest.mark.slow]
 
 RECIPES = ROOT / "examples" / "trainers"
-FRAMEWORKS = ROOT / ".venv-trainers"
 PATIENCE = 400  # seconds; four workers import a framework at once, on what may be two cores
 
 
 @pytest.fixture(scope="module")
 def frameworks():
-    """An environment without meshctl. It is kept until a pin changes."""
-    requirements, constraints = RECIPES / "requirements.txt", ROOT / "constraints.txt"
-    pins, ready = requirements.read_text() + constraints.read_text(), FRAMEWORKS / ".ready"
-    if not (ready.exists() and ready.read_text() == pins):
-        subprocess.run([sys.executable, "-m", "venv", "--clear", FRAMEWORKS], check=True)
-        pip = [FRAMEWORKS / "bin/pip", "install", "-qq", "-c", constraints]
-        subprocess.run([*pip, "torch"], check=True)  # first, so that no framework chooses it
-        subprocess.run([*pip, "-r", requirements], check=True)
-        ready.write_text(pins)
-    return FRAMEWORKS
+    return environment.with_frameworks()
 
 
 def packages_of(environment):
@@ -107,6 +98,9 @@ def assert_one_world_resumed(site, name, steps):
         assert 0 == first < second < last == steps
         resumed_at.add(second)
     assert len(resumed_at) == 1
+    joined = [(event["step"], event["source"]) for event in site.events("replica_joined", name)]
+    assert joined == [(1, "optimizer"), (resumed_at.pop() + 1, "optimizer")]
+    assert site.json("report", name)["steps"] == steps
 
 
 def test_hugging_face_trainer(user):
@@ -166,3 +160,13 @@ def test_torchtitan(user):
     rejoined = user.events("replica_joined", "titan", replica=1)[-1]
     assert rejoined["step"] >= second
     assert not user.events("state_lost", "titan")
+
+
+@pytest.mark.parametrize(
+    ("trainer", "kind"), [(name, kind) for name in ("hf", "lightning") for kind in HANGS[name]]
+)
+def test_why_names_the_rank_and_its_line(local, frameworks, trainer, kind):
+    python, recovery = frameworks / "bin/python", {"hang_timeout": "off"}
+    hang = PlantedHang(local, trainer, kind, python=python, recovery=recovery).start()
+    found = hang.why()
+    assert hang.is_named_by(found), found["summary"]

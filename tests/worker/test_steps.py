@@ -71,7 +71,8 @@ def run(agent, code):
         (
             """
             torch._dynamo.config.compiled_autograd = True
-            optimizer, model = SGD(net.parameters()), torch.compile(net, backend="eager", fullgraph=True)
+            optimizer = SGD(net.parameters())
+            model = torch.compile(net, backend="eager", fullgraph=True)
             whole = torch.compile(lambda: train(optimizer, steps=1, model=model), backend="eager")
             for _ in range(7): whole()
             """,
