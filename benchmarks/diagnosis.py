@@ -40,10 +40,8 @@ def hangs(figures):
                 is_right, began = hang.is_named_by(hang.why()), time.perf_counter()
                 site.run(meshctl, "why")
                 seconds, theirs = time.perf_counter() - began, named_by_torch(site)
-                print(
-                    f"    {trainer} {kind}: {is_right} in {seconds:.2f}s; torch {theirs} for {hang.culprit}",
-                    flush=True,
-                )
+                ours = f"{'right' if is_right else 'WRONG'} in {seconds:.2f}s"
+                print(f"    {trainer} {kind} on {hang.culprit}: {ours}; torch {theirs}", flush=True)
                 figures.add("why", s=seconds, right=is_right)
                 figures.add("torch's analyser", right=theirs == {hang.culprit})
     figures.show_count("The rank and its line", ("why", "right"))

@@ -91,8 +91,8 @@ def test_logs_fold_and_filter_and_attach_replays_an_ended_run(local):
         "-d",
     )
     assert "from 1" in local.cli("logs", "-f").stdout
-    first, *rest = local.cli("logs").stdout.splitlines()
-    assert [first, *sorted(rest)] == [
+    lines = local.cli("logs").stdout.splitlines()
+    assert [lines[0], *sorted(lines[1:3]), *lines[3:]] == [
         "[replica 0-1 rank 0-1] hello",
         "[replica 0-1 rank 0] from 0",
         "[replica 0-1 rank 1] from 1",

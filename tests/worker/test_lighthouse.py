@@ -58,6 +58,14 @@ def test_a_replacement_repeats_no_quorum_id(start, agent, coordination, min_repl
     client = coordination.LighthouseClient(url, TIMEOUT)
     with ThreadPoolExecutor() as pool:
         asked = [pool.submit(client.quorum, f"r{n}", TIMEOUT) for n in range(min_replicas)]
+
+        def is_granted():
+            """As managers do, or these may expire before the placeholders have."""
+            for n in range(min_replicas):
+                client.heartbeat(f"r{n}")
+            return all(quorum.done() for quorum in asked)
+
+        eventually(is_granted)
     assert all(quorum.result().quorum_id > 7 for quorum in asked)
     assert agent.heard("warning") == []
 

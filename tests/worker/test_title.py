@@ -1,5 +1,6 @@
 """What `ps` shows of workers."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -49,7 +50,13 @@ def test_warm_workers_and_their_store_are_told_from_the_fork_server(local):
     trainer = {"command": ["python", "train.py", "--note", "n" * 500]}
     local.cli("up", local.config(mesh={"procs_per_host": 2}, trainer=trainer), "--detach")
     wanted = {"replica0.rank0", "replica0.rank1", "replica0.store", "meshctl-forks"}
-    eventually(lambda: wanted <= {process.name() for process in local.processes()})
+
+    def names():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived helper
+            return {process.name() for process in local.processes()}
+        return set()
+
+    eventually(lambda: wanted <= names())
 
     def line(pid):
         return subprocess.check_output(["ps", "-ww", "-o", "args=", str(pid)], text=True).rstrip(
