@@ -144,10 +144,10 @@ class Reported:
             case "torch", []:
                 self.uses_torch = True
             case "watcher", [pid, bool(has_moved)] if is_count(pid, _MAX_PID):
+                if has_moved or not self.watchers:
+                    self.stepping.moved_at = now
                 if len(self.watchers) < _MAX_PYTHONS:
                     self.watchers[pid] = None
-                if has_moved:
-                    self.stepping.moved_at = now
             case _:
                 self.stepping.hear(kind, values, now)
         if self.stepping.is_inferred:  # its script has made no promise, so any motion will do
@@ -217,7 +217,6 @@ class Reported:
             port=self.port,
             uses_torch=self.uses_torch,
             is_watched=bool(self.watchers),
-            handles_sigterm=bool(self.handlers),
             still_for=unfenced_since(self.stepping.moved_at),
             quorum=self.quorum,
             committed_in=self.committed_in,

@@ -19,6 +19,7 @@ Kind = Literal[
     "mismatch",  # the suspects have entered another collective than the rest
     "cycle",  # ranks wait for each other in different groups
     "inside",  # all have entered the same collective, and it does not finish
+    "unseen",  # all wait, and nothing shows for whom
     "alone",  # nobody waits for anybody
 ]
 
@@ -130,6 +131,8 @@ class _Graph:
         others = [rank for rank in self._still if not self._waits(rank)]
         if waiters and (others or roots):
             return self._absent(_rather(others, lambda rank: rank.has_stepped) or roots, waiters)
+        if waiters and not self._leavers:
+            return Holdup("unseen", [], waiters)
         alone = _rather(self._still, lambda rank: rank.has_stepped)
         return Holdup("alone", alone, [], leavers=self._leavers)
 

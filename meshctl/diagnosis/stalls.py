@@ -59,7 +59,9 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
         summary = f"in the phase {phase!r}, with no step for {text.duration(seconds)}"
         return Stall(Diagnosis("healthy", summary, [], stacks.grouped(ranks)))
 
-    is_idle = not any(_is_at_work(rank, still) for rank in holdup.suspects)
+    # Ranks that seem to wait for nobody may be at work in torch.distributed, as on a checkpoint.
+    doers = holdup.waiters if holdup.kind == "unseen" else holdup.suspects
+    is_idle = not any(_is_at_work(rank, still) for rank in doers)
     has_stepped = any(rank.has_stepped for rank in involved)
     pause = max((rank.pace.longest_pause for rank in ranks if rank.pace), default=0)
     is_alarming = seconds >= _alarm_after(holdup, step, pause, is_idle, has_stepped)
@@ -89,7 +91,11 @@ def _alarm_after(
     if not is_idle:
         least = _WORKING_SECONDS
     else:
-        least = _IDLE_SUSPECT_SECONDS if holdup.waiters and has_stepped else _ALL_IDLE_SECONDS
+        least = (
+            _IDLE_SUSPECT_SECONDS
+            if holdup.kind not in ("alone", "unseen") and has_stepped
+            else _ALL_IDLE_SECONDS
+        )
     return max(least, _ALARM_STEPS * (step or 0), _ALARM_PAUSES * pause)
 
 

@@ -20,6 +20,7 @@ Cause = Literal["data", "compute", "link"]
 _SLOWER = 1.1  # than the others, in its own part of a step
 _LEAST_SHARE = 0.05  # of a step, which it costs
 _LEAST_SECONDS = 0.001
+_SAME_STEP = 1.9  # beyond this factor, ranks count steps differently, or do not take them together
 _SLOW_LINK_SHARE = 0.25  # of a step, by which the transfers have grown
 _HOSTS_WIDTH = 40
 _CAUSES = {"data": "loading data", "compute": "compute"}
@@ -44,13 +45,15 @@ class _Times:
 
 
 def _timed(ranks: Sequence[Rank]) -> list[_Times]:
-    """None unless all are timed: a rank that is not may be the very one."""
+    """None unless all are timed, and by the same steps. A rank that is not may be the very one."""
     found = [
         _Times(rank, pace.step, pace.busy, pace.least_busy, pace.loading)
         for rank in ranks
         if (pace := rank.pace) and pace.busy is not None and pace.least_busy is not None
     ]
-    return found if len(found) == len(ranks) > 1 else []
+    steps = [each.step for each in found]
+    are_alike = len(found) == len(ranks) > 1 and max(steps) < _SAME_STEP * min(steps)
+    return found if are_alike else []
 
 
 def find(ranks: Sequence[Rank], *, with_replicas: bool) -> Slowness | None:

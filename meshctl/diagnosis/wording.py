@@ -85,7 +85,7 @@ class Sentence:
     def _of_nobody(self) -> str:
         holdup, meeting = self._holdup, self._holdup.meeting
         if meeting is None:
-            return f"no rank has moved for {self._long()}"
+            return f"every rank has waited {self._long()} for another{_places(holdup.waiters)}"
         if holdup.kind == "inside":
             return (
                 f"all {meeting.group.size} ranks have entered {_call(meeting.group)}, which has "

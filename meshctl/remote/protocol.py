@@ -93,7 +93,6 @@ class ProcState(Struct, frozen=True, omit_defaults=True):
     numbers: dict[str, float | None] = field(default_factory=dict)  # None if not finite
     loss_alarm: LossAlarm | None = None  # the latest
     saved_ago: float | None = None  # since it took its optimizer's state, as for a checkpoint
-    handles_sigterm: bool = False
 
 
 class HostState(Struct, frozen=True):

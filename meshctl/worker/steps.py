@@ -115,6 +115,7 @@ def infer(number: int, *, is_absolute: bool) -> None:
 def _lap() -> None:
     global _count
     _count += 1
+    watcher.has_stepped = True
     if _count == 1:
         watcher.training_thread = threading.get_ident()
         watcher.start()

@@ -22,6 +22,7 @@ _WRAPPERS = (f"{__package__}.compat", "torch._compile", "torch._dynamo.eval_fram
 
 at_each_beat: list[Callable[[], None]] = []
 training_thread: int | None = None  # the one that takes the steps, once there are any
+has_stepped = False  # since the last beat
 _pid: int | None = None  # a forked child inherits this, but not the thread
 
 
@@ -36,6 +37,7 @@ def start() -> None:
 
 
 def _watch(collectives: ModuleType) -> None:
+    global has_stepped
     agents_socket, _, token = os.environ[variables.REPORT].partition(":")
     questions = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     with contextlib.suppress(OSError):  # the agent can still ask for our stack by a signal
@@ -44,8 +46,9 @@ def _watch(collectives: ModuleType) -> None:
     motion = None
     while True:
         reports.send("beat", _main_thread_waits_for_peers())
-        before, motion = motion, collectives.counters()
-        reports.send("watcher", os.getpid(), motion != before)
+        before, motion = motion, None if has_stepped else collectives.counters()
+        has_stepped = False
+        reports.send("watcher", os.getpid(), None not in (before, motion) and motion != before)
         for duty in at_each_beat:
             duty()
         try:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.diagnosis import paced
 from tests.diagnosis.planted import PlantedHang
+from tests.site import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -113,3 +114,28 @@ def test_two_thousand_clean_steps_raise_no_alarm(local, seconds):
     arguments = f"2000 {seconds} --save-every 200 --save-seconds 2 --evaluate 1100 15"
     local.cli("up", paced.config(local, arguments, procs=2))
     assert paced.alarms(local) == []
+
+
+def test_the_journal_grows_with_neither_ranks_nor_steps(local):
+    local.write(
+        "quick.py",
+        "import time, meshctl\nuntil = time.time() + 3\nstep = 0\n"
+        "while time.time() < until:\n"
+        "    step += 1\n    meshctl.progress(step, loss=1)\n    time.sleep(0.002)\n",
+    )
+    mesh = {"hosts_per_replica": 2, "procs_per_host": 4}
+    local.cli("up", local.config(mesh=mesh, trainer={"command": "python quick.py"}))
+    records = local.events("progress")
+    assert records[-1]["steps"]["0"] > 200
+    assert len(records) <= records[-1]["time"] - records[0]["time"] + 3
+    assert {len(record["steps"]) for record in records} <= {0, 1}
+
+
+def test_a_slow_link_is_told_and_no_rank_is_blamed(slurm):
+    config = paced.config(slurm, "100000 0.02 --width 100000")
+    slurm.cli("up", config, "--detach")
+    eventually(lambda: any(e["steps"].get("0", 0) > 40 for e in slurm.events("progress")))
+    with slurm.lab.throttled(slurm.status()["workers"][1]["host"], "30mbit"):
+        told = slurm.wait_event("straggling", cause="link")
+    assert told["culprits"] == []
+    slurm.cli("down", "mesh")

@@ -146,3 +146,9 @@ def test_a_thousand_ranks_in_a_thousand_places_fit_a_screen():
 def test_a_dump_of_a_file_with_an_odd_name():
     dump = 'Stack (most recent call first):\n  File "/d\\xe9j\\xe0/a\\udcff.py", line 7 in f\n'
     assert stacks.from_dump(dump) == (Frame("/déjà/a\\udcff.py", 7, "f"),)
+
+
+def test_a_survivor_that_waits_for_a_quorum_is_not_blamed():
+    stack = (Frame("/env/site-packages/torchft/manager.py", 1, "wait_quorum"), *ANYWHERE)
+    found = judge(rank(0, stack=stack)).diagnosis
+    assert (found.culprits, "waited 48.0s for another" in found.summary) == ([], True)

@@ -153,6 +153,17 @@ class SlurmLab(Lab):
         finally:
             subprocess.run([*nft, "delete table ip wall"], env=self.env, check=True)
 
+    @contextlib.contextmanager
+    def throttled(self, node, rate):
+        """What the node sends."""
+        qdisc = ["tc", "-n", f"{self.name}-{node}", "qdisc"]
+        limit = ["tbf", "rate", rate, "burst", "32k", "latency", "200ms"]
+        subprocess.run([*qdisc, "add", "dev", "eth0", "root", *limit], env=self.env, check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*qdisc, "del", "dev", "eth0", "root"], env=self.env, check=True)
+
     def processes_on(self, host):
         """Those that descend from its init, as all of SLURM's and every orphan do."""
         init = int((self.dir / "run" / f"{host}.pid").read_text())

@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("steps", type=int)
 parser.add_argument("seconds", type=float)
 parser.add_argument("--optimizer", default="Adam")
+parser.add_argument("--width", type=int, default=8, help="the number of weights")
 parser.add_argument("--progress", action="store_true")
 parser.add_argument("--save-every", type=int, default=10**9)
 parser.add_argument("--save-seconds", type=float, default=0, help="which rank 0 alone takes")
@@ -45,11 +46,11 @@ class Data(torch.utils.data.IterableDataset):
     def __iter__(self):
         while True:
             spend("data")
-            yield torch.randn(16, 8)
+            yield torch.ones(4, args.width) / args.width
 
 
 dist.init_process_group("gloo")
-net = torch.nn.Linear(8, 1)
+net = torch.nn.Linear(args.width, 1)
 model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = getattr(torch.optim, args.optimizer)(net.parameters(), 0.001)
 checkpoint, done = Path("checkpoint.pt"), 0

@@ -49,6 +49,8 @@ class ProgressRecorder:
         stepped = {rank: worker for rank, worker in workers.items() if worker.step is not None}
         if not stepped:
             return
+        # Often rank 0 alone calls `progress`, whose numbers may differ from those we infer.
+        stepped = {rank: w for rank, w in stepped.items() if w.source not in INFERRED} or stepped
         self._record_joining(replica, stepped)
         rank = max(stepped, key=lambda rank: stepped[rank].step or 0)
         step, known = stepped[rank].step or 0, self._latest.get(replica.index)
@@ -65,9 +67,7 @@ class ProgressRecorder:
 
     def _record_joining(self, replica: Replica, stepped: dict[int, ProcState]) -> None:
         """Again if the script turns out to report steps, whose numbers may be others."""
-        own = (rank for rank, worker in stepped.items() if worker.source not in INFERRED)
-        rank = next(own, next(iter(stepped)))
-        worker = stepped[rank]
+        rank, worker = next(iter(stepped.items()))
         is_news = replica.step is None or (
             replica.source in INFERRED and worker.source not in INFERRED
         )

@@ -117,10 +117,8 @@ class Stragglers:
         limits = [job.ends_at - now for job in state.jobs.values() if job.live and job.ends_at]
         time_left = min(limits, default=max(_HORIZON_SECONDS, now - state.created_at))
         has_peers = replica.source == "torchft" and len(state.replicas) > 1
-        unsaved = 0.0
-        if not (has_peers or any(worker.handles_sigterm for worker in workers.values())):
-            saves = [w.saved_ago for w in workers.values() if w.saved_ago is not None]
-            unsaved = min(saves, default=now - replica.joined_at)
+        saves = [w.saved_ago for w in workers.values() if w.saved_ago is not None]
+        unsaved = 0 if has_peers else min(saves, default=now - replica.joined_at)
         has_cost = share * (spell.seen_at - spell.since)
         return has_cost > restart and share * time_left > restart + unsaved
 

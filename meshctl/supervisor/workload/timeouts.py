@@ -95,7 +95,7 @@ def beyond_doubt(stall: Stall, earlier: Stall | None, plan: Plan) -> str | None:
         is_due = stall.seconds >= min(recovery.hang_timeout, _PROOF_SECONDS)
         return f"hung: deadlocked for {took}" if is_due else None
     is_starting = not any(rank.has_stepped for rank in (*holdup.suspects, *holdup.waiters))
-    is_idle = bool(holdup.waiters) and stall.is_idle and earlier.is_idle
+    is_idle = bool(holdup.waiters and holdup.suspects) and stall.is_idle and earlier.is_idle
     is_due = stall.seconds >= max(recovery.hang_timeout, recovery.start_timeout)
     if plan.sets_hang_timeout and is_starting and is_idle and is_due:
         return f"hung: no first step, and no work, for {took}"
