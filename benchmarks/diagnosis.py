@@ -36,6 +36,7 @@ def hangs(figures):
             with local_site() as site:
                 python = frameworks if trainer in ("hf", "lightning") else "python"
                 options = {"python": python, "recovery": {"hang_timeout": "off"}}
+                options["trainer_keys"] = {"env": {"OFFER_TRACES": "1"}}
                 hang = PlantedHang(site, trainer, kind, ranks=RANKS, seed=1, **options).start()
                 is_right, began = hang.is_named_by(hang.why()), time.perf_counter()
                 site.run(meshctl, "why")

@@ -46,14 +46,19 @@ def test_a_command_that_hangs_holds_nothing_up(local):
 
 def test_a_command_that_fails_is_told_of_once(local):
     command = [sys.executable, "-c", "import time; time.sleep(1000)"]
-    local.cli("up", local.config(trainer={"command": command}, notify="./missing.sh"), "-d")
+    local.cli("up", local.config(trainer={"command": command}, notify="false"), "-d")
     for starts in (1, 2):
         local.wait_event("replica_started", starts)
         local.cli("inject", "mesh", "kill")
     local.wait_event("replica_started", 3)
     local.cli("down", "mesh")
     (notice,) = local.events("notice")
-    assert "missing.sh" in notice["message"]
+    assert "exited with status 1" in notice["message"]
+
+
+def test_a_wrong_path_is_refused_before_the_run(local):
+    said = local.cli("up", local.config(notify="./missing.sh"), status=2).stderr
+    assert "./missing.sh is no executable file" in said
 
 
 def test_an_end_without_a_supervisor_is_told_too(local):

@@ -60,7 +60,8 @@ class Looking:
             # A file's name may hold surrogates, which the wire does not take.
             text = json.dumps(answer.result(), ensure_ascii=False).encode(errors="replace")
             with tolerate(log, "read a worker's answer", msgspec.DecodeError):
-                return msgspec.json.decode(text, type=Sight)
+                sight = msgspec.json.decode(text, type=Sight)
+                return replace(sight, threads=tuple(filter(stacks.may_communicate, sight.threads)))
         return None
 
     async def _closer(self, pid: int, sight: Sight) -> Sight:

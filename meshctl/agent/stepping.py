@@ -37,6 +37,7 @@ class Stepping:
     _pauses: deque[StepPause] = field(default_factory=lambda: deque(maxlen=_MAX_PAUSES))
     _phase: str | None = None
     _phase_changed: float = -math.inf  # by the worker's clock
+    _phase_began: float = 0
     _phase_until: float | None = None  # its timeout, or its end
 
     @property
@@ -84,7 +85,7 @@ class Stepping:
     def _hear_phase(self, changed: float, name: str | None, left: float | None, now: float) -> None:
         if changed <= self._phase_changed:
             return
-        self._phase_changed, self.moved_at = changed, now
+        self._phase_changed, self._phase_began, self.moved_at = changed, now, now
         if name is None:
             self._phase, self._phase_until = None, now
         else:
@@ -116,7 +117,9 @@ class Stepping:
         }
         if self._phase_until is not None:
             past = now - self._phase_until
-            overdue = past if self._phase is not None and past > 0 else None
+            # One beside which steps are taken, as in a thread of its own, holds nothing up.
+            holds_up = self._phase is not None and self.step_at <= self._phase_began
+            overdue = past if holds_up and past > 0 else None
             found |= {"phase": self._phase, "phase_ago": max(0, past), "phase_overdue": overdue}
         is_early = self.is_inferred and now - self.first_step_at < _INFERRED_DELAY
         if self.step is not None and (is_final or not is_early):

@@ -26,7 +26,7 @@ _EXAMPLES = "logs llama -f --tail 20 --replica 0", "logs --since 10m --timestamp
 @click.command(epilog=options.examples(*_EXAMPLES))
 @options.optional_name
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
-@click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Only the last N lines.")
+@click.option("--tail", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N lines.")
 @click.option("--since", metavar="TIME", help="Only from then: 10m, 14:05 or 2026-01-31T14:05.")
 @click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
 @click.option("--replica", "replicas", type=int, multiple=True, help="Only this replica.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in _contradictions(config):
+    for key, message in _contradictions(config, base):
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -77,7 +78,7 @@ def _resolved(config: spec.Config, base: Path) -> spec.Config:
     return config
 
 
-def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
+def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
@@ -135,6 +136,13 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
             port is not None and not re.fullmatch(_PORT, port),
             "trainer.env",
             f"MASTER_PORT is {port!r}; give a number, or leave it out for a free port",
+        ),
+        (
+            config.notify
+            and os.sep in config.notify[0]
+            and not shutil.which(base / config.notify[0]),
+            "notify",
+            f"{' '.join(config.notify[:1])} is no executable file; check the path, or chmod +x",
         ),
         (
             listed & excluded,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from meshctl.diagnosis import stacks
-from meshctl.diagnosis.records import Collective, GroupPlace, Rank
+from meshctl.diagnosis.records import Collective, GroupPlace, Rank, Sight
 
 Kind = Literal[
     "stopped",  # by a signal
@@ -118,9 +118,8 @@ class _Graph:
         for meeting in self._meetings:
             if meeting.calls:
                 return self._mismatch(meeting, waiters)
-        roots = _unique(
-            r for m in self._awaited_lists() for r in m if id(r) not in self._meeting_of
-        )
+        awaited = _unique(rank for meeting in self._meetings for rank in meeting.awaited)
+        roots = [rank for rank in awaited if id(rank) not in self._meeting_of]
         busy = [rank for rank in roots if not self._waits(rank)]
         if busy:
             return self._absent(busy, waiters)
@@ -135,17 +134,6 @@ class _Graph:
             return Holdup("unseen", [], waiters)
         alone = _rather(self._still, lambda rank: rank.has_stepped)
         return Holdup("alone", alone, [], leavers=self._leavers)
-
-    def _awaited_lists(self) -> Iterable[list[Rank]]:
-        """Many small groups may all await the same many ranks, whose groups are unknown."""
-        seen = set()
-        for meeting in self._meetings:
-            if (
-                meeting.awaited
-                and (key := (id(meeting.awaited[0]), len(meeting.awaited))) not in seen
-            ):
-                seen.add(key)
-                yield meeting.awaited
 
     def _waits(self, rank: Rank) -> bool:
         if id(rank) in self._meeting_of:
@@ -194,6 +182,10 @@ class _Graph:
 
     def _deadlock(self, cycle: list[Meeting], waiters: list[Rank]) -> Holdup:
         """The odd ranks are outnumbered both where they wait, and where they lack."""
+        in_it = [rank for each in cycle for rank in each.waiters]
+        elsewhere = [rank for rank in in_it if not _is_in_the_call(rank)]
+        if 0 < len(elsewhere) < len(in_it):
+            return self._held_up("absent", elsewhere, waiters)
         meeting = max(cycle, key=lambda each: len(each.waiters))
         theirs = Counter(self._meeting_of.get(id(rank)) for rank in meeting.awaited)
         is_odd = len(meeting.awaited) < len(meeting.waiters) and all(
@@ -203,18 +195,26 @@ class _Graph:
         return Holdup("cycle", odd, _without(waiters, odd), meeting, all(map(_is_blocked, cycle)))
 
 
-def _is_blocked(meeting: Meeting) -> bool:
+def _is_in_the_call(rank: Rank) -> bool:
     """With an asynchronous collective under way, a rank may only be busy, and about to come.
 
     On a GPU there is no telling, but there its later collectives queue behind that one.
     """
+    group, stack = blocked_in(rank), rank.sight.stack if rank.sight else ()
+    if group is None or stacks.waits_for_peers(stack) or group.is_on_gpu:
+        return True
+    return stacks.where(group.caller) == stacks.where(stack)
 
-    def is_in_the_call(rank: Rank) -> bool:
-        group, stack = blocked_in(rank), rank.sight.stack if rank.sight else ()
-        at_the_call = group is not None and stacks.where(group.caller) == stacks.where(stack)
-        return at_the_call or stacks.waits_for_peers(stack)
 
-    return meeting.group.key.startswith("nccl") or all(map(is_in_the_call, meeting.waiters))
+def _is_blocked(meeting: Meeting) -> bool:
+    """Whether none of its waiters can do anything more, in any thread."""
+
+    def can_act(sight: Sight) -> bool:
+        is_working = sight.is_working and not meeting.group.is_on_gpu  # where a wait spins
+        return is_working or not all(map(stacks.waits_for_peers, sight.threads))
+
+    waiters = meeting.waiters
+    return all(_is_in_the_call(r) and not (r.sight and can_act(r.sight)) for r in waiters)
 
 
 def _rather(ranks: list[Rank], is_likelier: Callable[[Rank], bool]) -> list[Rank]:

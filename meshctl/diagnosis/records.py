@@ -39,6 +39,7 @@ class GroupPlace(Struct, frozen=True):
     pending: Collective | None = None  # the oldest that has not finished
     waited: float = 0  # since it entered that
     caller: Stack = ()  # from where
+    is_on_gpu: bool = False
 
 
 class Sight(Struct, frozen=True):
@@ -47,6 +48,7 @@ class Sight(Struct, frozen=True):
     stack: Stack = ()
     groups: tuple[GroupPlace, ...] = ()
     place: tuple[int, int] | None = None  # its rank and world size, to torch
+    threads: tuple[Stack, ...] = ()  # its others, of which the agent passes on the script's own
     child: Stack = ()  # of the process that it waits for, such as a data loader's
     holds_gil: bool = False  # so its groups are unknown
     is_working: bool = False  # it or a child uses the CPU or does I/O

@@ -54,6 +54,11 @@ def waits_for_peers(stack: Stack) -> bool:
     return False
 
 
+def may_communicate(thread: Stack) -> bool:
+    """False for a library's helper, such as a progress bar's, which enters no collective."""
+    return any(_is(_PEERS, frame.file) or not _is(_LIBRARY, frame.file) for frame in thread)
+
+
 def waits_for_a_loader(stack: Stack) -> bool:
     for frame in stack:
         if _is(_CHILDREN, frame.file) or not _is(_LIBRARY, frame.file):
@@ -94,10 +99,10 @@ def is_users(line: str) -> bool:
 
 def grouped(ranks: Sequence[Rank], first: Sequence[Rank] = ()) -> list[StackGroup]:
     """The stacks of `first` lead, and the commonest follow."""
-    groups: dict[tuple[Stack, Stack, bool], list[Rank]] = {}
+    groups: dict[object, list[Rank]] = {}
     for rank in ranks:
         sight = rank.sight or Sight()
-        groups.setdefault((sight.child, sight.stack, rank.has_left), []).append(rank)
+        groups.setdefault((sight.child, sight.stack, sight.threads, rank.has_left), []).append(rank)
     leading = {(rank.replica, rank.rank) for rank in first}
 
     def order(members: list[Rank]) -> tuple[bool, int]:
@@ -118,7 +123,8 @@ def _in_words(rank: Rank) -> str:
     if not (rank.sight and rank.sight.stack):
         return "has exited" if rank.has_left else "no stack could be taken"
     child = [*lines(rank.sight.child), "in a loader's process, for:"] if rank.sight.child else []
-    return "\n".join([*child, *lines(rank.sight.stack)])
+    threads = (f"another thread: {where(thread)}" for thread in rank.sight.threads)
+    return "\n".join([*child, *lines(rank.sight.stack), *threads])
 
 
 def lines(stack: Stack) -> list[str]:

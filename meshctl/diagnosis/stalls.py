@@ -61,6 +61,8 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
 
     # Ranks that seem to wait for nobody may be at work in torch.distributed, as on a checkpoint.
     doers = holdup.waiters if holdup.kind == "unseen" else holdup.suspects
+    if holdup.kind == "cycle" and not holdup.is_deadlock:  # another thread may be about to end it
+        doers = [rank for rank in involved if rank.sight and rank.sight.threads]
     is_idle = not any(_is_at_work(rank, still) for rank in doers)
     has_stepped = any(rank.has_stepped for rank in involved)
     pause = max((rank.pace.longest_pause for rank in ranks if rank.pace), default=0)

@@ -107,7 +107,9 @@ class Sentence:
             if group and group.pending:
                 return f"{group.pending.name} {group.pending.number}"
             if rank.sight and (function := stacks.entry_into_torch(rank.sight.stack)):
-                return function
+                return (
+                    f"the other end of a {function}" if function in ("send", "recv") else function
+                )
         return "the call in which the others wait"
 
     def _who(self, ranks: Sequence[Rank]) -> str:

@@ -94,6 +94,8 @@ def _lost_work(stints: list[Stint]) -> tuple[dict[int, float], int, int]:
     kept_until: dict[int, float] = {}
     lost = blind = 0
     trained = sorted((stint for stint in stints if stint.marks), key=lambda s: s.marks[0].time)
+    if any(a.step > b.step for stint in trained for a, b in itertools.pairwise(stint.marks)):
+        return {}, 0, sum(stint.is_restart for stint in trained)  # it counts by the epoch
     ended = sorted((s for s in trained if s.end is not None), key=lambda s: -(s.end or 0))
     # Of each team's stints that have ended, a heap with the highest step that is kept on top.
     standing: dict[object, list[tuple[int, int, Stint]]] = defaultdict(list)

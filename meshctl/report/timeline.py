@@ -175,6 +175,8 @@ class _Reader:
                 self._fail(failure)
             case ev.ReplicaStopped() | ev.ReplicaFinished():
                 stint.end = stint.end or event.time
+                if isinstance(event, ev.ReplicaFinished):  # so what it last did was no hang
+                    stint.stalls = [stall for stall in stint.stalls if stall[1] is not None]
 
     def _join(self, event: ev.ReplicaJoined, stint: Stint) -> None:
         is_first = not stint.marks

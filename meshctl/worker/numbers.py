@@ -17,7 +17,7 @@ _MAX_LATE = 64  # numbers that a GPU has yet to compute
 class Numbers:
     def __init__(self) -> None:
         self.latest: dict[str, float | None] = {}  # None for one that is not finite
-        self._names: set[str] = set()
+        self._names = {"loss"}  # which always has room
         self._late: deque[tuple[int, str, Callable[[], float | None]]] = deque(maxlen=_MAX_LATE)
         self._losses: deque[float] = deque(maxlen=_HISTORY)
         self._is_alarmed = False
@@ -31,7 +31,7 @@ class Numbers:
             is_long = len(name) > reports.MAX_NAME_CHARACTERS
             if is_long or (name not in self._names and len(self._names) >= reports.MAX_NUMBERS):
                 limits = f"{reports.MAX_NUMBERS} names of {reports.MAX_NAME_CHARACTERS} characters"
-                self._refuse(f"takes at most {limits}, and ignores the rest")
+                self._refuse(f"takes at most {limits} in a run, and ignores the rest")
                 continue
             try:
                 self._late.append((step, name, _reader(value)))

@@ -4,15 +4,19 @@ import atexit
 import contextlib
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, SupportsFloat
+from typing import TYPE_CHECKING, NamedTuple, SupportsFloat
 
 from meshctl import variables
 from meshctl.worker import last_resort, place, reports, watcher
 from meshctl.worker.numbers import Numbers
 from meshctl.worker.pace import stopwatch
+
+if TYPE_CHECKING:
+    from datetime import timedelta
 
 _ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
 _INFERRED_SECONDS = 0.1  # between two reports, so that quick steps do not each wake the agent
@@ -43,19 +47,32 @@ def progress(step_number: int, /, **numbers: SupportsFloat | None) -> None:
     From the first call on, a worker that goes `recovery.hang_timeout` without another counts as
     hung. A number may be a tensor, whose GPU is not waited for. Outside a run it does nothing.
     """
+    if variables.REPORT in os.environ:
+        if sys.modules.get("torch._dynamo") and sys.modules["torch"].compiler.is_compiling():
+            sys.modules["torch"].compiler.disable(_progress)(step_number, numbers)
+        else:
+            _progress(step_number, numbers)
+
+
+def _progress(step_number: int, numbers: dict[str, SupportsFloat | None]) -> None:
     number = int(step_number)
     report(number)
-    if numbers and variables.REPORT in os.environ:
+    if numbers:
         _numbers.add(number if 0 <= number <= reports.MAX_STEP else 0, numbers)
 
 
 @contextlib.contextmanager
-def phase(name: str, timeout: float | None = None) -> Iterator[None]:
+def phase(name: str, timeout: "float | timedelta | None" = None) -> Iterator[None]:
     """Mark work that takes no steps, such as an evaluation: it is no hang, and no slow step.
 
     That holds for the whole replica, and for `timeout` seconds if that is given.
     """
-    if timeout is not None and not timeout > 0:
+    timeout = (
+        timeout.total_seconds()
+        if timeout is not None and hasattr(timeout, "total_seconds")
+        else timeout
+    )
+    if timeout is not None and (isinstance(timeout, str) or not timeout > 0):
         raise ValueError(f"a phase's timeout is {timeout!r}; give seconds above zero, or None")
     began = time.monotonic()
     entered = _Phase(str(name)[: reports.MAX_NAME_CHARACTERS], began + (timeout or math.inf))

@@ -15,6 +15,7 @@ from meshctl.worker import reports
 BEAT_SECONDS = 0.5
 
 _MAX_FRAMES = 100
+_MAX_THREADS, _MAX_OTHER_FRAMES = 16, 20  # besides the one that trains; an answer is one datagram
 # Public package names, which tests/worker/test_compat.py holds against real waits.
 _COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
 _LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
@@ -53,28 +54,30 @@ def _watch(collectives: ModuleType) -> None:
             duty()
         try:
             if questions.recv(len(token) + 1) == token.encode():
-                reports.send("sight", {"stack": _stack(), **collectives.standing()}, retry=True)
+                reports.send("sight", {**_stacks(), **collectives.standing()}, retry=True)
         except TimeoutError:
             pass
         except OSError:  # the script has closed our descriptor
             time.sleep(BEAT_SECONDS)
 
 
-def _stack() -> list[tuple[str, int, str]]:
+def _stacks() -> dict[str, object]:
     """Innermost first. On a GPU, a backward pass goes on in a thread of torch's own."""
     frames = sys._current_frames()
-    frame = frames.get(training_thread or 0) or frames.get(threading.main_thread().ident or 0)
-    stack = _walk(frame)
+    del frames[threading.get_ident()]
+    ident = training_thread if training_thread in frames else threading.main_thread().ident
+    stack = _walk(frames.pop(ident or 0, None), _MAX_FRAMES)
     if stack and stack[0][2] == "_engine_run_backward":
         started = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
         for ident in list(frames.keys() - {thread.ident for thread in started})[:1]:
-            stack = _walk(frames[ident]) + stack
-    return stack
+            stack = _walk(frames.pop(ident), _MAX_FRAMES) + stack
+    others = dict.fromkeys(tuple(_walk(frame, _MAX_OTHER_FRAMES)) for frame in frames.values())
+    return {"stack": stack, "threads": list(others)[:_MAX_THREADS]}
 
 
-def _walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
+def _walk(frame: FrameType | None, limit: int) -> list[tuple[str, int, str]]:
     stack: list[tuple[str, int, str]] = []
-    while frame and len(stack) < _MAX_FRAMES:
+    while frame and len(stack) < limit:
         stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return stack

@@ -13,7 +13,7 @@ def group(key, size, *, finished=None, pending=None, name="all_reduce", ahead=0,
     earlier = (Collective("all_reduce", last),)
     entered = pending + ahead if pending else finished
     title = "" if key == "world" else key
-    return GroupPlace(f"nccl {key}", title, size, entered, earlier, call, waited, ANYWHERE)
+    return GroupPlace(f"nccl {key}", title, size, entered, earlier, call, waited, ANYWHERE, True)
 
 
 def rank(number, *groups, stack=ANYWHERE, replica=0, sight=None, **fields):

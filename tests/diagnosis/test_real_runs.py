@@ -139,3 +139,19 @@ def test_a_slow_link_is_told_and_no_rank_is_blamed(slurm):
         told = slurm.wait_event("straggling", cause="link")
     assert told["culprits"] == []
     slurm.cli("down", "mesh")
+
+
+def test_a_pipeline_that_only_sends_and_receives_is_not_hung(local):
+    local.write(
+        "stages.py",
+        """import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+for _ in range(200):
+    time.sleep(0.04)
+    (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
+""",
+    )
+    sections = {"mesh": {"procs_per_host": 2}, "recovery": {"hang_timeout": 3}}
+    local.cli("up", local.config(trainer={"command": "python stages.py"}, **sections))
+    assert paced.alarms(local) == []

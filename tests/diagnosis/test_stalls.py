@@ -81,13 +81,22 @@ def test_a_skip_within_a_pair_does_not_blame_the_partner():
 
 def test_a_cycle_through_an_asynchronous_collective_is_no_proof():
     def on_gloo(each):
-        return replace(each, key=each.key.replace("nccl", "gloo"))
+        return replace(each, is_on_gpu=False)
 
     busy = rank(
         0, *map(on_gloo, [group("a", 2, pending=5), group("b", 2, finished=4)]), stack=LOADING
     )
     other = rank(1, *map(on_gloo, [group("a", 2, finished=4), group("b", 2, pending=5)]))
     assert not judge(busy, other).holdup.is_deadlock
+    assert culprits(busy, other) == [0]
+
+
+def test_a_cycle_that_another_thread_can_end_is_no_proof():
+    saving = {"threads": (LOADING,)}
+    first = rank(0, group("world", 2, pending=5), group("side", 2, finished=4), sight=saving)
+    stall = judge(first, rank(1, group("world", 2, finished=4), group("side", 2, pending=5)))
+    assert (stall.holdup.is_deadlock, stall.is_alarming) == (False, False)
+    assert "another thread: __getitem__ (data.py:41)" in stall.diagnosis.stacks[0].stack
 
 
 def test_a_rank_that_has_exited_and_one_that_is_left_behind():

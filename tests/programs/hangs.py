@@ -204,5 +204,6 @@ def dump_on_request():
     Path(f"traces/rank_{ME}").write_bytes(pickle.dumps(trace))
 
 
-threading.Thread(target=dump_on_request, daemon=True).start()
+if "OFFER_TRACES" in os.environ:
+    threading.Thread(target=dump_on_request, daemon=True).start()
 {"hf": hugging_face, "lightning": with_lightning, "torchft": with_torchft}.get(TRAINER, plain)()

@@ -103,6 +103,18 @@ def test_progress_takes_over_and_survives_any_number(agent):
     assert len(agent.heard("warning")) == 3
 
 
+@pytest.mark.slow
+def test_progress_within_compiled_code(agent):
+    code = """
+    def step(number):
+        meshctl.progress(number, loss=net(torch.ones(2)).sum())
+    for number in (1, 2, 3):
+        torch.compile(step, backend="eager")(number)
+    """
+    assert "meshctl" not in run(agent, code).stderr
+    assert [step for step, _ in agent.heard("step")] == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("losses", "alarms"),
     [

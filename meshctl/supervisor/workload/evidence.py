@@ -92,7 +92,7 @@ def _record(
         has_left=worker.exit_code is not None,
         is_over=worker.over_for is not None,
         is_stopped=worker.stopped_for > 0,
-        phase=None if worker.phase_overdue else worker.phase,
+        phase=None if worker.phase_ago else worker.phase,
         pace=worker.pace,
         sight=sight,
     )

@@ -1,9 +1,11 @@
 """Where this rank stands in each process group, from torch's flight recorder."""
 
+import contextlib
 import pickle
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from meshctl.worker.compat.patch import TORCH, Patch
@@ -31,8 +33,17 @@ def counters() -> object:
     """Something that changes whenever a collective is entered or finished. It is cheap."""
     if recorders := _recorders():
         with FLIGHT_RECORDER.guard():
-            return [dump(False, False, False) for dump in recorders.values()]
+            return [*(dump(False, False, False) for dump in recorders.values()), *_gloo_counts()]
     return None
+
+
+def _gloo_counts() -> Iterator[int]:
+    """These count sends and receives too, which gloo does not record."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    for group, (backend, _) in list(c10d._world.pg_map.items())[:_MAX_GROUPS]:
+        if "nccl" not in backend:
+            with contextlib.suppress(RuntimeError):  # a backend that keeps no count
+                yield group._get_sequence_number_for_group()
 
 
 def standing() -> dict[str, object]:
@@ -57,6 +68,7 @@ def _standing(recorders: dict[str, Any]) -> dict[str, object]:
                     "key": f"{kind} {group.group_name} {next(iter(ranks), 0)}",
                     "name": "" if title == "default_pg" else title,
                     "size": len(ranks),
+                    "is_on_gpu": kind == "nccl",
                     **_position(own),
                 }
             )

@@ -48,7 +48,7 @@ def time_waits() -> None:
             for name in filter(functools.partial(hasattr, dist.ProcessGroup), _COLLECTIVES.split()):
                 _wrap(dist.ProcessGroup, name, _as_waiting)
         _wrap(dist.Work, "wait", _as_waiting)
-        _wrap(torch.futures.Future, "wait", _as_waiting)
+        _wrap(torch._C.Future, "wait", _as_waiting)
         for name in ("wait_quorum", "should_commit") if torchft else ():
             _wrap(sys.modules["torchft"].Manager, name, _as_waiting)
         _wrap(torch.autograd, "_engine_run_backward", _with_its_ending_as_waiting)
