@@ -33,7 +33,7 @@ class Figures:
         medians = [statistics.median(samples) for samples in sides.values()]
         ratio = medians[0] / medians[1] if peer else None
         print(
-            title + (f": ratio {ratio:.3g}" if peer else "") + f" (target: {target})" * bool(target)
+            title + (f": ratio {ratio:.3f}" if peer else "") + f" (target: {target})" * bool(target)
         )
         for (side, samples), median in zip(sides.items(), medians, strict=True):
             spread = f"{min(samples):.3g} to {max(samples):.3g}, n={len(samples)}"

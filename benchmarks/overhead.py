@@ -36,19 +36,19 @@ def step_time(job):
 def short_step(who, arguments=""):
     """The mean, which holds whatever our threads take between and within steps."""
     with local_site() as site:
-        arguments = f"1200 0.009 {arguments}"
+        arguments = f"500 0.006 {arguments}"
         config = paced.config(site, arguments, hosts=1, procs=2)
         if who == "torchrun":
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
             site.run(*torchrun, "--nproc-per-node=2", "paced.py", *arguments.split())
         else:
             site.cli("up", config)
-        ends = [end for _, _, end in paced.steps(site)[200:]]
+        ends = [end for _, _, end in paced.steps(site)[50:]]
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def short_steps(figures):
-    for _ in range(8):
+    for _ in range(20):
         figures.add("unchanged", ms=1e3 * short_step("meshctl"))
         figures.add("under torchrun", ms=1e3 * short_step("torchrun"))
         figures.add("with progress and the loss", ms=1e3 * short_step("meshctl", "--progress"))

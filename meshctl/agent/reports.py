@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshctl.agent.stepping import Stepping, encodable, is_count
+from meshctl.agent.stepping import Stepping, encodable, is_count, is_time
 from meshctl.remote.protocol import ProcState
 from meshctl.worker.reports import MAX_ERROR_CHARACTERS, MAX_STEP, SIGNS, address_of
 
@@ -27,6 +27,7 @@ _MAX_PID = 1 << 22
 _MAX_PYTHONS = 256
 _RAISED_SECONDS = 30  # for which an exception behind a wrapper can explain the wrapper's failure
 _MAX_DATAGRAM = 1 << 17  # an earlier release spends up to 12 bytes on a character of an error
+_REPEAT_SECONDS = 0.1  # by which two reports of one step can differ in its time
 _WINDOW_SECONDS = 0.1
 _REPORTS_PER_WINDOW = 200  # from one process; any more wait for the next window
 _MAX_QUEUED = 1024  # twice the usual net.unix.max_dgram_qlen
@@ -124,6 +125,9 @@ class Reported:
                 self.yielded_at = now
             case "step", [step, quorum]:
                 self._hear_step(step, quorum, now)
+            case "step", [step, None, ago] if is_time(ago):  # which the watcher may have repeated
+                if step != self.stepping.step or now - ago > self.stepped_at + _REPEAT_SECONDS:
+                    self._hear_step(step, None, now - ago)
             case "error", [str(text)]:
                 self.error, self.failed_at = _error(text), now
             case "raised", [str(text)] if not self._has_just_raised(now):  # the first is the cause
@@ -236,7 +240,8 @@ class Reported:
 
     def _hear_step(self, step: object, quorum: object, now: float) -> None:
         """A step of None was discarded. One with an odd number still shows progress."""
-        self.stepped_at = self.yielded_at = self.stepping.moved_at = now
+        self.stepped_at, self.yielded_at = max(now, self.stepped_at), max(now, self.yielded_at)
+        self.stepping.moved_at = max(now, self.stepping.moved_at)
         self.quorum = quorum if is_count(quorum) else None
         if step is None:
             return

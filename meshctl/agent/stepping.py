@@ -51,16 +51,16 @@ class Stepping:
 
     def hear(self, kind: object, values: list[Any], now: float) -> None:
         match kind, values:
-            case "inferred", [step, bool(is_absolute), ago] if is_count(step) and _is_time(ago):
+            case "inferred", [step, bool(is_absolute), ago] if is_count(step) and is_time(ago):
                 if step != self.step and (self.first_step is None or self.is_inferred):
                     self.reach(step, INFERRED[0] if is_absolute else INFERRED[1], now - ago)
             case "pace", [dict(times), bool(is_notable)]:
                 self._hear_pace(times, now if is_notable else -math.inf)
-            case "pause", [seconds, bool(has_discarded)] if _is_time(seconds):
+            case "pause", [seconds, bool(has_discarded)] if is_time(seconds):
                 number = self._pauses[-1].number + 1 if self._pauses else 1
                 was_held = has_discarded or self.thawed_at > now - seconds
                 self._pauses.append(StepPause(number, seconds, now, was_held))
-            case "phase", [changed, str() | None as name, float() | None as left] if _is_time(
+            case "phase", [changed, str() | None as name, float() | None as left] if is_time(
                 changed
             ):
                 self._hear_phase(changed, name, left, now)
@@ -76,7 +76,7 @@ class Stepping:
                 self.saved_at = now
 
     def _hear_pace(self, times: dict[str, Any], notable_at: float) -> None:
-        if all(value is None or _is_time(value) for value in times.values()) and times.get("step"):
+        if all(value is None or is_time(value) for value in times.values()) and times.get("step"):
             with tolerate(log, "read a pace", msgspec.ValidationError, level=logging.DEBUG):
                 self.pace = msgspec.convert(times, Pace)
                 if notable_at > self.paced_at + _NEWS_SECONDS:
@@ -141,7 +141,7 @@ def _is_finite(value: object) -> TypeGuard[float]:
     return type(value) is float and math.isfinite(value)
 
 
-def _is_time(value: object) -> TypeGuard[float]:
+def is_time(value: object) -> TypeGuard[float]:
     return _is_finite(value) and 0 <= value <= MAX_STEP
 
 

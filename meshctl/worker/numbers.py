@@ -70,9 +70,11 @@ class Numbers:
 def _reader(value: Any) -> Callable[[], float | None]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        from meshctl.worker.compat.torch import read_later
+        if type(value) is not torch.Tensor or not value.is_cpu:
+            from meshctl.worker.compat.torch import read_later
 
-        return read_later(value)
+            return read_later(value)
+        value = value.item()
     if isinstance(value, str | bytes):
         raise TypeError("text is no number")
     number = float(value)

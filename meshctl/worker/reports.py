@@ -22,6 +22,7 @@ MAX_NUMBERS, MAX_NAME_CHARACTERS = 16, 64  # of those that `progress` takes by k
 _RETRY_ATTEMPTS = 50
 _RETRY_SECONDS = 0.02
 
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 _socket: socket.socket | None = None
 
 
@@ -32,8 +33,7 @@ def send(kind: str, *values: object, retry: bool = False) -> None:
     if not token:
         return
     # Escaped, a character could take 12 bytes. A surrogate's backslash form is also its JSON.
-    text = json.dumps([token, kind, *values], ensure_ascii=False)
-    message = text.encode(errors="backslashreplace")
+    message = _encode([token, kind, *values]).encode(errors="backslashreplace")
     for _ in range(_RETRY_ATTEMPTS if retry else 1):
         with contextlib.suppress(OSError):
             _socket = _socket or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)

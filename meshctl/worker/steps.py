@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from datetime import timedelta
 
 _ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
-_INFERRED_SECONDS = 0.1  # between two reports, so that quick steps do not each wake the agent
+_TELL_SECONDS = 0.1  # between two reports of steps
 
 reported_at = 0.0  # on the monotonic clock
 may_infer = True
@@ -27,8 +27,8 @@ at_second_step: list[Callable[[], None]] = []  # by when the script has set up a
 
 _count = 0
 _reporting_pid: int | None = None  # a forked child inherits this
-_inferred: tuple[int, bool, float] | None = None  # its number, whether that is the run's, and when
-_inferred_told_at = 0.0
+_last_step: tuple[str, int | None, object, float] | None = None  # a report of a step, and its time
+_told_at = 0.0
 _numbers = Numbers()
 
 
@@ -96,11 +96,13 @@ def is_in_a_phase() -> bool:
 
 def report(number: int | None, quorum: int | None = None) -> None:
     """A step that the script or torchft vouches for, or with None one that was discarded."""
-    global _reporting_pid, _inferred, may_infer, reported_at
+    global _reporting_pid, _last_step, may_infer, reported_at
+    was_inferred = may_infer and _count > 0
     reported_at, may_infer = time.monotonic(), False
     if number is not None and not 0 <= number <= reports.MAX_STEP:
         number = _ODD_STEP
-    if _reporting_pid != os.getpid() and variables.REPORT in os.environ:
+    is_first = _reporting_pid != os.getpid()
+    if is_first and variables.REPORT in os.environ:
         _reporting_pid = os.getpid()
         # A wrapper can keep a script from attaching, and the signal would then kill it.
         reports.dump_stacks_on_signal()
@@ -108,8 +110,11 @@ def report(number: int | None, quorum: int | None = None) -> None:
         reports.script("steps")
         place.withhold_from_children()
         watcher.start()
-    reports.send("step", number, quorum)
-    was_inferred, _inferred = _inferred is not None, None
+    if is_first or quorum is not None or number in (None, _ODD_STEP):
+        _last_step = None
+        reports.send("step", number, quorum)
+    else:
+        _tell_soon("step", number, None)
     if number is None:
         stopwatch.discard()
     elif was_inferred:  # and so has been counted, by another measure
@@ -120,13 +125,23 @@ def report(number: int | None, quorum: int | None = None) -> None:
 
 def infer(number: int, *, is_absolute: bool) -> None:
     """An optimizer has stepped."""
-    global _inferred, _inferred_told_at
-    now = time.monotonic()
-    _inferred = number, is_absolute, now
-    if now - _inferred_told_at > _INFERRED_SECONDS:
-        _inferred_told_at = now
-        _tell_inferred()
+    _tell_soon("inferred", number, is_absolute)
     _lap()
+
+
+def _tell_soon(kind: str, number: int | None, detail: object) -> None:
+    """Quick steps do not each wake the agent. The last of them is told at the next beat."""
+    global _last_step, _told_at
+    now = time.monotonic()
+    _last_step = kind, number, detail, now
+    if now - _told_at > _TELL_SECONDS:
+        _told_at = now
+        _tell_step()
+
+
+def _tell_step() -> None:
+    if step := _last_step:
+        reports.send(*step[:-1], time.monotonic() - step[-1])
 
 
 def _lap() -> None:
@@ -141,12 +156,6 @@ def _lap() -> None:
         for action in at_second_step:
             action()
     stopwatch.lap()
-
-
-def _tell_inferred() -> None:
-    if inferred := _inferred:
-        number, is_absolute, when = inferred
-        reports.send("inferred", number, is_absolute, time.monotonic() - when)
 
 
 def _change_phase() -> None:
@@ -167,7 +176,7 @@ def _tell_phase() -> None:
 
 def tell() -> None:
     """All that is not told at every step, or may have been dropped."""
-    _tell_inferred()
+    _tell_step()
     _tell_phase()
     stopwatch.tell()
     if _numbers.latest:

@@ -78,12 +78,13 @@ def _is_setting_up() -> bool:
 def count_steps() -> None:
     """Call once torch is imported."""
     with OPTIMIZER_STEPS.guard():
+        import torch
         from torch.nn import Module
         from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
         counter = _Counter()
 
-        def stepped(optimizer: Any, *_: object) -> None:
+        def stepped(optimizer: Any) -> None:
             if steps.may_infer:
                 try:  # which costs a step nothing, unlike the guard
                     counter.stepped(optimizer)
@@ -94,7 +95,12 @@ def count_steps() -> None:
         def loaded(state_dict: Any = None, **_: object) -> None:
             counter.state_loaded(state_dict["state"])
 
-        register_optimizer_step_post_hook(uncompiled(stepped))
+        outside_the_graph = uncompiled(stepped)
+
+        def hook(optimizer: Any, *_: object) -> None:
+            (outside_the_graph if torch.compiler.is_compiling() else stepped)(optimizer)
+
+        register_optimizer_step_post_hook(hook)
         _after(Module, "load_state_dict", lambda *_, **__: counter.weights_loaded())
         _after(Optimizer, "load_state_dict", loaded)
         _after(Optimizer, "state_dict", lambda: reports.send("saved"))

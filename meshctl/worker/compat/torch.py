@@ -158,8 +158,13 @@ def read_later(tensor: Any) -> Callable[[], float | None]:
     return lambda: float(copy) if passed.query() else None
 
 
+def has_compiled() -> bool:
+    """Whether the script has run anything under torch.compile."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile from tracing our code. The first call imports it, as optimizers do."""
+    """Keep torch.compile from tracing our code. That costs each call some microseconds."""
     return sys.modules["torch"]._disable_dynamo(function)  # type: ignore[no-any-return]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from meshctl.worker import watcher
 from meshctl.worker.compat.patch import TORCH, Patch, expect
-from meshctl.worker.compat.torch import uncompiled
+from meshctl.worker.compat.torch import has_compiled, uncompiled
 from meshctl.worker.pace import stopwatch
 
 WAITS = Patch(
@@ -58,7 +58,7 @@ def time_waits() -> None:
 def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
     expect(callable(original), f"{name} is no function")
-    wrapped = uncompiled(wrapper(original)) if "torch._dynamo" in sys.modules else wrapper(original)
+    wrapped = uncompiled(wrapper(original)) if has_compiled() else wrapper(original)
     setattr(owner, name, functools.wraps(original)(wrapped))
 
 
