@@ -6,12 +6,14 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from meshctl.client import requests, status
+from meshctl.client.status import Status
 from meshctl.client.view import RunView
 from meshctl.diagnosis import stacks
 from meshctl.diagnosis.results import Culprit, Diagnosis, StackGroup, Verdict
 from meshctl.errors import MeshError
 from meshctl.remote import protocol
 from meshctl.store import events as ev
+from meshctl.store.state import State
 
 _ASK_SECONDS = 60
 
@@ -41,27 +43,25 @@ def explain(view: RunView) -> WhyDocument:
     if now:
         return _document(_dated(now, time.time()), past)
     current = status.current(view)
-    if current.ended_at is None:
-        waiting = f": {current.cause}" if current.cause else ""
-        if problem or current.state == "unknown":
-            now = Diagnosis("unknown", f"cannot look into the workers: {current.cause or problem}")
-        elif past and current.state == "running":  # it is between a failure and the restart
+    if state.ended:
+        is_a_workers_end = current.state != "failed" or current.exit_code == MeshError.exit_code
+        if past and is_a_workers_end:
             return _document(past, None)
-        elif state.replicas:
-            now = Diagnosis(
-                "starting", f"no worker runs yet, as the run is {current.state}{waiting}"
-            )
-        else:
-            now = Diagnosis(
-                "unknown", f"the run is {current.state}, and has no trainer to look into"
-            )
-        return _document(_dated(now, time.time()), past)
-    assert state.ended
-    if past and (current.state != "failed" or state.ended.exit_code == MeshError.exit_code):
+        verdict: Verdict = "failed" if current.state == "failed" else "healthy"
+        summary = f"the run has {current.state}: {current.cause or 'nothing held it up'}"
+        return _document(_dated(Diagnosis(verdict, summary), state.ended.time), past)
+    if past and current.state == "running" and not problem:  # between a failure and the restart
         return _document(past, None)
-    verdict: Verdict = "failed" if current.state == "failed" else "healthy"
-    summary = f"the run has {current.state}: {current.cause or 'nothing held it up'}"
-    return _document(_dated(Diagnosis(verdict, summary), current.ended_at), past)
+    return _document(_dated(_without_workers(state, current, problem), time.time()), past)
+
+
+def _without_workers(state: State, current: Status, problem: str) -> Diagnosis:
+    if problem or current.state == "unknown":
+        return Diagnosis("unknown", f"cannot look into the workers: {current.cause or problem}")
+    if not state.replicas:
+        return Diagnosis("unknown", f"the run is {current.state}, and has no trainer to look into")
+    waiting = f": {current.cause}" if current.cause else ""
+    return Diagnosis("starting", f"no worker runs yet, as the run is {current.state}{waiting}")
 
 
 def _last_trouble(events: list[ev.Event]) -> Explanation | None:
@@ -83,11 +83,8 @@ def _of_a_failure(event: ev.ReplicaFailed) -> Diagnosis:
     where = stacks.where(stack)
     culprit = Culprit(event.replica, event.rank, event.host, event.summary, where)
     shown = "\n".join(stacks.lines(stack)) or event.detail
-    groups = (
-        [StackGroup([event.rank], [event.replica], shown)]
-        if shown and event.rank is not None
-        else []
-    )
+    ranks = [] if event.rank is None else [event.rank]
+    groups = [StackGroup(ranks, [event.replica], shown)] if shown and ranks else []
     summary = ev.cause_of(event) + (f"; it was in {where}" if where else "")
     return Diagnosis(verdict, summary, [culprit] if event.host else [], groups)
 

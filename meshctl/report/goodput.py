@@ -129,9 +129,9 @@ def _seconds_per_number(stint: Stint) -> float:
 def _stride(stint: Stint) -> int:
     """A script may report only every so many steps."""
     each = _seconds_per_number(stint)
-    return (
-        max(1, round((stint.step_seconds or 0) / each)) if each and stint.source == "script" else 1
-    )
+    if not each or stint.source != "script":
+        return 1
+    return max(1, round((stint.step_seconds or 0) / each))
 
 
 class _Disturbances:

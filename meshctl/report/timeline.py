@@ -49,7 +49,7 @@ class Stint:
     end: float | None = None
     source: Source = "script"
     marks: list[Mark] = field(default_factory=list)  # its first step, its last, and some between
-    step_seconds: float | None = None  # soon after its start
+    step_seconds: float | None = None  # at its quickest
     gaps: list[ev.Gap] = field(default_factory=list)
     stalls: list[tuple[float, float | None]] = field(default_factory=list)  # that were warned of
     failure: Failure | None = None
@@ -200,7 +200,8 @@ class _Reader:
         for replica, step in event.steps.items():
             if (stint := self._stints.get(replica)) and stint.marks:
                 self._mark(stint, event.times.get(replica, event.time), step)
-                stint.step_seconds = stint.step_seconds or event.step_seconds
+                times = filter(None, (stint.step_seconds, event.step_seconds))
+                stint.step_seconds = min(times, default=None)
                 marks.append(stint.marks[-1])
         for gap in event.gaps:
             if stint := self._stints.get(gap.replica):

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, SupportsFloat
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 from meshctl import variables
 from meshctl.worker import last_resort, place, reports, watcher
@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from datetime import timedelta
 
 _ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
-_TELL_SECONDS = 0.1  # between two reports of steps
+_QUICK_SECONDS, _TELL_SECONDS = 0.018, 0.1  # of steps quicker than that, one is told in this time
 
 reported_at = 0.0  # on the monotonic clock
 may_infer = True
 at_second_step: list[Callable[[], None]] = []  # by when the script has set up and compiled
 
 _count = 0
+_has_commits = False  # which are then the steps that are timed, whatever `progress` is told
 _reporting_pid: int | None = None  # a forked child inherits this
 _last_step: tuple[str, int | None, object, float] | None = None  # a report of a step, and its time
 _told_at = 0.0
@@ -67,15 +68,8 @@ def phase(name: str, timeout: "float | timedelta | None" = None) -> Iterator[Non
 
     That holds for the whole replica, and for `timeout` seconds if that is given.
     """
-    timeout = (
-        timeout.total_seconds()
-        if timeout is not None and hasattr(timeout, "total_seconds")
-        else timeout
-    )
-    if timeout is not None and (isinstance(timeout, str) or not timeout > 0):
-        raise ValueError(f"a phase's timeout is {timeout!r}; give seconds above zero, or None")
     began = time.monotonic()
-    entered = _Phase(str(name)[: reports.MAX_NAME_CHARACTERS], began + (timeout or math.inf))
+    entered = _Phase(str(name)[: reports.MAX_NAME_CHARACTERS], began + _seconds(timeout))
     step, spent = stopwatch.step, (stopwatch.step.waiting, stopwatch.step.loading)
     _phases.append(entered)
     _change_phase()
@@ -90,13 +84,22 @@ def phase(name: str, timeout: "float | timedelta | None" = None) -> Iterator[Non
             stopwatch.step.in_phases += time.monotonic() - max(began, stopwatch.step.began)
 
 
+def _seconds(timeout: Any) -> float:
+    if timeout is None:
+        return math.inf
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if isinstance(seconds, str) or not seconds > 0:
+        raise ValueError(f"a phase's timeout is {timeout!r}; give seconds above zero, or None")
+    return float(seconds)
+
+
 def is_in_a_phase() -> bool:
     return bool(_phases) and all(time.monotonic() < each.deadline for each in _phases)
 
 
 def report(number: int | None, quorum: int | None = None) -> None:
     """A step that the script or torchft vouches for, or with None one that was discarded."""
-    global _reporting_pid, _last_step, may_infer, reported_at
+    global _reporting_pid, _last_step, _has_commits, may_infer, reported_at
     was_inferred = may_infer and _count > 0
     reported_at, may_infer = time.monotonic(), False
     if number is not None and not 0 <= number <= reports.MAX_STEP:
@@ -115,11 +118,12 @@ def report(number: int | None, quorum: int | None = None) -> None:
         reports.send("step", number, quorum)
     else:
         _tell_soon("step", number, None)
+    _has_commits |= quorum is not None
     if number is None:
         stopwatch.discard()
     elif was_inferred:  # and so has been counted, by another measure
         stopwatch.restart()
-    else:
+    elif quorum is not None or not _has_commits:
         _lap()
 
 
@@ -133,8 +137,9 @@ def _tell_soon(kind: str, number: int | None, detail: object) -> None:
     """Quick steps do not each wake the agent. The last of them is told at the next beat."""
     global _last_step, _told_at
     now = time.monotonic()
+    is_quick = _last_step is not None and now - _last_step[-1] < _QUICK_SECONDS
     _last_step = kind, number, detail, now
-    if now - _told_at > _TELL_SECONDS:
+    if not is_quick or now - _told_at > _TELL_SECONDS:
         _told_at = now
         _tell_step()
 

@@ -155,3 +155,25 @@ for _ in range(200):
     sections = {"mesh": {"procs_per_host": 2}, "recovery": {"hang_timeout": 3}}
     local.cli("up", local.config(trainer={"command": "python stages.py"}, **sections))
     assert paced.alarms(local) == []
+
+
+def test_an_error_right_after_a_long_wait_is_the_scripts_own(local):
+    local.write(
+        "prepare.py",
+        """import time, torch.distributed as dist
+dist.init_process_group("gloo")
+time.sleep(6 * (dist.get_rank() == 0))
+dist.barrier()
+assert dist.get_rank() == 0, "no such shard"
+time.sleep(1000)
+""",
+    )
+    sections = {"mesh": {"procs_per_host": 2}, "recovery": {"max_restarts": 0}}
+    local.cli("up", local.config(trainer={"command": "python prepare.py"}, **sections), status=1)
+    (failure,) = paced.alarms(local)
+    assert (failure["kind"], failure["rank"]) == ("exit", 1)
+    found = local.json("why")
+    assert (found["verdict"], found["culprits"][0]["where"]) == (
+        "failed",
+        "<module> (prepare.py:5)",
+    )

@@ -32,5 +32,5 @@ if ((${#missing[@]})); then
 fi
 # Nor is Prometheus to start at the next boot, unless it was here before.
 if [[ " ${missing[*]} " == *" prometheus "* ]]; then
-    update-rc.d prometheus disable
+    update-rc.d prometheus disable || true # a container may have no init
 fi

@@ -98,7 +98,7 @@ def test_progress_takes_over_and_survives_any_number(agent):
             meshctl.progress(step, loss=net.bias * 0 + 2, a=torch.ones(2), b="3", c=None, d=10**999)
         """,
     )
-    assert [step for step, _ in agent.heard("step")] == [101, 102]
+    assert sorted({step for step, *_ in agent.heard("step")}) == [101, 102]
     assert agent.heard("numbers")[-1] == [{"loss": 2.0}]
     assert len(agent.heard("warning")) == 3
 
@@ -112,7 +112,20 @@ def test_progress_within_compiled_code(agent):
         torch.compile(step, backend="eager")(number)
     """
     assert "meshctl" not in run(agent, code).stderr
-    assert [step for step, _ in agent.heard("step")] == [1, 2, 3]
+    assert agent.heard("step")[-1][0] == 3
+
+
+@pytest.mark.slow
+def test_a_commit_that_progress_repeats_is_timed_once(agent):
+    code = """
+    import time
+    for step in range(1, 10):
+        time.sleep(0.02)
+        meshctl.worker.steps.report(step, 1)
+        meshctl.progress(step, loss=1)
+    """
+    run(agent, code)
+    assert agent.heard("pace")[-1][0]["step"] >= 0.02
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
     replica = state.replicas[state.slow_hosts[-1].replica]
     if replica.phase == "running" and any(state.hosts[name].is_slow for name in replica.hosts):
         others = [other for other in state.replicas if other is not replica]
-        if replica.source != "torchft" or not others or any(map(_holds_the_model, others)):
+        if not others or any(map(_holds_the_model, others)):
             yield ev.ReplicaStopping(replica.index, state.plan.config.recovery.checkpoint_time)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -29,8 +29,9 @@ class Evidence:
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         self._context, self._heartbeats = context, heartbeats
 
-    def running(self) -> list[Replica]:
-        return [replica for replica in self._context.state.replicas if replica.phase == "running"]
+    def running(self, only: Collection[int] | None = None) -> list[Replica]:
+        replicas = (r for r in self._context.state.replicas if only is None or r.index in only)
+        return [replica for replica in replicas if replica.phase == "running"]
 
     def ranks(self, replica: Replica, sights: Mapping[str, Sight] | None = None) -> list[Rank]:
         found = []
@@ -47,14 +48,14 @@ class Evidence:
             return 0
         return time.monotonic() - self._heartbeats.members[host].seen_at
 
-    async def judge(self, *, may_interrupt: bool) -> Stall:
+    async def judge(self, *, may_interrupt: bool, only: Collection[int] | None = None) -> Stall:
         """Look into every running worker.
 
         Without `may_interrupt` no signal is sent, at the price of some stacks.
         """
-        before = [rank for replica in self.running() for rank in self.ranks(replica)]
+        before = [rank for replica in self.running(only) for rank in self.ranks(replica)]
         patience, sights = stalls.patience(stalls.usual_step(before)), {}
-        hosts = {name: replica for replica in self.running() for name in replica.hosts}
+        hosts = {name: replica for replica in self.running(only) for name in replica.hosts}
 
         async def look(name: str, replica: Replica) -> None:
             with tolerate(log, f"look into the workers on {name}", MeshError, TimeoutError):
@@ -63,7 +64,7 @@ class Evidence:
 
         heard = (name for name in hosts if not self._heartbeats.is_overdue(name))
         await future.together(look(name, hosts[name]) for name in heard)
-        ranks = [rank for replica in self.running() for rank in self.ranks(replica, sights)]
+        ranks = [rank for replica in self.running(only) for rank in self.ranks(replica, sights)]
         with_replicas = len(self._context.state.replicas) > 1
         return await future.in_thread(lambda: stalls.judge(ranks, with_replicas=with_replicas))
 

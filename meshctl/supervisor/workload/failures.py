@@ -1,5 +1,6 @@
 """From workers' states to the one that is to blame. Pure."""
 
+import re
 import signal
 from collections.abc import Collection, Mapping
 from typing import TypeVar
@@ -10,6 +11,7 @@ from meshctl.store import events as ev
 
 K = TypeVar("K")
 
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)  # torch has no class for it
 _TAIL_LINES = 15
 _MAX_ERROR = 300
 # A peer can see a killed worker's sockets close, and raise, before its own agent sees it end.
@@ -35,6 +37,12 @@ def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.Replic
     return ev.ReplicaFailed(
         replica, "signal" if code < 0 else "exit", host, rank, summary, tail, exit_code=code
     )
+
+
+def is_a_timeout(failure: ev.ReplicaFailed) -> bool:
+    """Whether it may be a collective's. gloo and the store raise, and NCCL's watchdog aborts."""
+    aborted = system.shell_status(failure.exit_code or 0) == system.shell_status(-signal.SIGABRT)
+    return aborted or bool(_TIMED_OUT.search(failure.error))
 
 
 def may_be_too_soon(workers: Collection[ProcState]) -> bool:

@@ -62,8 +62,8 @@ class Hangs:
         if not may_judge or (self._examining and not self._examining.done()):
             return
         is_due = still and self._calm() > _FIRST_LOOK_SECONDS and context.clock() >= self._look_due
-        if timeouts.stuck(replicas, context.plan, self._calm()):
-            self._examining = context.spawn(self._end_a_timeout())
+        if stuck := timeouts.stuck(replicas, context.plan, self._calm()):
+            self._examining = context.spawn(self._end_a_timeout(stuck[0]))
         elif is_due:
             self._examining = context.spawn(self._examine())
 
@@ -76,9 +76,14 @@ class Hangs:
         replicas = {r.index: news.workers(self._heartbeats, r) for r in heard}
         return timeouts.stuck(replicas, self._context.plan, self._calm())
 
-    async def _end_a_timeout(self) -> None:
-        stall = await self._evidence.judge(may_interrupt=True)
-        if stuck := self._stuck():  # and has not gone on meanwhile
+    async def _end_a_timeout(self, index: int) -> None:
+        """Only the replicas that train with this one can be what it waits for."""
+        team = {index}
+        if self._context.state.replicas[index].source == "torchft":
+            team |= {each.index for each in self._evidence.running() if each.step is not None}
+        stall = await self._evidence.judge(may_interrupt=True, only=team)
+        stuck = self._stuck()
+        if stuck and stuck[0] in team:  # and it has not gone on meanwhile
             self._end(stall, *stuck)
 
     async def _examine(self) -> None:
@@ -90,8 +95,8 @@ class Hangs:
         self._stall, self._stall_began = stall, time.time() - stall.seconds
         if not (symptom or (stall.is_alarming and self._untold(stall))):
             return
-        stall = await self._evidence.judge(may_interrupt=True)
-        if stall.holdup is None or self._calm() < _FIRST_LOOK_SECONDS:
+        lasted, stall = stall.seconds, await self._evidence.judge(may_interrupt=True)
+        if stall.holdup is None or stall.seconds < lasted or self._calm() < _FIRST_LOOK_SECONDS:
             return
         if symptom:
             first = (stall.holdup.suspects or stall.holdup.waiters)[0]
@@ -109,7 +114,9 @@ class Hangs:
 
     def save(self) -> None:
         """The workers are about to be stopped, so keep what the last look found."""
-        if self._stall and self._stall.diagnosis.verdict == "hung":
+        failed = (replica.last_failure for replica in self._context.state.replicas)
+        is_explained = any(each and each.time > self._stall_began for each in failed)
+        if self._stall and self._stall.diagnosis.verdict == "hung" and not is_explained:
             self._warn(self._stall)
         self._stall = None
 
@@ -118,7 +125,7 @@ class Hangs:
         stall, told = self._stall, self._context.state.replicas[failure.replica].stall
         waiters = stall.holdup.waiters if stall and stall.holdup else []
         has_waited = any((r.replica, r.rank) == (failure.replica, failure.rank) for r in waiters)
-        if not (stall and has_waited and failure.exit_code != -signal.SIGKILL):
+        if not (stall and has_waited and failures.is_a_timeout(failure)):
             return failure
         self._stall = None
         summary = f"hung, until rank {failure.rank} {failure.summary}"

@@ -24,6 +24,8 @@ _Key = tuple[object, ...]
 
 @dataclass
 class _Spell:
+    """A time for which the same ranks have been slow."""
+
     key: _Key
     slowness: Slowness
     since: float
@@ -66,10 +68,8 @@ class Stragglers:
         with_replicas, found = len(self._context.state.replicas) > 1, []
         earlier, self._best_transfers = self._best_transfers, {}
         for team in filter(None, together):
-            ranks, key = (
-                [r for each in team for r in self._evidence.ranks(each)],
-                _incarnations(team),
-            )
+            ranks = [rank for replica in team for rank in self._evidence.ranks(replica)]
+            key = _incarnations(team)
             best = min(earlier.get(key, math.inf), stragglers.transfer_time(ranks))
             self._best_transfers[key] = best
             found.append(stragglers.find(ranks, with_replicas=with_replicas))
@@ -92,23 +92,16 @@ class Stragglers:
         state, culprits = self._context.state, spell.slowness.culprits
         host, replica = culprits[0].host, state.replicas[culprits[0].replica]
         ranks = [culprit.rank for culprit in culprits if culprit.rank is not None]
-        for earlier in state.slow_hosts:
-            if (
-                earlier.replica == replica.index
-                and {*earlier.ranks} & {*ranks}
-                and earlier.host != host
-            ):
-                return self._context.notify(
-                    f"replica {replica.index} rank {ranks[0]} is slow on {host} as it was on "
-                    f"{earlier.host}, so the cause is its data or code; no host is replaced for it"
-                )
-        if (
-            not state.hosts[host].is_slow
-            and has_trusted_spare(state)
-            and self._pays(spell, replica, workers)
-        ):
+        moves = (each for each in state.slow_hosts if each.replica == replica.index)
+        left = next((m.host for m in moves if m.host != host and {*m.ranks} & {*ranks}), None)
+        is_possible = not state.hosts[host].is_slow and has_trusted_spare(state)
+        if left:
+            self._context.notify(
+                f"replica {replica.index} rank {ranks[0]} is slow on {host} as it was on "
+                f"{left}, so the cause is its data or code; no host is replaced for it"
+            )
+        elif is_possible and self._pays(spell, replica, workers):
             self._context.record(ev.HostSlow(host, replica.index, ranks))
-        return None
 
     def _pays(self, spell: _Spell, replica: Replica, workers: dict[int, ProcState]) -> bool:
         """It must have cost a restart's time already, and be set to cost more than the swap."""
