@@ -56,8 +56,8 @@ def test_a_command_that_fails_is_told_of_once(local):
     assert "exited with status 1" in notice["message"]
 
 
-def test_a_wrong_path_is_refused_before_the_run(local):
-    said = local.cli("up", local.config(notify="./missing.sh"), status=2).stderr
+def test_a_wrong_path_is_told_before_the_run(local):
+    said = local.cli("up", local.config(trainer={"command": "true"}, notify="./missing.sh")).stderr
     assert "./missing.sh is no executable file" in said
 
 

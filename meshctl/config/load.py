@@ -46,7 +46,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in _contradictions(config, base):
+    for key, message in _contradictions(config):
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -62,9 +62,16 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         base=str(base),
         groups=spec.replica_groups(config.mesh),
         overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
-        notices=tuple(notices),
+        notices=(*notices, *_doubts_about_notify(config, base)),
         sets_hang_timeout=hang_timeout is not None and hang_timeout.value is not None,
     )
+
+
+def _doubts_about_notify(config: spec.Config, base: Path) -> list[str]:
+    """No error, as the run is worth more than its pager. A bare name may be on the nodes' PATH."""
+    paths = (word for word in config.notify[:1] if os.sep in word)
+    missing = (path for path in paths if not shutil.which(base / path))
+    return [f"notify: {path} is no executable file; check it, or chmod +x" for path in missing]
 
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
@@ -78,7 +85,7 @@ def _resolved(config: spec.Config, base: Path) -> spec.Config:
     return config
 
 
-def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
+def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
@@ -136,13 +143,6 @@ def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
             port is not None and not re.fullmatch(_PORT, port),
             "trainer.env",
             f"MASTER_PORT is {port!r}; give a number, or leave it out for a free port",
-        ),
-        (
-            config.notify
-            and os.sep in config.notify[0]
-            and not shutil.which(base / config.notify[0]),
-            "notify",
-            f"{' '.join(config.notify[:1])} is no executable file; check the path, or chmod +x",
         ),
         (
             listed & excluded,
