@@ -1,11 +1,13 @@
 """Reading RDMA ports from sysfs. A file that is missing or garbled means unknown."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meshctl import files, text
 from meshctl.rdma.host import gids
@@ -18,6 +20,7 @@ PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 Fabric = Literal["infiniband", "roce", "efa", "iwarp", "unknown"]
 _AMAZON = "0x1d0f"  # the PCI vendor of EFA
 _IWARP_NODE_TYPE = 4  # RDMA_NODE_RNIC
+_NVSWITCH_MARK = b"SMDL=SW_MNG"
 _PKEY_PARTITION_BITS = 0x7FFF
 _VERBS_MTUS = (4096, 2048, 1024, 512, 256)
 _ROCE_HEADER_BYTES = 96
@@ -49,6 +52,7 @@ class Port(Struct, frozen=True, kw_only=True):
     pcie_gts: float | None = None
     pcie_max_gts: float | None = None
     no_access: str | None = None  # why verbs cannot open it
+    manages_nvswitch: bool = False  # so it leads to no other host
 
     @property
     def name(self) -> str:
@@ -72,7 +76,26 @@ def read_ports(sysfs: Path = SYSFS, dev: Path | None = DEV) -> list[Port]:
         no_access = _no_access(nodes.get(device), dev) if dev or nodes else None
         numbers = files.names(sysfs / "class" / "infiniband" / device / "ports")
         ports += [_port(sysfs, device, int(n), no_access) for n in numbers if n.isdecimal()]
+    ports = [replace(p, manages_nvswitch=_manages_nvswitch(sysfs, p, ports)) for p in ports]
     return sorted(ports, key=lambda port: (port.pci or "", text.natural(port.device), port.port))
+
+
+def _manages_nvswitch(sysfs: Path, port: Port, ports: list[Port]) -> bool:
+    """As four InfiniBand ports of an HGX B200 board do.
+
+    Their VPD says so, but may be for root alone. Then it shows in that they are four physical
+    functions of one PCI device, where an InfiniBand adapter has two at most.
+    """
+    if port.fabric != "infiniband":
+        return False
+    pci = sysfs / "class" / "infiniband" / port.device / "device"
+    with contextlib.suppress(OSError):
+        return _NVSWITCH_MARK in (pci / "vpd").read_bytes()
+    slot = port.pci and port.pci.rpartition(".")[0]
+    siblings = [p for p in ports if p.fabric == "infiniband" and p.pci and p.pci[:-2] == slot]
+    adapters = (sysfs / "class" / "infiniband" / p.device / "device" for p in siblings)
+    is_virtual = any((adapter / "physfn").exists() for adapter in adapters)
+    return sorted(str(p.pci)[-1] for p in siblings) == list("0123") and not is_virtual
 
 
 def _no_access(node: str | None, dev: Path | None) -> str | None:

@@ -23,11 +23,14 @@ def select(
 ) -> tuple[list[Port], list[Finding]]:
     """Mark the ports that `devices` names, or else the like ports with the most bandwidth."""
     ports = [with_gid(port, settings) for port in ports]
-    asked = [p for p in ports if devices is None or nccl.matches(devices, p.device, p.port)]
+    adapters = [port for port in ports if not port.manages_nvswitch]
+    asked = [p for p in adapters if devices is None or nccl.matches(devices, p.device, p.port)]
     usable = [port for port in asked if fault(port) is None]
     chosen = usable if devices else _best_group(usable)
 
     def reason(port: Port) -> str:
+        if port.manages_nvswitch:
+            return "it manages this host's NVSwitch"
         if port not in asked:
             return "not named by rdma.devices"
         if found := fault(port):

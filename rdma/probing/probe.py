@@ -75,7 +75,8 @@ class ProbeEnd:
         self._memory = mmap.mmap(-1, 2 * LARGE)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         with contextlib.ExitStack() as stack:
-            self._region = device.register(self._base, 2 * LARGE, Access.ALL)
+            access = Access.LOCAL_WRITE if datagrams else Access.ALL  # older EFA refuses more
+            self._region = device.register(self._base, 2 * LARGE, access)
             stack.callback(self._region.close)
             self._channel = Channel(device, local, _DEPTH, datagrams=datagrams)
             stack.callback(self._channel.qp.close)

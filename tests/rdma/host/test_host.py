@@ -186,3 +186,16 @@ def test_the_ctypes_structures_match_the_c_header(tmp_path, needs):
         ["gcc", "-fsyntax-only", tmp_path / "layout.c"], capture_output=True, text=True
     )
     assert (done.returncode, len(claims) > 150) == (0, True), done.stderr
+
+
+@pytest.mark.parametrize("vpd", ["V0 SMDL=SW_MNG", None], ids=["marked", "root's alone"])
+@pytest.mark.parametrize("devices", [None, "^mlx5_bond"])
+def test_the_ports_that_manage_an_nvswitch_are_never_chosen(tmp_path, vpd, devices):
+    for function in range(4):
+        pci = pci_device(tmp_path, f"0000:05:00.{function}", vpd=vpd)
+        adapter(tmp_path, f"mlx5_z{function}", rate=100, pci=pci)
+    assert survey_of(tmp_path, devices).selected == []
+    for function in range(2):
+        pci = pci_device(tmp_path, f"0000:20:00.{function}")
+        adapter(tmp_path, f"mlx5_{function}", rate=100, pci=pci)
+    assert [port.device for port in survey_of(tmp_path, devices).selected] == ["mlx5_0", "mlx5_1"]
