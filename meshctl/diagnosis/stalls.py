@@ -53,18 +53,18 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
     seconds = max((rank.still_for for rank in holdup.waiters), default=0) or min(
         (rank.still_for for rank in involved), default=0
     )
+    has_stepped = any(rank.has_stepped for rank in involved)
+    others_step = any(rank.has_stepped and rank.still_for < still for rank in ranks)
+    # A rank that takes no steps and is not waited for, such as an evaluator, holds nothing up.
+    if not (has_stepped or holdup.waiters) and others_step and holdup.kind != "stopped":
+        return Stall(_moving([rank for rank in ranks if rank.still_for < still], step))
     replicas = {rank.replica for rank in holdup.suspects or involved}
     phase = next((r.phase for r in ranks if r.phase is not None and r.replica in replicas), None)
     if phase is not None and not (holdup.is_deadlock or holdup.kind == "stopped"):
         summary = f"in the phase {phase!r}, with no step for {text.duration(seconds)}"
         return Stall(Diagnosis("healthy", summary, [], stacks.grouped(ranks)))
 
-    # Ranks that seem to wait for nobody may be at work in torch.distributed, as on a checkpoint.
-    doers = holdup.waiters if holdup.kind == "unseen" else holdup.suspects
-    if holdup.kind == "cycle" and not holdup.is_deadlock:  # another thread may be about to end it
-        doers = [rank for rank in involved if rank.sight and rank.sight.threads]
-    is_idle = not any(_is_at_work(rank, still) for rank in doers)
-    has_stepped = any(rank.has_stepped for rank in involved)
+    is_idle = not any(_is_at_work(rank, still) for rank in _who_could_end(holdup))
     pause = max((rank.pace.longest_pause for rank in ranks if rank.pace), default=0)
     is_alarming = seconds >= _alarm_after(holdup, step, pause, is_idle, has_stepped)
     verdict: Verdict
@@ -77,6 +77,14 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
     diagnosis = _in_words(holdup, seconds, verdict, with_replicas=with_replicas)
     diagnosis = replace(diagnosis, stacks=stacks.grouped(ranks, holdup.suspects))
     return Stall(diagnosis, holdup, seconds, is_alarming, is_idle)
+
+
+def _who_could_end(holdup: Holdup) -> list[Rank]:
+    if holdup.kind == "unseen":  # they may be at work in torch.distributed, as on a checkpoint
+        return holdup.waiters
+    if holdup.kind == "cycle" and not holdup.is_deadlock:  # by another thread
+        return [r for r in (*holdup.suspects, *holdup.waiters) if r.sight and r.sight.threads]
+    return holdup.suspects
 
 
 def _is_at_work(rank: Rank, still: float) -> bool:
@@ -92,12 +100,10 @@ def _alarm_after(
         return float("inf")
     if not is_idle:
         least = _WORKING_SECONDS
+    elif has_stepped and holdup.kind not in ("alone", "unseen"):
+        least = _IDLE_SUSPECT_SECONDS
     else:
-        least = (
-            _IDLE_SUSPECT_SECONDS
-            if holdup.kind not in ("alone", "unseen") and has_stepped
-            else _ALL_IDLE_SECONDS
-        )
+        least = _ALL_IDLE_SECONDS
     return max(least, _ALARM_STEPS * (step or 0), _ALARM_PAUSES * pause)
 
 

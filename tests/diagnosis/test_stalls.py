@@ -161,3 +161,8 @@ def test_a_survivor_that_waits_for_a_quorum_is_not_blamed():
     stack = (Frame("/env/site-packages/torchft/manager.py", 1, "wait_quorum"), *ANYWHERE)
     found = judge(rank(0, stack=stack)).diagnosis
     assert (found.culprits, "waited 48.0s for another" in found.summary) == ([], True)
+
+
+def test_an_idle_evaluator_beside_ranks_that_step_holds_nothing_up():
+    ranks = rank(0, still_for=0.1), rank(1, has_stepped=False, pace=None, still_for=1e4)
+    assert judge(*ranks).diagnosis.verdict == "healthy"

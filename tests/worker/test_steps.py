@@ -128,6 +128,21 @@ def test_a_commit_that_progress_repeats_is_timed_once(agent):
     assert agent.heard("pace")[-1][0]["step"] >= 0.02
 
 
+@pytest.mark.slow
+def test_timing_waits_leaves_a_subclass_of_work_as_it_was(agent):
+    code = """
+    import datetime
+    class Own(torch.distributed.Work): pass
+    train(SGD(net.parameters()), steps=3)
+    assert meshctl.worker.pace.stopwatch.sees_waits
+    try:
+        Own().wait(datetime.timedelta(milliseconds=1))
+    except RuntimeError as error:
+        print(error)
+    """
+    assert "timed out" in run(agent, code).stdout
+
+
 @pytest.mark.parametrize(
     ("losses", "alarms"),
     [

@@ -44,6 +44,9 @@ def time_waits() -> None:
             return
         has_nccl = dist.is_initialized() and "nccl" in dist.get_backend_config()
         if torch.cuda.is_initialized() and (has_nccl or torchft):
+            # Without set_device, an event would cost GPU 0 a context for every rank.
+            if not torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
+                return
             _cuda, stopwatch.read_spans = torch.cuda, _read_spans
             for name in filter(functools.partial(hasattr, dist.ProcessGroup), _COLLECTIVES.split()):
                 _wrap(dist.ProcessGroup, name, _as_waiting)
@@ -58,7 +61,11 @@ def time_waits() -> None:
 def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
     expect(callable(original), f"{name} is no function")
-    wrapped = uncompiled(wrapper(original)) if has_compiled() else wrapper(original)
+    wrapped = wrapper(original)
+    # For a subclass in Python, pybind11 takes this for an override, and calls it for ever, unless
+    # it sees that the call comes from a frame of that name, with that object as its first argument.
+    wrapped.__code__ = wrapped.__code__.replace(co_name=name)
+    wrapped = uncompiled(wrapped) if has_compiled() else wrapped
     setattr(owner, name, functools.wraps(original)(wrapped))
 
 
@@ -75,19 +82,25 @@ def _as_loading(original: Any) -> Any:
 
 
 def _as_waiting(original: Any) -> Any:
-    def wait(*args: Any, **kwargs: Any) -> Any:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         global _is_waiting
-        # A GPU's backward pass has a thread of its own. Other threads' waits hold up no step.
-        if _is_waiting or not (_cuda or get_ident() == watcher.training_thread):
-            return original(*args, **kwargs)
+        if _is_waiting or not _holds_up_the_step():
+            return original(self, *args, **kwargs)
         _is_waiting, began = True, _mark()
         try:
-            return original(*args, **kwargs)
+            return original(self, *args, **kwargs)
         finally:
             _is_waiting = False
             _add_wait(began)
 
     return wait
+
+
+def _holds_up_the_step() -> bool:
+    """Whether this thread does. On a GPU, a backward pass has one of its own."""
+    if get_ident() == watcher.training_thread:
+        return True
+    return bool(_cuda) and sys.modules["torch"]._C._current_graph_task_id() >= 0
 
 
 def _with_its_ending_as_waiting(original: Any) -> Any:
@@ -97,7 +110,7 @@ def _with_its_ending_as_waiting(original: Any) -> Any:
 
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         root = getattr(outputs[0], "grad_fn", None) if outputs else None
-        if root is None or _is_waiting or _is_being_traced():
+        if root is None or _is_waiting or not _holds_up_the_step() or _is_being_traced():
             return original(outputs, *args, **kwargs)
         endings: list[tuple[tuple[float, Any], float]] = []
         step = stopwatch.step
