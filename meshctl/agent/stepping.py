@@ -60,10 +60,8 @@ class Stepping:
                 number = self._pauses[-1].number + 1 if self._pauses else 1
                 was_held = has_discarded or self.thawed_at > now - seconds
                 self._pauses.append(StepPause(number, seconds, now, was_held))
-            case "phase", [changed, str() | None as name, float() | None as left] if is_time(
-                changed
-            ):
-                self._hear_phase(changed, name, left, now)
+            case "phase", [at, str() | None as name, float() | None as left] if is_time(at):
+                self._hear_phase(at, name, left, now)
             case "numbers", [dict(numbers)]:
                 self.numbers = {
                     encodable(name[:MAX_NAME_CHARACTERS]): value if _is_finite(value) else None

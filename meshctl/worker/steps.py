@@ -166,6 +166,7 @@ def _lap() -> None:
 def _change_phase() -> None:
     global _phase_news
     watcher.start()
+    _tell_step()  # or it could seem to have been taken in the phase
     _phase_news = time.monotonic(), min(reversed(_phases), key=lambda p: p.deadline, default=None)
     _tell_phase()
 
