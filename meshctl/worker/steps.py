@@ -97,9 +97,10 @@ def is_in_a_phase() -> bool:
     return bool(_phases) and all(time.monotonic() < each.deadline for each in _phases)
 
 
-def report(number: int | None, quorum: int | None = None) -> None:
+def report(number: int | None, quorum: int | None = None, *, is_commit: bool = False) -> None:
     """A step that the script or torchft vouches for, or with None one that was discarded."""
     global _reporting_pid, _last_step, _has_commits, may_infer, reported_at
+    is_commit |= quorum is not None
     was_inferred = may_infer and _count > 0
     reported_at, may_infer = time.monotonic(), False
     if number is not None and not 0 <= number <= reports.MAX_STEP:
@@ -113,17 +114,17 @@ def report(number: int | None, quorum: int | None = None) -> None:
         reports.script("steps")
         place.withhold_from_children()
         watcher.start()
-    if is_first or quorum is not None or number in (None, _ODD_STEP):
+    if is_first or is_commit or number in (None, _ODD_STEP):
         _last_step = None
         reports.send("step", number, quorum)
     else:
         _tell_soon("step", number, None)
-    _has_commits |= quorum is not None
+    _has_commits |= is_commit
     if number is None:
         stopwatch.discard()
     elif was_inferred:  # and so has been counted, by another measure
         stopwatch.restart()
-    elif quorum is not None or not _has_commits:
+    elif is_commit or not _has_commits:
         _lap()
 
 

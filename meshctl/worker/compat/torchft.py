@@ -163,7 +163,7 @@ def _report_unlogged_commits(commits: _CommitReporter) -> None:
         if commits.reported == reported_before:
             COMMIT_LOG.warn(f"should_commit logged nothing to {_COMMIT_LOGGER}")
             with STEP_REPORTS.guard():
-                steps.report(int(manager.current_step()) if committed else None)
+                steps.report(int(manager.current_step()) if committed else None, is_commit=True)
         return committed
 
     manager_class.should_commit = should_commit
