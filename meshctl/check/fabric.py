@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from meshctl.check.link_probes import LinkProbes
 from meshctl.config.spec import Config
 from meshctl.errors import ConfigError, MeshError
-from meshctl.rdma.analysis import diagnose, fleet, planner, slow_rails
+from meshctl.rdma.analysis import diagnose, fleet, planner
 from meshctl.rdma.analysis.results import HostResult, Report
 from meshctl.rdma.host import findings, nccl
 from meshctl.rdma.host.findings import Finding, finding
@@ -159,7 +159,6 @@ class _Check:
                 {host: p.device for host, p in self._rails[rail.rail].items()} if verbs else {}
             )
             self._found += diagnose.blame(rail, devices)
-        self._found += slow_rails.find(evidence)
         return evidence
 
     def _result(

@@ -213,26 +213,23 @@ def investigate(
             rail.record(map(speed.judge, links))
 
 
-def upper_quartile(values: Sequence[float]) -> float:
+def _upper_quartile(values: Sequence[float]) -> float:
     return sorted(values)[(3 * len(values) - 1) // 4]
 
 
 class _SpeedThreshold:
-    """The bar that a link must clear: the user's, or else one set by links of its rail and MTU.
-
-    Rails may differ by design, as when some adapters are far from the memory that is probed.
-    """
+    """The bar that a link must clear: the user's, or else one set by links of the same MTU."""
 
     def __init__(self, links: Iterable[Link], min_gbps: float | None, enabled: bool) -> None:
         self._stated, self._enabled = min_gbps, enabled
-        speeds: dict[tuple[int, int | None], list[float]] = defaultdict(list)
+        speeds: dict[int | None, list[float]] = defaultdict(list)
         for link in links:
             if link.gbps and link.src != link.dst:
-                speeds[link.rail, link.mtu].append(link.gbps)
-        self._usual = {key: upper_quartile(gbps) for key, gbps in speeds.items()}
+                speeds[link.mtu].append(link.gbps)
+        self._usual = {mtu: _upper_quartile(gbps) for mtu, gbps in speeds.items()}
 
     def judge(self, link: Link) -> Link:
-        usual = self._usual.get((link.rail, link.mtu), 0) if link.src != link.dst else 0
+        usual = self._usual.get(link.mtu, 0) if link.src != link.dst else 0
         minimum = self._stated or usual * SLOW_FRACTION
         if not self._enabled or not link.gbps or link.gbps >= minimum:
             return link

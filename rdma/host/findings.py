@@ -24,7 +24,6 @@ FIXES = {
     "mtu-black-hole": "raise the MTU of the switch ports on the path, or lower the hosts' MTU",
     "unreachable": "check the cable, the switch port, and the rail's VLAN, P_Key and routes",
     "slow-link": "reseat or replace the cable, and check the port's negotiated rate",
-    "slow-rail": "compare the rails with ib_write_bw, bound to each adapter's NUMA node",
     "corrupt-data": "take the host out of service, and have its adapter and memory tested",
     "link-errors": "clean or replace the cable or optics; on RoCE also check PFC and ECN",
     "host-timeout": "check that the host is up and not overloaded, and read its kernel log",

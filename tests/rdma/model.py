@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from meshctl.rdma.analysis import diagnose, planner, slow_rails
+from meshctl.rdma.analysis import diagnose, planner
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.host import findings
 
@@ -11,7 +11,7 @@ SYMPTOMS = ("unreachable", "mtu-black-hole", "slow-link", "corrupt-data", "link-
 
 
 def check(hosts, rails, probe, *, switches=None, full=False, min_gbps=None):
-    """The findings and the rounds, where `probe(rail, src, dst)` gives Gb/s, a symptom or None."""
+    """The findings and the rounds, where `probe(rail, src, dst)` gives a symptom or None."""
 
     def link(rail, src, dst):
         match probe(rail, src, dst):
@@ -19,8 +19,6 @@ def check(hosts, rails, probe, *, switches=None, full=False, min_gbps=None):
                 return Link(src, dst, rail, True, 400, 2, 4096)
             case "slow-link":
                 return Link(src, dst, rail, True, 90, 2, 4096)
-            case float(gbps):
-                return Link(src, dst, rail, True, gbps, 2, 4096)
             case ("host-timeout", host):
                 return Link(src, dst, rail, False, code="host-timeout", culprit=host)
             case code:
@@ -36,7 +34,7 @@ def check(hosts, rails, probe, *, switches=None, full=False, min_gbps=None):
             turn = steps.send([link(turn.rail, *ends) for ends in both])
     devices = [dict.fromkeys(hosts, f"nic{rail}") for rail in range(rails)]
     found = [f for rail in evidence for f in diagnose.blame(rail, devices[rail.rail])]
-    return findings.merged([*found, *slow_rails.find(evidence)]), rounds
+    return findings.merged(found), rounds
 
 
 def random_faults(seed, size, rails):

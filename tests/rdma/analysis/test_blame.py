@@ -119,15 +119,3 @@ def test_a_port_that_is_slow_because_it_loses_packets_is_called_lossy():
 
     (found,), _ = check([f"h{i}" for i in range(4)], 1, probe, full=True)
     assert (found.code, list(found.hosts)) == ("link-errors", ["h2"])
-
-
-@pytest.mark.parametrize("slow_port", [None, ("h2", 1), ("h2", 6)])
-def test_rails_that_are_slower_on_every_host_fail_none_and_one_slow_port_still_does(slow_port):
-    def probe(rail, src, dst):
-        gbps = 380.0 if rail < 4 else 170.0
-        return gbps / 3 if slow_port in ((src, rail), (dst, rail)) else gbps
-
-    found, _ = check(EIGHT, 8, probe)
-    failed = [(f.code, f.hosts, f.device) for f in found if f.severity == "fail"]
-    assert failed == ([("slow-link", ("h2",), f"nic{slow_port[1]}")] if slow_port else [])
-    assert [(f.code, f.hosts) for f in found if f.severity == "warn"] == [("slow-rail", ())] * 4
