@@ -11,7 +11,8 @@ from meshctl.store import events as ev
 
 K = TypeVar("K")
 
-_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)  # torch has no class for it
+# torch has no class for it. On gloo, a fellow waiter may be the first to tell, of its sockets.
+_TIMED_OUT = re.compile(r"timed out|timeout|(closed|reset) by peer", re.IGNORECASE)
 _TAIL_LINES = 15
 _MAX_ERROR = 300
 # A peer can see a killed worker's sockets close, and raise, before its own agent sees it end.

@@ -145,10 +145,10 @@ class Observer:
         rank = failures.first_to_fail(failed)
         failure = failures.describe(failed[rank], replica.index, rank, replica.workers[rank].host)
         ago = failed[rank].failed_for or 0
-        summary = failure.summary + failures.early_leavers(self._workers(replica), ago)
-        return self._hangs.explain(
-            replace(failure, summary=summary, since=round(time.time() - ago, 3))
-        )
+        leavers = failures.early_leavers(self._workers(replica), ago)
+        since = round(time.time() - ago, 3)
+        failure = replace(failure, summary=failure.summary + leavers, since=since)
+        return failure if leavers else self._hangs.explain(failure)
 
     def _missing(self, replica: Replica, workers: dict[int, ProcState]) -> list[ev.Worker]:
         """Those that their hosts, as last heard, do not have."""
