@@ -46,6 +46,15 @@ class RdmaConfig(Section, frozen=True):
     ] = None
 
 
+class HealthConfig(Section, frozen=True):
+    command: Annotated[tuple[str, ...], "run on each host at every check; non-zero fails it"] = ()
+    paths: Annotated[tuple[str, ...], "must answer on each host, and have room"] = ()
+    gpu_test: Annotated[bool, "a few seconds of arithmetic and memory patterns on each GPU"] = True
+    collective: Annotated[
+        Literal["auto", "on", "off"], "a real all_reduce; auto: where there are GPUs"
+    ] = "auto"
+
+
 class TrainerConfig(Section, frozen=True):
     command: Annotated[tuple[str, ...], "a string or a list, run once for each worker"]
     env: Annotated[dict[str, str], "variables for the workers"] = field(default_factory=dict)
@@ -55,6 +64,7 @@ class TrainerConfig(Section, frozen=True):
     ] = "auto"
     warm_start: Annotated[bool, "fork Python workers from a process that has imported torch"] = True
     snapshot: Annotated[bool, "run a copy of the code, frozen at submission"] = False
+    bind_numa: Annotated[bool, "keep each worker on the CPUs next to its GPU"] = True
 
 
 class ContainerConfig(Section, frozen=True):
@@ -97,6 +107,7 @@ class Config(Section, frozen=True):
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
     setup: Annotated[tuple[str, ...], "shell commands run on each host before its agent"] = ()
     rdma: RdmaConfig = RdmaConfig()
+    health: HealthConfig = HealthConfig()
     trainer: TrainerConfig | None = None
     container: ContainerConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()

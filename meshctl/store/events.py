@@ -157,6 +157,7 @@ class HostSettings(Struct, frozen=True):
     env: dict[str, str] = field(default_factory=dict)
     ports: list[str] = field(default_factory=list)
     nearest: list[tuple[int | None, str | None]] = field(default_factory=list)  # by GPU: NUMA, NIC
+    nvlink_domain: str | None = None  # where NVLink spans hosts, as on GB200
 
 
 class Checked(Event, frozen=True, tag="checked"):

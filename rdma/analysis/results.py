@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from meshctl.rdma.host.findings import Finding
+from meshctl.rdma.host.findings import Finding, StageName
 from meshctl.rdma.host.gpus import Gpu
 from meshctl.rdma.host.inventory import Port
 
@@ -36,6 +36,23 @@ class HostResult(Struct, frozen=True):
     nccl: str | None = None  # the version in the run's image
 
 
+class Stage(Struct, frozen=True):
+    name: StageName
+    verdict: Literal["pass", "warn", "fail", "untested"]
+    summary: str  # what was tested, or why nothing was
+    seconds: float = 0
+
+
+class Collective(Struct, frozen=True):
+    """The all_reduce that the most hosts completed together."""
+
+    backend: str
+    transports: list[str]  # between hosts, as the backend itself names them
+    hosts: list[str]
+    ranks: int
+    gbps: float | None = None  # bus bandwidth, as nccl-tests has it
+
+
 class Report(Struct, frozen=True, kw_only=True):
     version: int = 1
     verdict: Literal["pass", "warn", "fail"]
@@ -45,6 +62,8 @@ class Report(Struct, frozen=True, kw_only=True):
     links: list[Link]
     rounds: int = 0
     seconds: float = 0
+    stages: list[Stage] = field(default_factory=list)
+    collective: Collective | None = None
 
     def __repr__(self) -> str:
         sizes = f"{len(self.hosts)} hosts, {len(self.links)} links, {len(self.findings)} findings"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from meshctl import text
 
 Severity = Literal["info", "warn", "fail"]
+StageName = Literal["host", "gpu", "fabric", "collective"]
 _ORDER = ("fail", "warn", "info")
 
 FIXES = {
@@ -38,6 +39,30 @@ FIXES = {
     "gpu-missing": "compare nvidia-smi -L with the other hosts, and look for Xid errors in dmesg",
     "gpu-ecc": "reset the GPU, and replace it if the errors come back",
     "no-gpudirect": "load nvidia-peermem, or use NVIDIA's open kernel driver for dma-buf",
+    "slow-rail": "check the rail's switches, and the adapters' slots, NUMA nodes and PCIe settings",
+    "cross-rail": "route between the rails, or set NCCL_CROSS_NIC=0",
+    "no-efa-plugin": "install aws-ofi-nccl and libfabric, and put them on LD_LIBRARY_PATH",
+    "gpu-driver": "make NVIDIA's kernel module and libraries one version, or reboot",
+    "gpu-hidden": "ask for the GPUs, as with slurm.gpus_per_node",
+    "gpu-lost": "reboot the host, and have the GPU reseated or replaced if it happens again",
+    "gpu-reset": "reset the GPU (nvidia-smi --gpu-reset), or reboot the host",
+    "gpu-remap": "reset the GPU to apply a pending remap; replace it if one has failed",
+    "gpu-throttled": "check the host's cooling and power supply",
+    "nvlink": "reset the GPUs, and check the fabric manager and nvidia-smi nvlink -s",
+    "gpu-busy": "end the processes that nvidia-smi lists on it",
+    "gpu-wrong-result": "take the host out of service, and have the GPU tested (dcgmi diag)",
+    "gpu-slow": "compare its clocks, power limit and temperature with the others' in nvidia-smi",
+    "gpu-test-failed": "read the host's gpu-test log, and look for Xid errors in dmesg",
+    "disk-full": "delete files there, or raise the quota",
+    "path-stalled": "check the mount and its server; remount it, or reboot the host",
+    "path-missing": "mount it on this host, or correct health.paths",
+    "small-shm": "clear or enlarge /dev/shm; in Docker, --shm-size",
+    "low-memory": "end what an earlier job has left on this host",
+    "stray-load": "end those processes, or ask for whole nodes with slurm.exclusive",
+    "clock-skew": "check the host's time service (chronyc tracking)",
+    "site-check": "run health.command on that host to see why",
+    "collective-failed": "read the host's collective log; check its firewall, driver and NCCL",
+    "collective-sockets": "read the collective log for why NCCL found no RDMA device or plugin",
 }
 """Every finding code, with its usual fix."""
 
@@ -50,6 +75,7 @@ class Finding(Struct, frozen=True):
     message: str
     fix: str
     between: bool = False  # the fault lies between the hosts, so giving up one of them avoids it
+    stage: StageName = "fabric"
 
 
 def finding(

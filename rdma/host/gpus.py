@@ -35,6 +35,7 @@ class Health(Struct, frozen=True):
     bar1_covers_memory: bool = True
     exports_dmabuf: bool = False
     chip_to_chip: bool = False  # it hangs on its CPU by NVLink, as on Grace, and not by PCIe
+    nvlink_domain: str | None = None  # where NVLink spans hosts, as on GB200: cluster and clique
 
 
 class Gpu(Struct, frozen=True):

@@ -1,0 +1,31 @@
+"""What each stage of a check is given, and what it returns."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from meshctl.config.spec import Plan
+from meshctl.rdma.host.findings import Finding
+from meshctl.remote.host import RemoteHost
+from meshctl.remote.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class Subjects:
+    plan: Plan
+    hosts: Sequence[RemoteHost]
+    busy: Collection[str]  # the run's own processes work there, so a stage may only look
+    interpreter: Interpreter
+    progress: Callable[[str], None]
+
+    @property
+    def timeout(self) -> float:
+        """For an answer that a sound host gives at once."""
+        return max(3 * self.plan.config.recovery.host_timeout, 20)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    summary: str  # what was tested, or why nothing was
+    findings: Sequence[Finding] = ()
+    tested: bool = True
+    occupied: Collection[str] = ()  # hosts on whose GPUs others work, so later stages keep off

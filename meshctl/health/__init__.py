@@ -1,0 +1,1 @@
+"""Readings of a host and its GPUs, and pure rules over them."""

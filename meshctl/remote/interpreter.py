@@ -1,0 +1,93 @@
+"""Running our small programs on a host as its workers would run: same Python, same settings."""
+
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from meshctl import entry, system
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
+from meshctl.remote import protocol
+from meshctl.remote.host import Proc, RemoteHost
+from meshctl.worker import result
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+IMPORT_SECONDS = 900  # torch, from a slow file system, on a busy host
+_STOP_SECONDS = 5
+
+
+class ProgramError(MeshError):
+    """It did not start, or ended with no result. The message is the end of its output."""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: str  # empty for ours
+    cwd: str
+    env: Callable[[RemoteHost], dict[str, str]]
+    warm_up: Callable[[RemoteHost], Awaitable[bool]]  # true if a fork server may be used
+
+    async def start(
+        self,
+        host: RemoteHost,
+        module: str,
+        arguments: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        local_rank: int = 0,
+    ) -> Proc:
+        """Start a module of `meshctl.worker`. Its output goes to a log of its name."""
+        name = module.rpartition(".")[2].replace("_", "-")
+        proc = Proc(host, f"{name}.{secrets.token_hex(4)}", local_rank)
+        spec = protocol.ProcSpec(
+            proc.key,
+            entry.command(module, arguments, self.python),
+            host.folder.log(name, host.name).name,
+            self.cwd,
+            {**(env or {}), **self.env(host)},
+            warm_args=["-m", module, *arguments] if await self.warm_up(host) else None,
+            tied=True,
+            is_users=True,
+        )
+        try:
+            await proc.start(spec)
+        except SupervisionError:
+            raise
+        except MeshError as error:
+            raise ProgramError(str(error)) from None
+        return proc
+
+    async def run(
+        self,
+        host: RemoteHost,
+        module: str,
+        kind: type[T],
+        timeout: float,
+        arguments: Sequence[str] = (),
+        local_rank: int = 0,
+    ) -> T:
+        """Raises ProgramError, or SupervisionError if no answer has come within `timeout`."""
+        proc = await self.start(host, module, arguments, local_rank=local_rank)
+        try:
+            return result_of(await host.call(protocol.Wait(proc.key), timeout), kind)
+        finally:
+            await dismiss(proc)
+
+
+def result_of(ended: protocol.ProcState, kind: type[T]) -> T:
+    _, found, rest = ended.tail.rpartition(result.PREFIX)
+    if not found:
+        said = ended.error.strip() or ended.tail.strip()
+        raise ProgramError(said or f"it {system.describe_exit(ended.exit_code or 0)}")
+    return msgspec.json.decode(rest.partition("\n")[0], type=kind)
+
+
+async def dismiss(proc: Proc) -> None:
+    """Without waiting for long, as a process that is stuck in a driver cannot be killed."""
+    with tolerate(log, f"stop {proc.key} on {proc.host.name}", MeshError):
+        await proc.host.call(protocol.Stop([proc.key], 0, proc.host.epoch), _STOP_SECONDS)
