@@ -81,6 +81,12 @@ class LabSite(Site):
 
 
 class SlurmLab(Lab):
+    """Nodes of 8 CPUs and 4 GPUs of the type `fake`, with a prolog and an epilog.
+
+    Unless `unconfined()` says otherwise, a step can open only its own GPUs, and the kernel kills
+    in a job that outgrows its memory: 16000M for each CPU, or what it asks for.
+    """
+
     script = HERE / "slurm-lab.sh"
 
     def __init__(self, nodes, conf="", exports=()):
@@ -94,6 +100,35 @@ class SlurmLab(Lab):
             "SLURMLAB_CONF": conf,
         }
         self._hurt = {}
+
+    def unconfined(self):
+        """Why memory and devices are not confined, if they are not: `needs(lab.unconfined())`."""
+        if not (self.dir / "cgroups.list").read_text():
+            return "no version 1 memory and devices cgroups"
+        return None
+
+    @contextlib.contextmanager
+    def hook(self, kind, script, *nodes):
+        """Root runs `script` with sh as the "prolog" or "epilog" of the nodes, or else of all.
+
+        SLURM drains a node where it fails. Leaving the block resumes them.
+        """
+        nodes = nodes or [f"node{n}" for n in range(1, self.nodes + 1)]
+        files = [self.dir / "hooks" / f"{kind}.{node}" for node in nodes]
+        for file in files:
+            file.write_text(f"{script}\n")
+        try:
+            yield
+        finally:
+            for file in files:
+                file.unlink()
+            drained = self("exec", "sinfo", "-hNp", "batch", "-t", "drain", "-o", "%N").split()
+            for node in drained:
+                self("exec", "--root", "scontrol", "update", f"node={node}", "state=resume")
+
+    def held_in(self, kind, *nodes):
+        """A "prolog" or "epilog" that lasts until the block is left."""
+        return self.hook(kind, 'while [ -e "$0" ]; do sleep 0.2; done', *nodes)
 
     def exported(self, folder):
         return self.dir / "export" / str(self.exports.index(folder))

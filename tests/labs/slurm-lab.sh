@@ -5,6 +5,15 @@
 # namespace. The hosts meet on a bridge in one more namespace and have no route
 # out. They share the machine's file system, as a cluster shares NFS.
 #
+# Where the machine has the version 1 memory and devices cgroups, each node gets
+# cgroups of its own, and SLURM confines every step as a site's would:
+#   - A job gets 16000M for each CPU, unless it asks: --mem=300M kills for real.
+#   - The GPUs are $SLURMLAB_DIR/dev/gpu0, 1, ... No driver is behind them, so
+#     opening one gives ENXIO if the step has it, and EPERM if it does not.
+#
+# A node's prolog runs $SLURMLAB_DIR/hooks/prolog.NODE with sh, if that file
+# exists, and its epilog likewise. Write "sleep 70" or "exit 1" into one.
+#
 # Needs root and: slurmctld slurmd slurm-client munge iproute2 util-linux
 set -euo pipefail
 
@@ -42,6 +51,8 @@ SELF=$(realpath "${BASH_SOURCE[0]}")
 SWITCH=$NAME-switch
 SUBNET=10.77.0
 LAB_UID=47000
+GPU_MAJOR=60 # reserved for local use, so no driver has it
+CONTROLLERS=(memory devices)
 PATH=$PATH:/usr/sbin:/sbin
 
 die() {
@@ -84,9 +95,36 @@ init_pid() {
 is_off() { ! init_pid "$1" >/dev/null; }
 is_empty() { [[ -z $(ip netns pids "$NAME-$1" 2>/dev/null) ]]; }
 
+confines() { [[ -s $DIR/cgroups.list ]]; }
+
+# The lab's cgroups go below the caller's, so that the caller's limits hold.
+make_cgroups() {
+    local controller own
+    for controller in "${CONTROLLERS[@]}"; do
+        own=/sys/fs/cgroup/$controller$(sed -n "s/^[0-9]*:$controller://p" /proc/self/cgroup)
+        if [[ ! -e $own/tasks ]] || ! mkdir -p "$own/$NAME" 2>/dev/null; then
+            remove_cgroups ""
+            : >"$DIR/cgroups.list"
+            return
+        fi
+        echo "$own/$NAME" >>"$DIR/cgroups.list"
+    done
+}
+
+remove_tree() { [[ ! -d $1 ]] || find "$1" -depth -type d -delete 2>/dev/null; }
+
+# remove_cgroups HOST: those of one host, or with "" all of the lab's.
+remove_cgroups() {
+    local cgroup
+    confines || return 0
+    while read -r cgroup; do
+        wait_for 20 remove_tree "$cgroup/$1" || die "$cgroup/$1 still has processes"
+    done <"$DIR/cgroups.list"
+}
+
 write_config() {
-    local n=$1 half=$((($1 + 1) / 2)) host i
-    mkdir -p "$DIR"/{etc/slurm,dev,home,log,munge,run,spool,state}
+    local n=$1 half=$((($1 + 1) / 2)) host i hook task_plugin=task/none
+    mkdir -p "$DIR"/{etc/slurm,dev,home,hooks,log,munge,run,spool,state}
     chown "$LAB_UID:$LAB_UID" "$DIR/home"
 
     # These replace their namesakes in /etc inside the lab only.
@@ -103,9 +141,9 @@ write_config() {
 
     (umask 077 && head -c 128 /dev/urandom >"$DIR/etc/munge.key")
 
-    # SLURM wants a device file per GPU; these are copies of /dev/null.
+    # SLURM wants a device file per GPU, and confines them by their numbers.
     for ((i = 0; i < GPUS; i++)); do
-        mknod -m 666 "$DIR/dev/gpu$i" c 1 3
+        mknod -m 666 "$DIR/dev/gpu$i" c "$GPU_MAJOR" "$i"
         echo "Name=gpu Type=fake File=$DIR/dev/gpu$i Flags=nvidia_gpu_env"
     done >"$DIR/etc/slurm/gres.conf"
 
@@ -115,8 +153,24 @@ SwitchName=leaf2 Nodes=node[$((half + 1))-$n]
 SwitchName=spine Switches=leaf[1-2]
 END
 
-    # No cgroups are used; naming v1 keeps slurmd from asking systemd for a scope.
+    # Even with no cgroups, naming v1 keeps slurmd from asking systemd for a scope.
     echo "CgroupPlugin=cgroup/v1" >"$DIR/etc/slurm/cgroup.conf"
+    if confines; then
+        task_plugin=task/cgroup
+        printf '%s=yes\n' ConstrainDevices ConstrainRAMSpace >>"$DIR/etc/slurm/cgroup.conf"
+        if [[ -e /sys/fs/cgroup/memory/memory.memsw.limit_in_bytes ]]; then
+            echo ConstrainSwapSpace=yes >>"$DIR/etc/slurm/cgroup.conf"
+        fi
+    fi
+
+    for hook in prolog epilog; do
+        cat >"$DIR/etc/$hook" <<END
+#!/bin/sh
+hook="$DIR/hooks/$hook.\$SLURMD_NODENAME"
+[ ! -e "\$hook" ] || PATH=/usr/bin:/bin exec sh "\$hook"
+END
+        chmod +x "$DIR/etc/$hook"
+    done
 
     cat >"$DIR/etc/slurm/slurm.conf" <<END
 ClusterName=lab
@@ -132,9 +186,12 @@ SlurmdLogFile=$DIR/log/slurmd-%n.log
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=$task_plugin
+Prolog=$DIR/etc/prolog
+Epilog=$DIR/etc/epilog
 SelectType=select/cons_tres
-SelectTypeParameters=CR_Core
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=16000
 TopologyPlugin=topology/tree
 GresTypes=gpu
 PreemptType=preempt/partition_prio
@@ -147,7 +204,7 @@ SlurmdParameters=config_overrides
 SlurmdTimeout=10
 KillWait=5
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
-NodeName=node[1-$n] CPUs=8 RealMemory=16000 Gres=gpu:fake:$GPUS
+NodeName=node[1-$n] CPUs=8 RealMemory=128000 Gres=gpu:fake:$GPUS
 PartitionName=batch Nodes=ALL Default=YES PriorityTier=1 GraceTime=10
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 ${SLURMLAB_CONF:-}
@@ -174,8 +231,28 @@ END
 boot() {
     env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin SLURMLAB_NAME="$NAME" SLURMLAB_DIR="$DIR" \
         setsid --fork nsenter --net="/run/netns/$NAME-$1" \
-        unshare --uts --ipc --mount --pid --fork bash "$SELF" _init "$1" \
-        </dev/null >>"$DIR/log/$1.console" 2>&1
+        bash "$SELF" _enter "$1" </dev/null >>"$DIR/log/$1.console" 2>&1
+}
+
+# Start a host's init in cgroups of its own, which it takes for the root ones.
+host_enter() {
+    local cgroup
+    if confines; then
+        while read -r cgroup; do
+            mkdir -p "$cgroup/$1"
+            echo $$ >"$cgroup/$1/cgroup.procs"
+        done <"$DIR/cgroups.list"
+    fi
+    exec unshare --cgroup --uts --ipc --mount --pid --fork bash "$SELF" _init "$1"
+}
+
+mount_cgroups() {
+    local controller
+    mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+    for controller in "${CONTROLLERS[@]}"; do
+        mkdir "/sys/fs/cgroup/$controller"
+        mount -t cgroup -o "$controller" cgroup "/sys/fs/cgroup/$controller"
+    done
 }
 
 # PID 1 of a host. Killing it kills every process on the host.
@@ -185,7 +262,9 @@ host_init() {
     cd /
     read -r pid _ </proc/self/stat # still the machine's /proc, so the outer PID
     mount -t proc proc /proc
+    if confines; then umount --lazy /sys/fs/cgroup; fi # or /proc/mounts would go on listing them
     mount -t sysfs sysfs /sys
+    if confines; then mount_cgroups; fi
     mount -t tmpfs tmpfs /dev/shm
     for file in hosts nsswitch.conf resolv.conf passwd group slurm; do
         mount --bind "$DIR/etc/$file" "/etc/$file"
@@ -260,6 +339,7 @@ cmd_up() {
     mkdir -p "$DIR"
     { echo login; seq -f 'node%g' "$n"; } >"$DIR/hosts.list"
     trap 'tail -n 5 "$DIR"/log/{login,node1}.console >&2 || true; cmd_down' EXIT
+    make_cgroups
     write_config "$n"
 
     ip netns add "$SWITCH"
@@ -282,6 +362,7 @@ cmd_kill_node() {
     ip -n "$SWITCH" link set "$1" "$link"
     power_off "$1"
     wait_for 20 is_empty "$1" || die "$1 still has processes"
+    remove_cgroups "$1"
 }
 
 cmd_start_node() {
@@ -306,6 +387,7 @@ cmd_down() {
     for host in "${hosts[@]}" switch; do
         if [[ -e /run/netns/$NAME-$host ]]; then ip netns del "$NAME-$host"; fi
     done
+    remove_cgroups ""
     rm -rf --one-file-system "$DIR"
 }
 
@@ -324,6 +406,7 @@ case $command in
     cut) need_node "${1:-}" && ip -n "$SWITCH" link set "$1" down ;;
     heal) need_node "${1:-}" && ip -n "$SWITCH" link set "$1" up ;;
     down) cmd_down ;;
+    _enter) host_enter "$@" ;;
     _init) host_init "$@" ;;
     *) usage >&2 && exit 2 ;;
 esac
