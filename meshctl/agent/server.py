@@ -20,6 +20,7 @@ from meshctl.agent import fence, output
 from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
 from meshctl.agent.execute import execute
+from meshctl.agent.host_check import HostCheck
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
 from meshctl.agent.relay import Relay
@@ -162,6 +163,7 @@ class Agent:
         processes = self._processes
         return {
             **self._probes.handlers(),
+            **HostCheck(self._plan, self._folder).handlers(),
             protocol.Hello: lambda _: msgspec.structs.replace(self._info, draining=self._draining),
             protocol.Configure: self._configure,
             protocol.Poll: self._poll,
