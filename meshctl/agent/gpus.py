@@ -18,7 +18,7 @@ from meshctl.agent.output import OutputPipe
 from meshctl.errors import MeshError
 from meshctl.health import gpu_rules, nvml
 from meshctl.health.alarms import Alarm
-from meshctl.health.gpu_readings import AwaitXid, Holder, HostGpus, ReadGpus
+from meshctl.health.gpu_readings import AwaitXid, Holder, HostGpus, ReadGpus, Reading
 from meshctl.health.gpu_watch import SETTLE_SECONDS, GpuWatch
 from meshctl.rdma.host import gpus
 
@@ -142,7 +142,7 @@ class Gpus:
 
     def _take(self, host: HostGpus) -> None:
         pids = {holder.pid for gpu in host.gpus for holder in gpu.holders or ()}
-        self._ours = {pid for pid in pids if _is_below_us(pid, otherwise=pid in self._ours)}
+        self._ours = set(filter(self._owns, pids))
         self._raise(self._watch.on_readings(host.gpus, time.monotonic()))
         if self._watch.is_in_doubt:
             self._read_soon.set()
@@ -161,7 +161,7 @@ class Gpus:
     async def _read_afresh(self, request: ReadGpus) -> HostGpus:
         """For a check. A new worker would have to start the driver's library anew too."""
         if not gpus.granted():
-            return HostGpus("unneeded", hidden=await asyncio.to_thread(gpus.on_pci))
+            return HostGpus("unneeded", hidden=await future.in_thread(gpus.on_pci))
         try:
             async with self._forked(subscribe=False) as fork:
                 host = await fork.call(request, request.seconds)
@@ -170,12 +170,24 @@ class Gpus:
             return HostGpus("silent", _silence(request.seconds))
         except MeshError as error:
             return HostGpus("unusable", str(error))
-        contained = self._watch.contained
         return replace(
             host,
-            gpus=tuple(replace(gpu, contained=gpu.uuid in contained) for gpu in host.gpus),
+            gpus=tuple(map(self._with_what_we_know, host.gpus)),
             throttled=tuple(sorted(throttled | self._watch.throttled())),
         )
+
+    def _with_what_we_know(self, gpu: Reading) -> Reading:
+        holders = gpu.holders and tuple(replace(h, is_ours=self._owns(h.pid)) for h in gpu.holders)
+        return replace(gpu, holders=holders, contained=gpu.uuid in self._watch.contained)
+
+    def _owns(self, pid: int) -> bool:
+        """The agent adopts orphans, so all that a worker starts stays below it."""
+        parent = system.parent_of(pid)
+        if not parent:  # it has gone, or is of another PID namespace
+            return pid in self._ours
+        while parent and parent != os.getpid():
+            parent = system.parent_of(parent)
+        return bool(parent)
 
 
 async def _stays_throttled(fork: wire.Connection, request: ReadGpus, host: HostGpus) -> set[int]:
@@ -195,16 +207,6 @@ def _silence(seconds: float) -> str:
 def _describe(holder: Holder, gpu: str) -> str:
     amount = text.size(holder.memory) if holder.memory else "memory"
     return f"process {holder.pid} still holds {amount} on {gpu}"
-
-
-def _is_below_us(pid: int, *, otherwise: bool) -> bool:
-    """The agent adopts orphans, so all that a worker starts is. `otherwise` if it has gone."""
-    parent = system.parent_of(pid)
-    if not parent:
-        return otherwise
-    while parent and parent != os.getpid():
-        parent = system.parent_of(parent)
-    return bool(parent)
 
 
 def _is_ending(pid: int) -> bool:

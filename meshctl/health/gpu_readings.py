@@ -19,6 +19,7 @@ Driver = Literal[
 class Holder(Struct, frozen=True):
     pid: int  # perhaps of another PID namespace
     memory: int | None
+    is_ours: bool = False  # a process of this run
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +58,17 @@ class HostGpus(Struct, frozen=True, omit_defaults=True):
     unmatched: tuple[str, ...] = ()  # granted, but NVML knows none by that name
     hidden: int = 0  # NVIDIA GPUs in sysfs, where the job has none
     throttled: tuple[int, ...] = ()  # the indices of those that have been so for a while
+
+
+class TrialResult(Struct, frozen=True):
+    """What `meshctl.worker.gpu_test` found on one GPU."""
+
+    had_room: bool = True  # if not, it found nothing
+    wrong: tuple[str, ...] = ()
+    setup: str = ""  # only GPUs of one model with the same setup can be compared
+    digest: int = 0
+    tflops: float = 0
+    memory: int = 0
 
 
 class Xid(Struct, frozen=True):

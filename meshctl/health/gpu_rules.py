@@ -6,8 +6,7 @@ from typing import NamedTuple
 from meshctl import text
 from meshctl.health.gpu_readings import Reading
 
-LEFTOVER_BYTES = 512 << 20  # less than this is nobody's work; NVIDIA's launcher agrees
-
+_IDLE_BYTES = 64 << 20  # a display server with no screen holds less, and a desktop more
 _DRAIN_AND_RESET = 4  # some memory is out of use, and the rest works
 _RECOVERY_ACTIONS = {
     1: "a reset",
@@ -59,5 +58,8 @@ def is_throttled(gpu: Reading) -> bool:
 
 
 def is_occupied(gpu: Reading) -> bool:
-    """Whether someone works on it, or may."""
-    return bool(gpu.holders) or (gpu.memory_used or 0) >= LEFTOVER_BYTES
+    return bool(gpu.holders) or (gpu.memory_used or 0) >= _IDLE_BYTES
+
+
+def is_known_idle(gpu: Reading) -> bool:
+    return not is_occupied(gpu) and (gpu.holders is not None or gpu.memory_used is not None)
