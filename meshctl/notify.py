@@ -140,7 +140,8 @@ class Notifier:
 
 
 def _is_notable(event: ev.Event) -> bool:
-    """With a single replica, every restart loses the state in memory."""
-    return (
-        not event.only_replica if isinstance(event, ev.StateLost) else isinstance(event, _NOTABLE)
-    )
+    if isinstance(event, ev.StateLost):
+        return not event.only_replica  # whose every restart loses the state in memory
+    if isinstance(event, ev.HostAlarm):
+        return not event.is_over
+    return isinstance(event, _NOTABLE)

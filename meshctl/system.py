@@ -170,12 +170,6 @@ def _status(pid: int) -> bytes:
         return b""
 
 
-def memory_kills() -> int:
-    """How many processes the kernel has killed for lack of memory, in any cgroup of this host."""
-    counts = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
-    return int(counts.get("oom_kill", 0))
-
-
 def signal_main_thread(pid: int, sig: int) -> None:
     """`kill` may give a signal to any thread. It stands in where glibc is older than 2.30."""
     import ctypes

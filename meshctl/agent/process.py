@@ -35,7 +35,7 @@ class Process:
         self.output = OutputPipe(log_file)
         self.lines = LinePipe() if spec.reads_lines else None
         self.reports = ReportSocket(lambda kind, values: hear(self, kind, values))
-        self.reported = Reported(memory_kills=system.memory_kills())
+        self.reported = Reported()
         self.belongings: Belongings | None = None  # if it is to be swept up after
         self.pid = 0
         self.termination: asyncio.Future[None] | None = None
@@ -59,7 +59,11 @@ class Process:
         return self.reported.scripts(self._is_ours, at_least)
 
     def watched(self, now: float) -> int | None:
-        return self.reported.watched(self._is_ours, now)
+        self.forget_ended_watchers(now)
+        return self.reported.watched()
+
+    def forget_ended_watchers(self, now: float) -> None:
+        self.reported.forget_ended_watchers(self._is_ours, now)
 
     def groups(self) -> set[int]:
         """The process groups to freeze. A wrapper such as `timeout` makes one of its own."""

@@ -204,7 +204,7 @@ class Processes:
         try:
             log.info("process %d %s", process.pid, system.describe_exit(code))
             process.hang_up()
-            process.reported.exited(code, system.memory_kills(), now)
+            process.reported.exited(code, now)
             await process.output.drain()
         finally:
             process.exit_code = code
@@ -312,7 +312,7 @@ class Processes:
 
     def _state(self, process: Process) -> ProcState:
         reported, now, output = process.reported, self._clock(), process.output
-        process.watched(now)
+        process.forget_ended_watchers(now)
         pids = {process.pid, *process.scripts()} if process.is_alive() else ()
         if not any(map(system.is_stopped, pids)):
             reported.stopped_at, process.stopped_stack = None, ()

@@ -95,14 +95,12 @@ class ReportSocket:
 
 @dataclass
 class Reported:
-    memory_kills: int = 0  # the host's count when it started, and once it has ended the growth
     error: str = ""
     raised: tuple[str, float] | None = None  # behind a wrapper, which may carry on; and when
     refusal: str = ""
     pythons: dict[int, int] = field(default_factory=dict)  # each one's place in SIGNS
     handlers: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_PYTHONS))  # of SIGTERM
     over_at: float | None = None  # its script came to its end; peers can notice before we do
-    ended_at: float | None = None
     warnings: list[str] = field(default_factory=list)
     failed_at: float | None = None
     port: int | None = None
@@ -159,8 +157,7 @@ class Reported:
             self.yielded_at = max(self.yielded_at, self.stepping.moved_at)
         return self._urgent() != before
 
-    def exited(self, code: int, memory_kills: int, now: float) -> None:
-        self.ended_at, self.memory_kills = now, memory_kills - self.memory_kills
+    def exited(self, code: int, now: float) -> None:
         if self.over_at is None or now - self.over_at > _RAISED_SECONDS:
             self.over_at = now
         if code and self.failed_at is None:
@@ -176,11 +173,13 @@ class Reported:
             return [pid for pid in found if pid in self.handlers] or found
         return found[:1] if SIGNS[surest] == "torch" else found
 
-    def watched(self, is_alive: Callable[[int], bool], now: float) -> int | None:
-        """The process to look into: the script's if that has a watcher, or else the first."""
+    def forget_ended_watchers(self, is_alive: Callable[[int], bool], now: float) -> None:
         self.watchers = dict.fromkeys(filter(is_alive, self.watchers))
         if not self.watchers:
             self.stepping.leave_phase(now)
+
+    def watched(self) -> int | None:
+        """The process to look into: the script's if that has a watcher, or else the first."""
         return max(self.watchers, key=lambda pid: self.pythons.get(pid, 0), default=None)
 
     def _hear_script(self, pid: int, sign: int) -> None:
@@ -213,7 +212,6 @@ class Reported:
             error=self.error,
             failed_for=None if self.failed_at is None else now - self.failed_at,
             over_for=None if self.over_at is None else now - self.over_at,
-            out_of_memory=self.ended_at is not None and self.memory_kills > 0,
             refusal=self.refusal,
             has_script=bool(self.pythons),
             warnings=self.warnings,

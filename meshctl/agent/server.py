@@ -9,7 +9,6 @@ import resource
 import signal
 import sys
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -20,15 +19,20 @@ from meshctl.agent import fence, output
 from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
 from meshctl.agent.execute import execute
+from meshctl.agent.gpus import Gpus
 from meshctl.agent.host_check import HostCheck
+from meshctl.agent.memory_kills import MemoryKills
+from meshctl.agent.ports import Ports
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
 from meshctl.agent.relay import Relay
+from meshctl.agent.watch import Alarms, Watch
 from meshctl.config.spec import Plan
+from meshctl.diagnosis.records import Sight
 from meshctl.errors import MeshError, SupervisionError
+from meshctl.health import paths
 from meshctl.process_log import tolerate
 from meshctl.rdma.host import addresses, gpus
-from meshctl.rdma.host.watch import PortWatch
 from meshctl.remote import protocol
 from meshctl.remote.arguments import HostArgs
 from meshctl.remote.witnesses import DEAF
@@ -38,7 +42,6 @@ from meshctl.worker.lighthouse import Roll
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 5  # between two looks at the RDMA ports
 _SHUTDOWN_GRACE = 2  # for processes that outlive their run
 _SUPERVISOR_SECONDS = 20  # for this host's supervisor to finish
 _RETRY_SECONDS = 1
@@ -73,9 +76,11 @@ class Agent:
         self._lease_until: float | None = None  # as the keeper knows it
         self._revision = 0
         self._news = asyncio.Event()
-        self._watched: list[str] = []
-        self._port_changes: deque[tuple[int, str, str]] = deque(maxlen=32)
-        self._ports, self._look_at_ports = PortWatch(), asyncio.Event()
+        self._ports = Ports(self._clock, self._changed)
+        self._alarms = Alarms(self._clock, self._changed)
+        self._gpus = Gpus(children, folder.log("nvml", host), self._alarms.add)
+        kills = MemoryKills(HostArgs(folder.path, job, host))
+        self._watch = Watch(self._alarms, kills, paths.of_a_run(plan, folder.path))
         self._leaving = asyncio.Event()
         self._draining = False
 
@@ -89,7 +94,8 @@ class Agent:
         listed = ", ".join(f"{each.ip} ({each.name})" for each in self._info.interfaces)
         log.info("listening on port %d of %s; GPUs: %s", self._info.port, listed, self._info.gpus)
         async with asyncio.TaskGroup() as group:
-            repeated = map(_repeat, [*self._candidate.duties(), self._watch])
+            watches = self._ports.watch, self._watch.keep, self._gpus.watch
+            repeated = map(_repeat, [*self._candidate.duties(), *watches])
             tasks = [group.create_task(work) for work in (self._announce(), *repeated)]
             await self._leaving.wait()
             for task in tasks:
@@ -163,18 +169,20 @@ class Agent:
         processes = self._processes
         return {
             **self._probes.handlers(),
+            **self._gpus.handlers(),
             **HostCheck(self._plan, self._folder).handlers(),
             protocol.Hello: lambda _: msgspec.structs.replace(self._info, draining=self._draining),
             protocol.Configure: self._configure,
             protocol.Poll: self._poll,
             **self._candidate.handlers(),
+            protocol.AwaitFreeGpus: lambda _: self._gpus.wait_until_free(),
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key, r.port),
             protocol.Spawn: self._spawn,
             protocol.Wait: lambda r: processes.wait(r.key, for_port=r.for_port),
             protocol.Signal: lambda r: processes.signal(r.key, r.number, to_script=r.to_script),
             protocol.Stacks: lambda r: processes.stacks(r.key),
-            protocol.Look: processes.look,
+            protocol.Look: self._look,
             protocol.Stop: self._stop,
             protocol.Execute: lambda r: execute(self._children, r),
             protocol.Shutdown: self._shutdown,
@@ -185,7 +193,7 @@ class Agent:
         self._revision += 1
         self._news.set()
         self._news = asyncio.Event()
-        self._look_at_ports.set()  # a port that has just flapped may be the cause
+        self._ports.look_soon()  # a port that has just flapped may be the cause
 
     def _configure(self, request: protocol.Configure) -> int:
         self._candidate.admit(request.epoch, request.supervisor_host)
@@ -193,9 +201,7 @@ class Agent:
         self._relay.aim(request.lighthouse)
         self._membership = request.membership
         self._call_the_roll()
-        if request.watch != self._watched:
-            self._watched = request.watch
-            self._look_at_ports.set()
+        self._ports.choose(request.watch)
         return self._relay_port
 
     async def _poll(self, request: protocol.Poll) -> protocol.HostState:
@@ -203,19 +209,28 @@ class Agent:
         if request.epoch:
             self._candidate.polled(request)
             self._call_the_roll()
+        if request.look:
+            await self._watch.look()
         if request.revision == self._revision:
             await future.pause(request.wait, unless=self._news)
         return protocol.HostState(
             self._revision,
             self._processes.states(),
-            list(self._port_changes),
+            list(self._ports.changes),
             self._draining,
             self._relay.used,
             self._relay.replica_id,
             self._relay.is_quiet,
             time.monotonic(),
             self._candidate.vouches(),
+            self._alarms.latest(),
+            self._watch.unanswered(),
         )
+
+    async def _look(self, request: protocol.Look) -> dict[str, Sight]:
+        if request.stalled:
+            self._watch.look_at_paths()
+        return await self._processes.look(request)
 
     def _spawn(self, request: protocol.Spawn) -> asyncio.Future[int]:
         self._candidate.admit(request.epoch)
@@ -224,12 +239,14 @@ class Agent:
         supervised, is_lighthouse = request.epoch > 0, request.spec.reads_lines
         if supervised and not (is_lighthouse or request.spec.stops_last):
             self._relay.replica_id = None
+            self._alarms.end_the_quiet()
         return self._processes.spawn(request.spec, wire.Connection.caller(), supervised=supervised)
 
     async def _stop(self, request: protocol.Stop) -> None:
         self._candidate.admit(request.epoch)
         self._fence()
         await self._processes.stop(request.prefixes, request.grace)
+        self._watch.look_at_memory()  # or a late kill could be laid on the next workers
 
     def _shutdown(self, request: protocol.Shutdown) -> None:
         self._candidate.admit(request.epoch)
@@ -239,16 +256,6 @@ class Agent:
             )
         else:
             self.shut_down("the supervisor says so")
-
-    async def _watch(self) -> None:
-        await future.pause(_WATCH_SECONDS, unless=self._look_at_ports)
-        if self._watched:
-            changes = self._ports.changes(self._watched, self._clock())
-            for device, message in await asyncio.to_thread(list, changes):
-                number = self._port_changes[-1][0] + 1 if self._port_changes else 1
-                self._port_changes.append((number, device, message))
-                self._changed()
-        self._look_at_ports.clear()
 
 
 async def _repeat(duty: Callable[[], Awaitable[None]]) -> None:

@@ -24,6 +24,7 @@ from meshctl.store.state import State
 log = logging.getLogger(__name__)
 _BACKLOG_BYTES = 2000  # of each log, for someone who attaches late
 _FEW_HOSTS = 16  # up to so many, all output is shown before the news of a replica's end
+_LIKE_ALARMS, _LIKE_SECONDS = 4, 60  # so many in that time; a shared disk alarms every host
 
 
 class Narrator:
@@ -33,6 +34,7 @@ class Narrator:
         self._logs = Follower()
         self._said: dict[str, str] = {}
         self._disk_is_away = False
+        self._alarms: dict[object, tuple[float, int]] = {}  # of a kind: since when, and how many
 
     @property
     def state(self) -> State:
@@ -138,8 +140,22 @@ class Narrator:
         if isinstance(event, ev.Checked):
             if not self.state.plan.check_only:
                 self._tell_check(event, remark)
+        elif isinstance(event, ev.HostAlarm):
+            self._tell_alarm(event, remark)
         elif not remark.routine:
             self._say(remark, event.time)
+
+    def _tell_alarm(self, event: ev.HostAlarm, remark: Remark) -> None:
+        kind = event.code, event.xid, event.path, event.is_over
+        since, count = self._alarms.get(kind, (event.time, 0))
+        if event.time - since > _LIKE_SECONDS:
+            since, count = event.time, 0
+        self._alarms[kind] = since, count + 1
+        if count < _LIKE_ALARMS:
+            self._say(remark, event.time)
+        elif count == _LIKE_ALARMS:
+            more = "and more like it; `meshctl events` has them all"
+            self._say(remark._replace(message=more), event.time)
 
     def _tell_check(self, event: ev.Checked, remark: Remark) -> None:
         try:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _STEPS_SECONDS = 2
 _NEWS_SECONDS = 2  # by which the supervisor's news of a step may be late
 _RUNS_AT_ONCE = 16
+_ALARM_SECONDS = 3600  # for which one is shown, unless it stands
 _HUNG_SCHEDULER_SECONDS = 0.1  # for each further run, once the scheduler has kept one waiting
 
 Phase = Literal[
@@ -53,6 +54,13 @@ class WorkerStatus(Struct, frozen=True):
     host: str
     pid: int
     restarts: int
+
+
+class AlarmStatus(Struct, frozen=True):
+    host: str
+    code: str
+    message: str
+    time: float
 
 
 class ReplicaStatus(Struct, frozen=True):
@@ -84,6 +92,7 @@ class Status(Struct, frozen=True, kw_only=True):
     commit: str | None = None
     step_seconds: float | None = None  # of late, while the run takes steps
     stall: str = ""  # who holds it up, once that has been warned of
+    alarms: list[AlarmStatus] = field(default_factory=list)  # standing or recent, oldest first
 
 
 def phase_of(state: State) -> Phase:
@@ -210,6 +219,7 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
             ),
             "",
         ),
+        alarms=_alarms(state),
         jobs=list(state.jobs),
         supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
         lighthouse=Service(lighthouse.host, pid) if lighthouse and pid else None,
@@ -237,6 +247,18 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
             for worker in r.workers
         ],
     )
+
+
+def _alarms(state: State) -> list[AlarmStatus]:
+    now = state.ended.time if state.ended else time.time()
+    hosts = [host for host in state.hosts.values() if host.usable]
+    shown = {
+        *(alarm for host in hosts for alarm in host.troubled_paths.values()),
+        *(state.unfit[host.name] for host in hosts if host.name in state.unfit),
+        *(a for a in state.recent_alarms if not a.path and now - a.time < _ALARM_SECONDS),
+    }
+    in_order = sorted(shown, key=lambda alarm: (alarm.epoch, alarm.seq))
+    return [AlarmStatus(each.host, each.code, each.message, each.time) for each in in_order]
 
 
 def _step_seconds(view: RunView) -> float | None:

@@ -3,7 +3,7 @@
 import time
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meshctl.client import requests, status
 from meshctl.client.status import Status
@@ -24,6 +24,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     culprits: list[Culprit]
     stacks: list[StackGroup]
     time: float  # of the evidence
+    cause: ev.Cause = "unknown"  # of a failure
 
 
 class WhyDocument(Explanation, frozen=True, kw_only=True):
@@ -70,11 +71,18 @@ def _last_trouble(events: list[ev.Event]) -> Explanation | None:
     for event in reversed(events):
         has_moved |= isinstance(event, ev.Unstalled)
         if isinstance(event, ev.ReplicaFailed):
-            return _dated(event.diagnosis or _of_a_failure(event), event.time)
+            return _explained(ev.with_last_words(event, events))
         if isinstance(event, ev.Stalled) and not has_moved:
             return _dated(event.diagnosis, event.time)
     slow = next((event for event in reversed(events) if isinstance(event, ev.Straggling)), None)
     return _dated(Diagnosis("slow", slow.summary, slow.culprits), slow.time) if slow else None
+
+
+def _explained(event: ev.ReplicaFailed) -> Explanation:
+    found = event.diagnosis or _of_a_failure(event)
+    if event.diagnosis and event.cause != "unknown":  # the stacks alone do not tell it
+        found = replace(found, summary=f"{ev.cause_of(event)}. Before that, {found.summary}")
+    return replace(_dated(found, event.time), cause=event.cause)
 
 
 def _of_a_failure(event: ev.ReplicaFailed) -> Diagnosis:

@@ -69,7 +69,7 @@ def _kills(proc: Path, names: _Names, cgroups: list[Path]) -> int:
 
 def _cgroups(proc: Path) -> tuple[_Names, list[Path]]:
     """Ours and those above it, as far as they are mounted and account for memory."""
-    paths = {}
+    paths: dict[str, Path] = {}
     for line in _text(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(path))

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from meshctl.diagnosis.records import Pace, Sight, Source
 from meshctl.diagnosis.results import Diagnosis
+from meshctl.health.alarms import Alarm
 from meshctl.rdma.host.addresses import Interface
 from meshctl.rdma.probing.prober import Step
 from meshctl.wire import Address, Request
@@ -78,7 +79,6 @@ class ProcState(Struct, frozen=True, omit_defaults=True):
     warnings: list[str] = field(default_factory=list)  # for the user
     committed_in: int | None = None  # the quorum id of its latest committed step
     over_for: float | None = None  # since its script came to its end, or else it exited
-    out_of_memory: bool = False  # the kernel killed some process for that while this one ran
     refusal: str = ""  # why its command can never work
     has_script: bool = False  # a Python process has attached
     source: Source = "script"  # of its steps
@@ -95,6 +95,14 @@ class ProcState(Struct, frozen=True, omit_defaults=True):
     saved_ago: float | None = None  # since it took its optimizer's state, as for a checkpoint
 
 
+class Raised(Struct, frozen=True, omit_defaults=True):
+    number: int  # counts an agent's alarms from 1
+    alarm: Alarm
+    ago: float = 0  # since it was last seen; for a path, first
+    path: str = ""  # if it is about one. It then stands until another takes its place
+    is_over: bool = False  # that path is well again
+
+
 class HostState(Struct, frozen=True):
     revision: int
     procs: dict[str, ProcState]
@@ -105,6 +113,8 @@ class HostState(Struct, frozen=True):
     torchft_quiet: bool = False  # it has stopped sending heartbeats
     clock: float | None = None  # the agent's own, for the next Poll to echo
     vouched: dict[str, float] = field(default_factory=dict)  # how long ago, for whose lease
+    alarms: list[Raised] = field(default_factory=list)  # the latest of each kind
+    unanswered: list[str] = field(default_factory=list)  # paths that are being looked at
 
 
 class QuorumMembership(Struct, frozen=True):
@@ -167,6 +177,7 @@ class Poll(Request[HostState], frozen=True):
     # The lease. A moment on the agent's own clock, so that a poll that was long under way is void.
     in_touch_at: float | None = None
     show_on_disk: bool = False  # some host is silent, and must be able to see that this one lives
+    look: bool = False  # first at memory and disks, as a worker has failed
 
 
 class Backup(Request[int], frozen=True):
@@ -205,6 +216,10 @@ class Warm(Request[bool], frozen=True):
     modules: list[str]
     later: list[str]
     python: str = ""  # the user's, if that is not ours
+
+
+class AwaitFreeGpus(Request[str | None], frozen=True):
+    """Until ended workers hold no GPU memory. If it gives up, the reply tells who still does."""
 
 
 class Reserve(Request[int], frozen=True):

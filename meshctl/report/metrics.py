@@ -18,12 +18,14 @@ from prometheus_client.registry import Collector
 from meshctl.client.status import Phase
 from meshctl.report.summary import RunSummary
 from meshctl.report.timeline import Timeline
+from meshctl.store import events as ev
 from meshctl.worker.reports import MAX_NUMBERS
 
 # One value, or one for each value of the metric's label.
 Values = float | Mapping[str, float] | None
 
 _FAILURE_KINDS = ("exit", "signal", "hang", "host", "lighthouse", "supervisor")
+_USUAL_ALARMS = ("xid", "memory-kill", "disk-full", "path-stalled", "path-missing")
 _IDLE_ROLES = ("spare", "excluded", "lost")  # any other role is the name of a group
 _MAX_SLOW_HOSTS = 8
 _SLOW = 1.1  # times the median. Below it, noise would keep making series for other hosts
@@ -44,6 +46,8 @@ METRICS = {
     "meshctl_stalled": _Meaning("1 while a replica is in a stall that was warned of."),
     "meshctl_restarts_total": _Meaning("Restarts of replicas."),
     "meshctl_failures_total": _Meaning("Failures, by kind.", "kind"),
+    "meshctl_explained_failures_total": _Meaning("Failures that an alarm explains.", "cause"),
+    "meshctl_alarms_total": _Meaning("Alarms that hosts have raised.", "code"),
     "meshctl_hosts": _Meaning("The run's hosts, by role.", "role"),
     "meshctl_goodput_ratio": _Meaning("The share of allocated time that went to kept steps."),
     "meshctl_host_time_seconds": _Meaning("All hosts' allocated time, by cause.", "cause"),
@@ -93,6 +97,8 @@ def of(summary: RunSummary) -> RunMetrics:
         "meshctl_last_step_timestamp_seconds": max(last_steps, default=None),
         "meshctl_restarts_total": sum(replica.restarts for replica in status.replicas),
         "meshctl_failures_total": dict.fromkeys(_FAILURE_KINDS, 0) | kinds,
+        "meshctl_explained_failures_total": _causes(timeline),
+        "meshctl_alarms_total": _alarms(timeline),
         "meshctl_goodput_ratio": account.goodput,
         "meshctl_host_time_seconds": _host_time(summary),
         "meshctl_lost_steps": account.lost_steps,
@@ -107,6 +113,16 @@ def of(summary: RunSummary) -> RunMetrics:
 
 def _one_hot(state: Phase) -> dict[str, float]:
     return {each: each == state for each in get_args(Phase)}
+
+
+def _causes(timeline: Timeline) -> dict[str, float]:
+    counts = Counter(failure.cause_code for failure in timeline.failures)
+    return {cause: counts[cause] for cause in get_args(ev.Cause) if cause != "unknown"}
+
+
+def _alarms(timeline: Timeline) -> dict[str, float]:
+    raised = (w.code for w in timeline.warnings if isinstance(w, ev.HostAlarm) and not w.is_over)
+    return {**dict.fromkeys(_USUAL_ALARMS, 0), **Counter(raised)}
 
 
 def _present_step(timeline: Timeline) -> int | None:

@@ -17,7 +17,7 @@ from meshctl.diagnosis import wording
 from meshctl.report import terminal
 
 _MAX_RANK_ROWS = 16
-_MAX_JOBS = 8  # the newest are shown
+_MAX_JOBS, _MAX_ALARMS = 8, 4  # the newest are shown
 _COMMAND_WIDTH, _LONGEST_COMMAND = 40, 200
 _HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
 
@@ -103,6 +103,7 @@ def one(status: Status) -> RenderableType:
         "folder": status.run_dir,
     }
     fact_rows = [(label, value) for label, value in facts.items() if value]
+    fact_rows += [("alarm", line) for line in _alarm_lines(status)]
     parts: list[RenderableType] = [title, terminal.table(("", ""), fact_rows)]
     if status.hosts:
         headings = ("ROLE", "STATE", "STEP", "RESTARTS", "HOSTS")
@@ -110,6 +111,17 @@ def one(status: Status) -> RenderableType:
     if len(status.workers) > len(status.replicas):
         parts += [Text(), terminal.table(("HOST", "RANKS"), _rank_rows(status))]
     return Group(*parts)
+
+
+def _alarm_lines(status: Status) -> list[str]:
+    """Hosts that say the same share a line."""
+    hosts: dict[str, list[str]] = {}
+    for alarm in status.alarms:
+        hosts[alarm.message] = [*hosts.pop(alarm.message, ()), alarm.host]
+    lines = [f"{hostlist.brief(names, _HOSTS_WIDTH)}: {said}" for said, names in hosts.items()]
+    if earlier := lines[:-_MAX_ALARMS]:
+        return [*lines[-_MAX_ALARMS:], f"and {len(earlier)} more; `status --json` lists them all"]
+    return lines
 
 
 def _rate(step_seconds: float) -> str:

@@ -55,6 +55,7 @@ class FailureEntry(Struct, frozen=True):
     began: float
     noticed: float | None
     recovered: float | None
+    cause_code: ev.Cause = "unknown"
 
 
 class ReportDocument(Struct, frozen=True, kw_only=True):
@@ -77,7 +78,14 @@ def document(summary: RunSummary) -> ReportDocument:
         seconds={cause: round(seconds, 3) for cause, seconds in account.seconds.items()},
         failures=[
             FailureEntry(
-                f.subject, f.kind, f.cause, f.host or None, f.began, f.noticed, f.recovered
+                f.subject,
+                f.kind,
+                f.cause,
+                f.host or None,
+                f.began,
+                f.noticed,
+                f.recovered,
+                f.cause_code,
             )
             for f in summary.timeline.failures
         ],

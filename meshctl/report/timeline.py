@@ -1,7 +1,7 @@
 """What a journal tells of a run's course: its allocations, each replica's stints, its failures."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,7 +35,8 @@ class Failure:
     recovered: float | None = None  # at the next step
     host: str = ""
     detail: str = ""
-    context: list[str] = field(default_factory=list)  # injected faults and port changes near it
+    context: list[str] = field(default_factory=list)  # what else happened near it
+    cause_code: ev.Cause = "unknown"
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Timeline:
     allocations: list[Allocation] = field(default_factory=list)
     stints: list[Stint] = field(default_factory=list)  # in the order of their starts
     failures: list[Failure] = field(default_factory=list)  # in the order in which they began
-    warnings: list[ev.Event] = field(default_factory=list)  # of stalls, stragglers and the loss
+    warnings: list[ev.Event] = field(default_factory=list)  # stalls, stragglers, the loss, alarms
     numbers: dict[str, list[Reading]] = field(default_factory=dict)  # given to `progress`
 
     @property
@@ -96,8 +97,11 @@ def build(events: Sequence[ev.Event], now: float, *, has_ended: bool = False) ->
     ended = next((event.time for event in events if isinstance(event, ev.Ended)), None)
     start = events[0].time if events else now
     reader = _Reader(Timeline(start, now if ended is None else ended, has_ended or bool(ended)))
+    alarms = [event for event in events if isinstance(event, ev.HostAlarm)]
     for event in events:
-        reader.read(event)
+        reader.read(
+            ev.with_last_words(event, alarms) if isinstance(event, ev.ReplicaFailed) else event
+        )
     timeline = reader.timeline
     timeline.failures.sort(key=lambda failure: failure.began)
     _add_context(timeline.failures, events)
@@ -126,7 +130,7 @@ class _Reader:
             self._read_stall(event)
         elif stint := self._stints.get(getattr(event, "replica", -1)):
             self._read_replica(event, stint)
-        if isinstance(event, ev.Stalled | ev.Straggling | ev.LossWentWrong):
+        if isinstance(event, ev.Stalled | ev.Straggling | ev.LossWentWrong | ev.HostAlarm):
             self.timeline.warnings.append(event)
 
     def _read_allocation(self, event: ev.Event) -> None:
@@ -266,6 +270,7 @@ def _replica_failure(event: ev.ReplicaFailed, started_at: float) -> Failure:
         noticed=event.time,
         host=event.host,
         detail=f"{diagnosis}\n\n{event.detail}".strip("\n"),
+        cause_code=event.cause,
     )
 
 
@@ -279,13 +284,22 @@ def _time_the_lighthouses(timeline: Timeline) -> None:
         failure.recovered = min(ends, default=started)
 
 
+def _near(event: ev.Event, failures: Sequence[Failure]) -> Iterator[Failure]:
+    for failure in failures:
+        noticed = failure.noticed or failure.began
+        if failure.began - _RELATED_SECONDS <= event.time <= noticed + _RELATED_SECONDS:
+            yield failure
+
+
 def _add_context(failures: Sequence[Failure], events: Sequence[ev.Event]) -> None:
     for event in events:
         if isinstance(event, ev.PortChanged):
-            for failure in failures:
-                noticed = failure.noticed or failure.began
-                if failure.began - _RELATED_SECONDS <= event.time <= noticed + _RELATED_SECONDS:
-                    failure.context.append(f"{event.host} {event.message}")
+            for failure in _near(event, failures):
+                failure.context.append(f"{event.host} {event.message}")
+        elif isinstance(event, ev.HostAlarm) and not event.is_over:
+            for failure in _near(event, failures):
+                if failure.host == event.host and failure.cause_code == "unknown":
+                    failure.context.append(f"near it, {event.message}")
         elif isinstance(event, ev.Injected):
             later = (f for f in failures if (f.noticed or f.began) >= event.time)
             first = min(later, key=lambda f: f.noticed or f.began, default=None)

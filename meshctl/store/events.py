@@ -3,16 +3,21 @@
 Some events are the policy's decisions, written before the supervisor carries them out.
 """
 
+import signal
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from meshctl.allocators import JobEnd
 from meshctl.diagnosis.records import Source
 from meshctl.diagnosis.results import Culprit, Diagnosis
 from meshctl.errors import INTERRUPTED
+from meshctl.health.alarms import Response
 
 VERSION = 2
+_LAST_WORDS_SECONDS = 60  # by which a keeper's alarm may follow the loss of its host
 
 Outcome = Literal["succeeded", "failed", "stopped"]
 HostLoss = Literal[
@@ -21,6 +26,15 @@ HostLoss = Literal[
     "no-agent",  # its agent never started
     "unreachable",  # its agent started, but no address of it answers
     "reclaimed",  # the scheduler signalled its agent
+]
+Cause = Literal[
+    "unknown",  # no alarm explains it
+    "gpu",  # a fatal fault of a GPU
+    "gpu-contained",  # one that a restart clears
+    "script",  # an error that a GPU lays on the program
+    "memory",  # the kernel killed a process for lack of it
+    "local-disk",  # a path is full, stalled or missing on its host, and well on another
+    "disk",  # the like, but no host of the replica is to blame
 ]
 
 
@@ -195,6 +209,20 @@ class PortChanged(Event, frozen=True, tag="port_changed"):
     message: str
 
 
+class HostAlarm(Event, frozen=True, tag="alarm"):
+    """What a host's watch has found. See `health.alarms.Alarm`."""
+
+    host: str
+    code: str
+    response: Response
+    message: str
+    gpu: str | None = None
+    xid: int | None = None
+    path: str = ""
+    is_over: bool = False  # that path is well again
+    number: int = 0  # counts one agent's alarms from 1; 0 for its keeper's last words
+
+
 # Training
 
 
@@ -314,6 +342,16 @@ class ReplicaFailed(Event, frozen=True, tag="replica_failed"):
     exit_code: int | None = None  # negative for a signal
     error: str = ""  # the exception that the script raised, or why it could not be started
     diagnosis: Diagnosis | None = None  # if it had stalled
+    cause: Cause = "unknown"
+    gpu: str | None = None  # the PCI address of one that is the cause
+
+    @property
+    def came_from_outside(self) -> bool:
+        """Whether it says nothing about the script. A hang may be a SIGSTOP."""
+        if self.cause in ("gpu", "gpu-contained"):
+            return True
+        was_signalled = self.exit_code in (-signal.SIGKILL, -signal.SIGTERM)
+        return self.kind == "hang" or (was_signalled and self.cause != "memory")
 
 
 class ReplicaStopping(Event, frozen=True, tag="replica_stopping"):
@@ -387,6 +425,15 @@ def in_brief(event: Event) -> str:
     names = [name for name in event.__struct_fields__ if name not in ("time", "epoch", "seq")]
     values = (f"{n}={getattr(event, n)!r}" for n in names if n not in ("detail", "diagnosis"))
     return " ".join([str(event.__struct_config__.tag).replace("_", " "), *values])
+
+
+def with_last_words(failure: ReplicaFailed, events: Iterable[Event]) -> ReplicaFailed:
+    """With its cause, if a keeper has told that after its host was lost."""
+    alarms = (e for e in events if isinstance(e, HostAlarm) and not e.number)
+    for alarm in alarms if failure.kind == "host" else ():
+        if alarm.host == failure.host and abs(alarm.time - failure.time) < _LAST_WORDS_SECONDS:
+            return replace(failure, summary=f"{failure.summary}; {alarm.message}", cause="memory")
+    return failure
 
 
 def cause_of(failure: ReplicaFailed) -> str:

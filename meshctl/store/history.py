@@ -30,11 +30,20 @@ class Offence(msgspec.Struct, frozen=True):
 
 
 def record(run: RunFolder, host: str, reason: str) -> None:
-    folder = run.path.parents[2] / "history" / host
+    path = _file(run, host)
     with tolerate(log, f"add to the history of {host}", OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         offence = Offence(round(time.time()), run.id, reason)
-        atomic.replace(folder / f"{run.path.name}.json", msgspec.json.encode(offence))
+        atomic.replace(path, msgspec.json.encode(offence))
+
+
+def withdraw(run: RunFolder, host: str) -> None:
+    with tolerate(log, f"take from the history of {host}", OSError):
+        _file(run, host).unlink(missing_ok=True)
+
+
+def _file(run: RunFolder, host: str) -> Path:
+    return run.home / "history" / host / f"{run.path.name}.json"
 
 
 def offences(home: Path) -> dict[str, list[Offence]]:

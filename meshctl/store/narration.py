@@ -80,6 +80,9 @@ def _of_hosts(event: ev.Event) -> Remark | None:
             return Remark("ready", "the mesh is ready")
         case ev.PortChanged():
             return Remark("fabric", f"{event.host} {event.message}", "warn")
+        case ev.HostAlarm():
+            tone = "" if event.is_over else "fail" if event.response == "leave" else "warn"
+            return Remark("alarm", f"{event.host}: {event.message}", tone)
     return None
 
 

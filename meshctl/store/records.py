@@ -64,6 +64,20 @@ class Host:
     failed_at: list[float] = field(default_factory=list)  # its workers' recent failures
     suspect: bool = False  # workers kept failing here, or were slow, so a spare is preferred
     is_slow: bool = False
+    alarms_told: int = 0  # the number of its agent's last alarm
+    troubled_paths: dict[str, ev.HostAlarm] = field(default_factory=dict)
+
+    def join(self, agent: ev.HostJoined) -> None:
+        if self.agent and self.agent.agent_pid != agent.agent_pid:
+            self.alarms_told, self.troubled_paths = 0, {}
+        self.health, self.agent, self.reason, self.reclaimed = "unchecked", agent, "", False
+
+    def hear(self, alarm: ev.HostAlarm) -> None:
+        self.alarms_told = max(self.alarms_told, alarm.number)
+        if alarm.is_over:
+            self.troubled_paths.pop(alarm.path, None)
+        elif alarm.path:
+            self.troubled_paths[alarm.path] = alarm
 
     @property
     def usable(self) -> bool:
@@ -110,6 +124,11 @@ class Replica:
     def active(self) -> bool:
         """Whether it is meant to be training."""
         return self.phase in ("starting", "running")
+
+    @property
+    def holds_the_model(self) -> bool:
+        is_up = self.phase in ("running", "finished")
+        return is_up and self.step is not None and self.behind_at is None
 
     def has_progressed(self, now: float) -> bool:
         """Whether it has run long enough, and past their steps, for its failures to be forgiven."""

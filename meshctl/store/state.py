@@ -1,6 +1,7 @@
 """A run's state, folded from its events. The policy, `status` and a new supervisor all use it."""
 
 import logging
+from collections import deque
 
 from meshctl.config.spec import Plan
 from meshctl.diagnosis.records import INFERRED
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 120  # a worker that fails sooner, before it reports a step, failed to start
 HOST_MEMORY_SECONDS = 1800  # how long a worker's failure counts against its host
+_REMEMBERED = 256  # alarms, and failures
 
 
 class State:
@@ -42,6 +44,9 @@ class State:
         self.best_step: int | None = None
         self.has_reported_steps = False  # as against inferred ones
         self.slow_hosts: list[ev.HostSlow] = []
+        self.unfit: dict[str, ev.HostAlarm] = {}  # by host, its first alarm that says to leave
+        self.recent_alarms: deque[ev.HostAlarm] = deque(maxlen=_REMEMBERED)
+        self.recent_failures: deque[ev.ReplicaFailed] = deque(maxlen=_REMEMBERED)  # that count
         self.model_in_memory = False
         self.first_failure: ev.ReplicaFailed | None = None
         self.finished: ev.ReplicaFinished | None = None
@@ -136,6 +141,7 @@ class State:
                     if known is None or known.health == "lost":
                         group = known.group if known else None
                         self.hosts[name] = Host(name, job.id, event.switches.get(name), group=group)
+                        self.unfit.pop(name, None)
             case ev.JobDeadline():
                 self.jobs[event.job].ends_at = event.ends_at
             case ev.JobEnded():
@@ -157,6 +163,7 @@ class State:
                 self.time_up = self.lighthouse = self.check = self.checking = self.backend = None
                 self.ready = self.model_in_memory = self.preparing = False
                 self.time_warned = self.finished = None
+                self.unfit = {}
                 for replica in self.replicas:
                     replica.phase = "idle" if replica.phase == "finished" else replica.phase
                 self.submitting = True
@@ -177,8 +184,12 @@ class State:
         hosts = self.hosts
         match event:
             case ev.HostJoined(host=name) if name in hosts:
-                hosts[name].health, hosts[name].agent = "unchecked", event
-                hosts[name].reason, hosts[name].reclaimed = "", False
+                hosts[name].join(event)
+            case ev.HostAlarm(host=name) if name in hosts:
+                hosts[name].hear(event)
+                self.recent_alarms.append(event)
+                if event.response == "leave":
+                    self.unfit.setdefault(name, event)
             case ev.HostLost(host=name) if name in hosts and hosts[name].usable:
                 hosts[name].health, hosts[name].reason = "lost", event.reason
                 hosts[name].last_seen = event.since or event.time
@@ -189,11 +200,8 @@ class State:
                 hosts[name].health, hosts[name].reason = "excluded", event.reason
                 self.last_loss = event.time
             case ev.HostSuspected(host=name):
-                hosts[name].health, hosts[name].suspect, hosts[name].failed_at = (
-                    "unchecked",
-                    True,
-                    [],
-                )
+                hosts[name].health, hosts[name].suspect = "unchecked", True
+                hosts[name].failed_at = []
             case ev.HostSlow(host=name):
                 hosts[name].suspect = hosts[name].is_slow = True
                 self.slow_hosts.append(event)
@@ -302,6 +310,8 @@ class State:
         if event.kind == "host":
             return
         replica.startup_failures = [*replica.startup_failures, event] if early else []
-        if host := self.hosts.get(event.host):
+        host = self.hosts.get(event.host)
+        if host and event.cause not in ("memory", "disk"):
+            self.recent_failures.append(event)
             recent = [when for when in host.failed_at if event.time - when < HOST_MEMORY_SECONDS]
             host.failed_at = [*recent, event.time]

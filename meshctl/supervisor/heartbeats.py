@@ -17,6 +17,7 @@ from meshctl.remote.host import RemoteHost
 from meshctl.remote.witnesses import FRESH, POLL
 from meshctl.store import events as ev
 from meshctl.store.records import Host
+from meshctl.supervisor import alarms
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.member import Member
 from meshctl.supervisor.policy.copies import ReplicaView
@@ -35,6 +36,7 @@ class Heartbeats:
         self._timeout = context.config.recovery.host_timeout
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
+        self._offences = alarms.Offences(context)
         self._last_loss = 0, 0
         self._needed_on_disk = 0  # up to the last loss that no majority has witnessed
 
@@ -89,8 +91,9 @@ class Heartbeats:
         self._context.changed.set()
 
     def review(self, replicas: Sequence[ReplicaView], gone: Gone) -> None:
-        """Give up the members that are lost."""
+        """Give up the members that are lost, and have the history remember the unfit."""
         context, now = self._context, time.monotonic()
+        self._offences.review()
         for outcome in self.roster.review(replicas, gone, now):
             match outcome:
                 case Dismissal():
@@ -99,6 +102,9 @@ class Heartbeats:
                 case ev.HostLost():
                     since = round(time.time() - (now - outcome.since), 3)
                     context.record(replace(outcome, since=since))
+                    if outcome.kind == "agent-gone":
+                        job = context.state.hosts[outcome.host].job
+                        context.spawn(alarms.read_last_words(context, job, outcome.host))
                     if outcome.kind == "silent":
                         self._last_loss = self._mark()
                         if not self.roster.mandate.has_majority:

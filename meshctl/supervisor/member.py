@@ -14,7 +14,7 @@ from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
-from meshctl.supervisor import keys
+from meshctl.supervisor import alarms, keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.policy.liveness import MemberView
 
@@ -66,9 +66,11 @@ class Member:
         for task in (*self._duties.values(), *self.tasks):
             task.cancel()
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, look: bool = False) -> protocol.HostState:
         """Hear from it now. This lasts as long as its membership does."""
-        self._hear(await self.host.call(protocol.Poll(self._context.epoch), None))
+        seen = await self.host.call(protocol.Poll(self._context.epoch, look=look), None)
+        self._hear(seen)
+        return seen
 
     def _is_idle(self, duty: str) -> bool:
         return duty not in self._duties or self._duties[duty].done()
@@ -135,10 +137,20 @@ class Member:
             if self.seen and number > self._port_changes:
                 context.record(ev.PortChanged(self.host.name, device, message))
             self._port_changes = max(number, self._port_changes)
+        self._record_alarms(seen)
         if self.seen is None or seen.revision != self.seen.revision or was_overdue:
             context.changed.set()
         self.seen, self.seen_at = seen, now
         self.view.vouches = {host: now - age for host, age in seen.vouched.items()}
+
+    def _record_alarms(self, seen: protocol.HostState) -> None:
+        """The journal knows which ones an earlier supervisor has recorded."""
+        context = self._context
+        record = context.state.hosts.get(self.host.name)
+        if record and record.job == self.view.job and not context.state.ended:
+            for raised in seen.alarms:
+                if raised.number > record.alarms_told:
+                    context.record(alarms.as_event(record.name, raised))
 
     async def _back_up(self) -> None:
         context = self._context

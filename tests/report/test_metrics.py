@@ -81,6 +81,8 @@ def test_what_is_unknown_is_absent():
         "run_state",
         "restarts_total",
         "failures_total",
+        "explained_failures_total",
+        "alarms_total",
         "host_time_seconds",
     }
     assert not {("host_time_seconds", "productive"), ("host_time_seconds", "redone")} & set(found)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from meshctl.store import events as ev
 from meshctl.store.state import State
-from meshctl.supervisor.policy import endings, hosts, jobs, replicas
+from meshctl.supervisor.policy import alarms, endings, hosts, jobs, replicas
 from meshctl.supervisor.policy.endings import cancelled_job
 from meshctl.supervisor.policy.jobs import shortfall
 
@@ -47,6 +47,8 @@ def _rules(state: State) -> list[Rule]:
         endings.lighthouse_is_broken,
         endings.too_few_hosts,
         endings.time_limit,
+        alarms.leave_unfit_hosts,
+        alarms.leave_bad_disks,
         replicas.suspect,
         replicas.leave_slow_hosts,
         hosts.check,

@@ -1,11 +1,13 @@
 """Rules that start and stop replicas and their lighthouse."""
 
-import signal
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
+from meshctl.supervisor.policy import alarms
 from meshctl.supervisor.policy.jobs import backoff
 
 MAX_HOST_FAILURES = 3  # failures on one host before its replica moves
@@ -44,6 +46,7 @@ def start(state: State, now: float) -> Iterator[ev.Event]:
             replica.phase == "idle"
             and state.is_whole(replica.group)
             and now >= _restart_at(replica)
+            and not alarms.is_undecided(state, replica.group, now)
         ):
             yield ev.ReplicaStarting(replica.index, replica.incarnation + 1)
 
@@ -64,22 +67,30 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
             host = gone[0]
             fate = "was excluded" if host.health == "excluded" else "was lost"
             summary = f"{fate}: {host.reason}" if host.reason else fate
-            yield ev.ReplicaFailed(
+            failure = ev.ReplicaFailed(
                 replica.index, "host", host.name, None, summary, since=host.last_seen
             )
+            if alarm := state.unfit.get(host.name):
+                failure = replace(failure, cause="gpu", gpu=alarm.gpu)
+            yield failure
         elif replica.phase == "failed":
             # SLURM signals a preempted job's workers too. Let them save, while it allows.
             evicted = any(host.reclaimed for host in gone)
+            may_save = evicted or _leaves_with_the_only_copy(state, replica)
             yield ev.ReplicaStopping(
-                replica.index, recovery.checkpoint_time if evicted else FAILURE_GRACE
+                replica.index, recovery.checkpoint_time if may_save else FAILURE_GRACE
             )
-    if state.model_in_memory and not any(map(_holds_the_model, state.replicas)):
+    if state.model_in_memory and not any(r.holds_the_model for r in state.replicas):
         yield ev.StateLost(state.best_step or 0, only_replica=len(state.replicas) == 1)
 
 
-def _holds_the_model(replica: Replica) -> bool:
-    is_up = replica.phase in ("running", "finished")
-    return is_up and replica.step is not None and replica.behind_at is None
+def _leaves_with_the_only_copy(state: State, replica: Replica) -> bool:
+    """Whether it is taken off an unfit host while all its workers still run."""
+    failure = replica.last_failure
+    if not (failure and failure.kind == "host" and failure.cause == "gpu"):
+        return False
+    host = state.hosts.get(failure.host)
+    return len(state.replicas) == 1 and host is not None and host.health == "excluded"
 
 
 def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
@@ -89,13 +100,12 @@ def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
     replica = state.replicas[state.slow_hosts[-1].replica]
     if replica.phase == "running" and any(state.hosts[name].is_slow for name in replica.hosts):
         others = [other for other in state.replicas if other is not replica]
-        if not others or any(map(_holds_the_model, others)):
+        if not others or any(other.holds_the_model for other in others):
             yield ev.ReplicaStopping(replica.index, state.plan.config.recovery.checkpoint_time)
 
 
 def has_trusted_spare(state: State) -> bool:
-    hosts = state.hosts.values()
-    return any(host.is_spare and host.health == "good" and not host.suspect for host in hosts)
+    return bool(alarms.trusted_spares(state))
 
 
 def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
@@ -109,17 +119,13 @@ def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
         return None
     symptoms = {symptom(failure) for failures in tried for failure in failures}
     first = tried[0][0]
-    return first if len(symptoms) == 1 and not _came_from_outside(first) else None
+    is_the_hosts = first.cause == "local-disk"
+    return None if len(symptoms) > 1 or first.came_from_outside or is_the_hosts else first
 
 
-def symptom(failure: ev.ReplicaFailed) -> tuple[str, int | None, str]:
+def symptom(failure: ev.ReplicaFailed) -> tuple[object, ...]:
     """What is equal for two failures of the same kind, wherever they happened."""
-    return failure.kind, failure.exit_code, failure.error
-
-
-def _came_from_outside(failure: ev.ReplicaFailed) -> bool:
-    """Such a failure says nothing about the script. Before any step, a hang is a SIGSTOP."""
-    return failure.kind == "hang" or failure.exit_code in (-signal.SIGKILL, -signal.SIGTERM)
+    return failure.kind, failure.exit_code, failure.error, failure.cause
 
 
 def suspect(state: State, now: float) -> Iterator[ev.Event]:
@@ -131,5 +137,6 @@ def suspect(state: State, now: float) -> Iterator[ev.Event]:
                 replica.phase == "idle"
                 and host.health == "good"
                 and len(host.failed_at) >= MAX_HOST_FAILURES
+                and alarms.failures_of_its_own(state, host) >= MAX_HOST_FAILURES
             ):
                 yield ev.HostSuspected(host.name)

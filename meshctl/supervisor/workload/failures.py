@@ -19,9 +19,6 @@ _MAX_ERROR = 300
 _SILENT_DEATH_SECONDS = 1
 _RECLAIM_SECONDS = 0.5
 _EXIT_SECONDS = 3  # for a script that was over before another failed, to exit with its status
-_MORE_MEMORY = "ask for more with slurm.mem, or use fewer workers or data loaders"
-_OUT_OF_MEMORY = f"The kernel killed a process on that host for lack of memory; {_MORE_MEMORY}."
-_KILLED = f"Unless somebody sent that SIGKILL, it may have run out of memory; {_MORE_MEMORY}."
 
 
 def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.ReplicaFailed:
@@ -33,8 +30,6 @@ def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.Replic
     code = worker.exit_code or 0
     tail = "\n".join(worker.tail.strip().splitlines()[-_TAIL_LINES:])
     summary = system.describe_exit(code)
-    if system.shell_status(code) == system.shell_status(-signal.SIGKILL):  # a wrapper's, too
-        tail = f"{tail}\n{_OUT_OF_MEMORY if worker.out_of_memory else _KILLED}".strip()
     return ev.ReplicaFailed(
         replica, "signal" if code < 0 else "exit", host, rank, summary, tail, exit_code=code
     )

@@ -22,7 +22,7 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import failures, news, timeouts
+from meshctl.supervisor.workload import causes, failures, news, timeouts
 from meshctl.supervisor.workload.evidence import Evidence, replicas_of
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,8 @@ class Hangs:
 
     def _warn(self, stall: Stall) -> None:
         if replicas := self._untold(stall):
-            self._context.record(ev.Stalled(replicas, round(self._stall_began, 3), stall.diagnosis))
+            found = causes.with_stalled_paths(stall.diagnosis, self._context.state.hosts)
+            self._context.record(ev.Stalled(replicas, round(self._stall_began, 3), found))
 
     def save(self) -> None:
         """The workers are about to be stopped, so keep what the last look found."""

@@ -17,7 +17,7 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import failures, launch, news
+from meshctl.supervisor.workload import causes, failures, inquiry, launch, news
 from meshctl.supervisor.workload.evidence import Evidence
 from meshctl.supervisor.workload.hangs import Hangs
 from meshctl.supervisor.workload.losses import Losses
@@ -48,7 +48,7 @@ class Observer:
         )
         if found.verdict == "healthy" and slowness:
             return Diagnosis("slow", slowness.summary, slowness.culprits, found.stacks)
-        return found
+        return causes.with_stalled_paths(found, self._context.state.hosts)
 
     def before_a_stop(self) -> None:
         """Record what the workers can no longer tell afterwards."""
@@ -112,6 +112,8 @@ class Observer:
     def _judge(self, replica: Replica, verdict: Coroutine[Any, Any, ev.Event | None]) -> None:
         async def judge(incarnation: int) -> None:
             event = await verdict
+            if isinstance(event, ev.ReplicaFailed):
+                event = await inquiry.explain(event, self._context.state, self._heartbeats)
             self._judging.discard(replica.index)
             if event and (replica.phase, replica.incarnation) == ("running", incarnation):
                 self.progress.record()
@@ -123,11 +125,11 @@ class Observer:
         self._context.spawn(judge(replica.incarnation))
         return None
 
-    async def _refresh(self, names: list[str]) -> bool:
+    async def _refresh(self, names: list[str], *, look: bool = False) -> bool:
         """Hear from these hosts now. False if one is lost, which explains more than any worker."""
 
         async def poll(name: str) -> None:
-            await self._heartbeats.members[name].refresh()
+            await self._heartbeats.members[name].refresh(look=look)
 
         answers = await asyncio.gather(*map(poll, names), return_exceptions=True)
         return not any(answers)
@@ -135,7 +137,7 @@ class Observer:
     async def _blame(self, replica: Replica) -> ev.Event | None:
         if len(replica.workers) > 1:
             await asyncio.sleep(_SETTLE_SECONDS)
-        has_news = await self._refresh(replica.hosts)
+        has_news = await self._refresh(replica.hosts, look=True)
         if not has_news or failures.may_be_too_soon(self._workers(replica).values()):
             await asyncio.sleep(_RETRY_SECONDS)
             return None

@@ -48,6 +48,8 @@ class Training:
         await self._heartbeats.stored()  # or a successor could start it a second time
         bell, roster = self._context.bell, self._heartbeats.roster
         await bell.until(lambda: roster.has_met_everyone(time.monotonic()))
+        if replica.incarnation:
+            await together(map(self._await_free_gpus, replica.hosts))
         try:
             self._context.record(
                 ev.ReplicaStarted(replica.index, await self.launcher.start(replica))
@@ -65,6 +67,14 @@ class Training:
         is_looking = self._looking and not self._looking.done()
         if replica.incarnation and not is_looking:
             self._looking = self._context.spawn(self._warn_of_changed_code())
+
+    async def _await_free_gpus(self, name: str) -> None:
+        """Or the new workers would run out of memory. If it is never freed, they try anyway."""
+        member = self._heartbeats.members.get(name)
+        if member and member.host.gpus:
+            with tolerate(log, f"wait for the GPUs of {name}", MeshError):
+                if held := await member.host.call(protocol.AwaitFreeGpus(), None):
+                    self._context.notify(f"workers restart on {name} although, {held}")
 
     async def stop(self, index: int, grace: float) -> None:
         replica = self._context.state.replicas[index]
