@@ -21,6 +21,9 @@ RDMA_MODE = "MESHCTL_RDMA_MODE"  # the config's rdma.mode
 AGENT = "MESHCTL_AGENT"  # its own module, which a supervisor runs on the hosts that it adds
 GPUS = "MESHCTL_GPUS"  # all of this machine's, where several hosts divide them
 
+# Set for health.command.
+BUSY = "MESHCTL_BUSY"  # 1 if the run's own processes work on this host, else 0
+
 # Set for one worker or actor process.
 BACKEND = "MESHCTL_BACKEND"  # for init_process_group
 ADDRESS = "MESHCTL_ADDRESS"  # the host's checked IP address

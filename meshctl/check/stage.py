@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from meshctl.config.spec import Plan
+from meshctl.rdma.analysis.results import Collective
 from meshctl.rdma.host.findings import Finding
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.interpreter import Interpreter
@@ -29,3 +30,4 @@ class Outcome:
     findings: Sequence[Finding] = ()
     tested: bool = True
     occupied: Collection[str] = ()  # hosts on whose GPUs others work, so later stages keep off
+    collective: Collective | None = None

@@ -46,7 +46,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in _contradictions(config):
+    for key, message in _contradictions(config, base):
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -76,8 +76,10 @@ def _doubts_about_notify(config: spec.Config, base: Path) -> list[str]:
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
     if config.trainer:
-        workdir = os.path.normpath(base / os.path.expanduser(config.trainer.workdir))  # noqa: PTH111
+        workdir = _absolute(config.trainer.workdir, base)
         config = replace(config, trainer=replace(config.trainer, workdir=workdir))
+    paths = tuple(_absolute(path, base) for path in config.health.paths if path)
+    config = replace(config, health=replace(config.health, paths=paths))
     if config.mesh.replicas > 1 and config.lighthouse is None:
         config = replace(config, lighthouse=spec.LighthouseConfig())
     if config.slurm.allocation == "current" and "SLURM_JOB_ID" in os.environ:
@@ -85,7 +87,11 @@ def _resolved(config: spec.Config, base: Path) -> spec.Config:
     return config
 
 
-def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
+def _absolute(path: str, base: Path) -> str:
+    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
+
+
+def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
@@ -93,6 +99,10 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
     excluded = set(hostlist.expand(str(slurm.options.get("exclude", ""))))
     port = config.trainer.env.get("MASTER_PORT") if config.trainer else None
+    site_check = config.health.command[0] if config.health.command else ""
+    is_beside_the_config = (
+        os.sep in site_check[1:] and site_check[0] != os.sep
+    )  # not the nodes' own
     rules = [
         (
             hosts > limit,
@@ -123,6 +133,11 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
             config.trainer and not Path(config.trainer.workdir).is_dir(),
             "trainer.workdir",
             f"the workdir {config.trainer and config.trainer.workdir} is not a folder",
+        ),
+        (
+            is_beside_the_config and not shutil.which(base / site_check),
+            "health.command",
+            f"{site_check} is no executable file in {base}; check it, or chmod +x",
         ),
         (
             on_slurm and slurm.allocation == "current",

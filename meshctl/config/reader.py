@@ -96,7 +96,7 @@ class Reader:
             return self.section(kind, node, path)
         if node.value is None:
             return None
-        if path in ("trainer.command", "notify"):
+        if path in ("trainer.command", "health.command", "notify"):
             return _command(node, path)
         if path == "trainer.env":
             variables = self._mapping(node, path)
@@ -241,6 +241,8 @@ def _choice(value: str, choices: tuple[str, ...]) -> str:
     word = canonical(value).replace("_", "-")
     if "off" in choices and word in ("false", "no"):
         return "off"
+    if "on" in choices and word in ("true", "yes"):
+        return "on"
     if word not in choices:
         raise ValueError(text.suggest(word, choices))
     return word
@@ -263,7 +265,8 @@ def _command(node: Node, path: str) -> tuple[str, ...]:
         except ValueError as error:
             raise node.error(f"{path}: {str(error).lower()}; or give a list of words") from None
         if typed and re.match(r"\w+=", typed[0]):
-            fix = "put variables in trainer.env" if path != "notify" else "put `env` in front"
+            is_trainers = path == "trainer.command"
+            fix = "put variables in trainer.env" if is_trainers else "put `env` in front"
             raise node.error(f"{path} runs without a shell; {fix}")
         if operator := next(filter(_SHELL_SYNTAX.fullmatch, typed), None):
             raise node.error(

@@ -1,8 +1,9 @@
 """Running our small programs on a host as its workers would run: same Python, same settings."""
 
 import logging
+import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 IMPORT_SECONDS = 900  # torch, from a slow file system, on a busy host
 _STOP_SECONDS = 5
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")
+_MAX_GIST = 300
 
 
 class ProgramError(MeshError):
@@ -32,25 +35,30 @@ class Interpreter:
     cwd: str
     env: Callable[[RemoteHost], dict[str, str]]
     warm_up: Callable[[RemoteHost], Awaitable[bool]]  # true if a fork server may be used
+    procs: Callable[[RemoteHost], int] = lambda host: len(host.gpus) or 1  # how many workers
+
+    @staticmethod
+    def name(host: RemoteHost, module: str, local_rank: int = 0) -> Proc:
+        """A process that can be dismissed, however far its start has come."""
+        program = module.rpartition(".")[2].replace("_", "-")
+        return Proc(host, f"{program}.{secrets.token_hex(4)}", local_rank)
 
     async def start(
         self,
-        host: RemoteHost,
+        proc: Proc,
         module: str,
-        arguments: Sequence[str] = (),
+        arguments: Iterable[object] = (),
         env: Mapping[str, str] | None = None,
-        local_rank: int = 0,
-    ) -> Proc:
+    ) -> None:
         """Start a module of `meshctl.worker`. Its output goes to a log of its name."""
-        name = module.rpartition(".")[2].replace("_", "-")
-        proc = Proc(host, f"{name}.{secrets.token_hex(4)}", local_rank)
+        host, words = proc.host, [str(word) for word in arguments]
         spec = protocol.ProcSpec(
             proc.key,
-            entry.command(module, arguments, self.python),
-            host.folder.log(name, host.name).name,
+            entry.command(module, words, self.python),
+            host.folder.log(proc.key.partition(".")[0], host.name).name,
             self.cwd,
             {**(env or {}), **self.env(host)},
-            warm_args=["-m", module, *arguments] if await self.warm_up(host) else None,
+            warm_args=["-m", module, *words] if await self.warm_up(host) else None,
             tied=True,
             is_users=True,
         )
@@ -60,7 +68,6 @@ class Interpreter:
             raise
         except MeshError as error:
             raise ProgramError(str(error)) from None
-        return proc
 
     async def run(
         self,
@@ -68,12 +75,13 @@ class Interpreter:
         module: str,
         kind: type[T],
         timeout: float,
-        arguments: Sequence[str] = (),
+        arguments: Iterable[object] = (),
         local_rank: int = 0,
     ) -> T:
         """Raises ProgramError, or SupervisionError if no answer has come within `timeout`."""
-        proc = await self.start(host, module, arguments, local_rank=local_rank)
+        proc = self.name(host, module, local_rank)
         try:
+            await self.start(proc, module, arguments)
             return result_of(await host.call(protocol.Wait(proc.key), timeout), kind)
         finally:
             await dismiss(proc)
@@ -85,6 +93,13 @@ def result_of(ended: protocol.ProcState, kind: type[T]) -> T:
         said = ended.error.strip() or ended.tail.strip()
         raise ProgramError(said or f"it {system.describe_exit(ended.exit_code or 0)}")
     return msgspec.json.decode(rest.partition("\n")[0], type=kind)
+
+
+def gist(error: MeshError) -> str:
+    """One line of a program's last words: its exception if it raised one, and else the last."""
+    lines = str(error).strip().splitlines() or [""]
+    raised = [line for line in lines if _EXCEPTION.match(line)]
+    return (raised or lines)[-1].strip()[:_MAX_GIST]
 
 
 async def dismiss(proc: Proc) -> None:

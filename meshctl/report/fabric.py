@@ -20,7 +20,11 @@ _HOSTS_WIDTH = 40  # characters, for the host list in a finding
 def headline(report: Report) -> str:
     sizes = f"{text.count(len(report.hosts), 'host')}, {text.count(len(report.links), 'link')}"
     over = "verbs" if report.transport == "verbs" else "TCP"
-    return f"{report.verdict} over {over}: {sizes} in {text.duration(report.seconds)}"
+    line = f"{report.verdict} over {over}: {sizes} in {text.duration(report.seconds)}"
+    if done := report.collective:
+        by = f" over {' and '.join(done.transports)}" if done.transports else ""
+        line += f"; all_reduce by {done.backend}{by}"
+    return line
 
 
 def rails(report: Report) -> dict[int, list[Link]]:
@@ -46,6 +50,11 @@ def summary(report: Report) -> RenderableType:
         Text(headline(report), f"bold {terminal.style_of(report.verdict)}"),
         terminal.table(("", ""), host_rows),
     ]
+    if report.stages:  # which the first release's reports lack
+        rows = [
+            (s.name, terminal.mark(s.verdict), terminal.clean(s.summary)) for s in report.stages
+        ]
+        parts.append(terminal.table(("STAGE", "", ""), rows))
     if rail_rows:
         headings = ("RAIL", "LINKS OK", "Gb/s MIN / MEDIAN / MAX", "ROUND TRIP")
         parts.append(terminal.table(headings, rail_rows))

@@ -1,4 +1,4 @@
-"""The supervisor's fabric checks, and what it keeps from them."""
+"""The supervisor's checks, and what it keeps from them."""
 
 import asyncio
 import logging
@@ -8,9 +8,11 @@ from pathlib import Path
 import msgspec
 
 from meshctl import future
-from meshctl.check import fabric
+from meshctl.check import stages
+from meshctl.check.stage import Subjects
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis import results
+from meshctl.remote.interpreter import Interpreter
 from meshctl.store import atomic, history
 from meshctl.store import events as ev
 from meshctl.supervisor.context import Context
@@ -23,8 +25,9 @@ _STORE_TRIES, _RETRY_SECONDS = 720, 5
 
 
 class Checks:
-    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
-        self._context, self._heartbeats = context, heartbeats
+    def __init__(self, context: Context, heartbeats: Heartbeats, interpreter: Interpreter) -> None:
+        self._context, self._heartbeats, self._interpreter = context, heartbeats, interpreter
+        self._collective_has_worked = False
         self._turn = asyncio.Lock()  # a host has one prober
         self._showing: asyncio.Task[None] | None = None
 
@@ -39,7 +42,7 @@ class Checks:
                 return  # the allocation was renewed meanwhile
             failed = results.unusable(report, check.hosts)
             passed = {
-                result.name: _settings(result, state.hosts[result.name].agent)
+                result.name: self._settings(result)
                 for result in report.hosts
                 if result.name in check.hosts and result.name not in failed
             }
@@ -47,7 +50,8 @@ class Checks:
                 failed = {}  # the trouble may not be theirs, so they are checked again
             context.record(ev.Checked(number, report.verdict, report.transport, passed, failed))
         # When every host fails, the config or the site is at fault, and not the hosts.
-        if not context.plan.on_one_machine and len(failed) < len(report.hosts):
+        some_pass = any(result.verdict != "fail" for result in report.hosts)
+        if some_pass and not context.plan.on_one_machine:
             for host, reason in failed.items():
                 await future.in_thread(history.record, context.folder, host, reason)
 
@@ -65,9 +69,9 @@ class Checks:
         context, records = self._context, self._context.state.hosts
         names = [name for name in names if name in records]
         present = [name for name in names if name in self._heartbeats.members]
-        report = await fabric.check(
-            [self._heartbeats.host(name) for name in present],
-            context.config,
+        hosts = [self._heartbeats.host(name) for name in present]
+        subjects = Subjects(context.plan, hosts, self._busy(present), self._interpreter, self._show)
+        scope = stages.Scope(
             absent={
                 name: records[name].short_reason or "its agent has not started"
                 for name in names
@@ -75,12 +79,21 @@ class Checks:
             },
             switches={name: records[name].switch or "" for name in names if records[name].switch},
             full=full,
-            progress=self._show,
+            backend=context.state.backend,
+            collective_has_worked=self._collective_has_worked,
         )
+        report = await stages.check(subjects, scope)
+        self._collective_has_worked |= bool(report.collective and report.collective.hosts[1:])
         number = context.state.checks + 1
         storing = context.spawn(self._store(context.folder.report(number), report))
         await asyncio.wait([storing], timeout=_STORE_SECONDS)
         return number, report
+
+    def _busy(self, names: list[str]) -> set[str]:
+        """Once the mesh is ready, work may start on any of a group's hosts at any moment."""
+        state = self._context.state
+        hosts = (state.hosts[name] for name in names if state.ready)
+        return {host.name for host in hosts if host.group and host.health != "unchecked"}
 
     async def _store(self, path: Path, report: results.Report) -> None:
         for _ in range(_STORE_TRIES):
@@ -102,14 +115,16 @@ class Checks:
         members = self._heartbeats.members
         return any(name not in members or members[name].overdue_at > since for name in names)
 
+    def _settings(self, result: results.HostResult) -> ev.HostSettings:
+        agent, trainer = self._context.state.hosts[result.name].agent, self._context.config.trainer
+        binds = trainer is None or trainer.bind_numa
 
-def _settings(result: results.HostResult, agent: ev.HostJoined | None) -> ev.HostSettings:
-    def near(visible: str) -> tuple[int | None, str | None]:
-        for gpu in result.gpus:
-            if gpu.health and visible in (str(gpu.health.index), gpu.health.uuid):
-                return gpu.numa, gpu.nic
-        return None, None
+        def near(visible: str) -> tuple[int | None, str | None]:
+            for gpu in result.gpus:
+                if gpu.health and visible in (str(gpu.health.index), gpu.health.uuid):
+                    return gpu.numa if binds else None, gpu.nic
+            return None, None
 
-    return ev.HostSettings(
-        result.env, result.rails, [near(gpu) for gpu in (agent.gpus if agent else [])]
-    )
+        nearest = [near(gpu) for gpu in (agent.gpus if agent else [])]
+        domains = (gpu.health.nvlink_domain for gpu in result.gpus if gpu.health)
+        return ev.HostSettings(result.env, result.rails, nearest, next(filter(None, domains), None))

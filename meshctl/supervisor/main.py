@@ -27,6 +27,7 @@ from meshctl.supervisor.disk import Disk
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.member import Member
 from meshctl.supervisor.scheduler import Scheduler
+from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.training import Training
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,13 @@ class Supervisor:
         self._scheduler = Scheduler(context)
         self._heartbeats = Heartbeats(context, self._welcome, self._scheduler.ask_soon)
         self._discovery = Discovery(context, self._heartbeats, self._scheduler.ask_soon)
-        self._checks = Checks(context, self._heartbeats)
         self._training = Training(context, self._heartbeats) if context.state.replicas else None
+        self._python = (
+            self._training.launcher.workers_python
+            if self._training
+            else WorkersPython(context, self._heartbeats)
+        )
+        self._checks = Checks(context, self._heartbeats, self._python.interpreter())
         self._disk = Disk(context, self._heartbeats, self._stop)
 
     async def run(self, arguments: SupervisorArgs, handover: Handover) -> str:
@@ -79,7 +85,7 @@ class Supervisor:
         if not context.state.ended:
             context.record(ev.SupervisorStarted(context.host, os.getpid(), port))
         if self._training:
-            await self._training.launcher.read_script()
+            await self._python.read_script()
         heartbeats.resume(handover.voters, arguments.silent_host, arguments.silence)
         for duty in (
             disk.keep_journal(),
@@ -152,8 +158,7 @@ class Supervisor:
     # Its own life
 
     def _welcome(self, member: Member) -> None:
-        if self._training:
-            self._training.launcher.warm_up_soon(member)
+        self._python.warm_up_soon(member)
 
     def _reason_to_resign(self) -> str | None:
         context, state = self._context, self._context.state

@@ -1,12 +1,12 @@
-"""Prints, as one line of JSON, the devices that each torch.distributed backend can take here."""
+"""Tells the devices that each torch.distributed backend can take here."""
 
 import ctypes
 import ctypes.util
 import importlib.util
-import json
 import shutil
 from typing import Any
 
+from meshctl.worker import result
 from meshctl.worker.compat.torch import backend_devices
 
 
@@ -36,4 +36,4 @@ def probe() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(probe()))
+    result.say(probe())

@@ -66,17 +66,14 @@ def own_port(context: Context, replica: Replica) -> int:
 
 def of_a_host(context: Context, procs: int) -> dict[str, str]:
     """What all workers on a host share. A variable that the user has set is left alone."""
-    plan, trainer = context.plan, context.config.trainer
-    assert trainer
+    plan, own = context.plan, context.config.trainer.env if context.config.trainer else {}
     env = {name: value for name, value in _defaults(plan, procs).items() if name not in os.environ}
     if not command.users_python(plan):
         env["PATH"] = (
             f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         )
     values = _placeholders_of_the_run(context)
-    return env | {
-        n: command.fill(v, values) for n, v in trainer.env.items() if not command.varies(v)
-    }
+    return env | {n: command.fill(v, values) for n, v in own.items() if not command.varies(v)}
 
 
 def _defaults(plan: Plan, procs: int) -> dict[str, str]:
@@ -105,10 +102,8 @@ def of_each_rank(
     common, direct = _of_a_replica(context, start), _past_the_proxy(context)
     run, found = context.folder.path.name, []
     shared = {procs: of_a_host(context, procs) for procs in set(start.counts)}
-    filled = [
-        {n: command.fill(v, placeholders(context, start, node)) for n, v in trainer.env.items()}
-        for node in range(len(start.hosts))
-    ]
+    values = (placeholders(context, start, node) for node in range(len(start.hosts)))
+    filled = [{n: command.fill(v, here) for n, v in trainer.env.items()} for here in values]
     for rank, (node, torchrun) in enumerate(zip(nodes, ranks, strict=True)):
         host, procs, local = start.hosts[node], start.counts[node], int(torchrun["LOCAL_RANK"])
         place = Place(rank, len(nodes), local, procs, len(start.hosts), master, start.port, run)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from meshctl import ConfigError
-from meshctl.supervisor.workload.backend import Capabilities, choose
+from meshctl.check.backend import Capabilities, choose, odd_ones_out
 
 CPU = Capabilities({"gloo": ["cpu", "cuda"]}, 0, False)
 GPU = Capabilities({"gloo": ["cpu", "cuda"], "nccl": ["cuda"], "mpi": ["cpu"]}, 8, True)
@@ -36,6 +36,19 @@ def test_auto_takes_nccl_only_if_every_worker_has_a_gpu_of_its_own():
     assert pick("auto", GPU, CPU) == ("gloo", "torch is missing or was built without nccl on h1")
     assert pick("auto", GPU, procs=9)[0] == "gloo"
     assert pick("auto", GPU, shared=True)[0] == "gloo"
+
+
+def test_a_host_that_alone_lacks_nccl_is_given_up_and_moves_no_run_to_gloo():
+    def odd(*hosts):
+        named = {f"h{i}": host for i, host in enumerate(hosts)}
+        return odd_ones_out(named, dict.fromkeys(named, 8))
+
+    blind = Capabilities(GPU.backends, 0, False)
+    assert odd(GPU, blind, GPU) == {
+        "h1": "not every worker has a GPU of its own, unlike on the other hosts"
+    }
+    assert list(odd(CPU, GPU)) == ["h0"]
+    assert odd(GPU, GPU) == odd(CPU, blind) == odd(CPU, CPU, GPU) == {}
 
 
 def test_mpi_takes_only_the_devices_that_its_library_does():

@@ -1,11 +1,13 @@
-"""Choosing a torch.distributed backend from what the hosts turned out to have. Pure."""
+"""Choosing a torch.distributed backend from what the hosts turned out to have."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from meshctl import hostlist
 from meshctl.errors import ConfigError
+from meshctl.remote.host import RemoteHost
+from meshctl.remote.interpreter import IMPORT_SECONDS, Interpreter
 
 
 class Capabilities(Struct, frozen=True):
@@ -14,6 +16,27 @@ class Capabilities(Struct, frozen=True):
     backends: dict[str, list[str]]  # and the devices that each can take
     gpus: int
     mpirun: bool
+
+
+async def ask(host: RemoteHost, interpreter: Interpreter) -> Capabilities:
+    return await interpreter.run(host, "meshctl.worker.backends", Capabilities, IMPORT_SECONDS)
+
+
+def share_gpus(hosts: Sequence[RemoteHost], *, on_one_machine: bool) -> bool:
+    gpus = [gpu for host in hosts for gpu in host.gpus]
+    return on_one_machine and len(set(gpus)) < len(gpus)
+
+
+def odd_ones_out(hosts: Mapping[str, Capabilities], procs: Mapping[str, int]) -> dict[str, str]:
+    """The hosts that cannot use NCCL, with the reason, if at least as many can.
+
+    They are to be given up, as `auto` would else move the whole run to gloo for their sake.
+    """
+    problems = _problems("nccl", hosts, procs, shared_gpus=False)
+    odd = {name: problem for problem, names in reversed(problems.items()) for name in names}
+    if 2 * len(odd) > len(hosts):
+        return {}
+    return {name: f"{problem}, unlike on the other hosts" for name, problem in odd.items()}
 
 
 def choose(
