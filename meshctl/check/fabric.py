@@ -1,16 +1,17 @@
 """Running a fabric check on live hosts: survey, probe what the planner asks for, and report."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from meshctl.check import nccl_settings, socket_interfaces
 from meshctl.check.link_probes import LinkProbes
 from meshctl.config.spec import Config
 from meshctl.errors import ConfigError, MeshError
-from meshctl.rdma.analysis import diagnose, fleet, planner
+from meshctl.rdma.analysis import crossings, diagnose, fleet, planner, slow_rails
 from meshctl.rdma.analysis.results import HostResult, Report
 from meshctl.rdma.host import findings, nccl
 from meshctl.rdma.host.findings import Finding, finding
@@ -19,8 +20,10 @@ from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing import prober
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.interpreter import Interpreter
 
 Progress = Callable[[str], None]
+T = TypeVar("T")
 
 
 async def check(
@@ -31,11 +34,15 @@ async def check(
     switches: Mapping[str, str],
     full: bool,
     progress: Progress,
+    interpreter: Interpreter | None = None,
 ) -> Report:
-    """Check `hosts`. `absent` gives the reason for each further host that could not take part."""
+    """Check `hosts`. `absent` gives the reason for each further host that could not take part.
+
+    Without the workers' `interpreter`, their NCCL and its plugins are unknown.
+    """
     run = _Check({host.name: host for host in hosts}, config, switches, full, progress)
     try:
-        return await run.report(absent)
+        return await run.report(absent, interpreter)
     finally:
         dismissals = (host.call(protocol.DismissProber(), host.timeout) for host in hosts)
         await asyncio.gather(*dismissals, return_exceptions=True)
@@ -56,9 +63,11 @@ class _Check:
         self._surveys: dict[str, Survey] = {}
         self._rails: list[fleet.Rail] = []
         self._found: list[Finding] = []
+        self._crossed = crossings.Crossed()
+        self._interfaces: dict[str, str] = {}  # for NCCL, where it is not the agent's
         self._rounds = 0
 
-    async def report(self, absent: Mapping[str, str]) -> Report:
+    async def report(self, absent: Mapping[str, str], interpreter: Interpreter | None) -> Report:
         start, rdma = time.monotonic(), self._config.rdma
         for host, reason in absent.items():
             self._found.append(finding("host-timeout", "fail", reason, hosts=[host]))
@@ -75,9 +84,15 @@ class _Check:
         if not over_verbs:
             evidence = await self._investigate([list(self._surveys)], verbs=False)
             self._found += self._without_verbs(bool(lined.rails))
-        for name, survey in self._surveys.items():
-            clashes = nccl.audit_sockets(survey.settings, self._hosts[name].interface)
-            self._found += [replace(clash, hosts=(name,)) for clash in clashes]
+        installed = {}
+        if interpreter and (lined.rails or rdma.mode == "off"):
+            installed = await nccl_settings.look(
+                self._hosts, self._working(), interpreter, 2 * self._timeout
+            )
+        lone = len(self._hosts) + len(absent) == self._config.mesh.replicas == 1
+        networks = nccl_settings.Networks(self._config, self._surveys, lined, installed, lone)
+        self._found += networks.findings()
+        await self._choose_interfaces()
 
         found = findings.merged(self._found)
         blamed: dict[str, list[Finding]] = {name: [] for name in (*self._hosts, *absent)}
@@ -89,10 +104,11 @@ class _Check:
             transport="verbs" if over_verbs else "tcp",
             findings=found,
             hosts=[
-                self._result(name, own, lined, tested=name in proven or not lined.rails)
+                self._result(name, own, networks, tested=name in proven or not lined.rails)
                 for name, own in blamed.items()
             ],
             links=[link for rail in evidence for link in rail.links.values()],
+            crossings=self._crossed.probes,
             rounds=self._rounds,
             seconds=round(time.monotonic() - start, 2),
         )
@@ -145,32 +161,80 @@ class _Check:
         probes = LinkProbes(
             self._hosts, self._surveys, self._rails if verbs else None, self._timeout
         )
-        with contextlib.suppress(StopIteration):
-            turn = next(rounds)
-            while True:
-                self._rounds += 1
-                doing = "retesting" if turn.retest else "probing"
-                where = f"rail {turn.rail}" if verbs else "TCP"
-                self._progress(f"round {self._rounds}: {doing} {where}")
-                pairs = (probes.both_ways(turn.rail, *pair) for pair in turn.pairs)
-                turn = rounds.send([link for two in await asyncio.gather(*pairs) for link in two])
+        await self._drive(rounds, probes, verbs=verbs)
         for rail in evidence:
             devices = (
                 {host: p.device for host, p in self._rails[rail.rail].items()} if verbs else {}
             )
             self._found += diagnose.blame(rail, devices)
+        if verbs:
+            await self._compare_rails(evidence, probes)
         return evidence
 
+    async def _drive(self, rounds: planner.Probing[T], probes: LinkProbes, *, verbs: bool) -> T:
+        try:
+            turn = next(rounds)
+            while True:
+                self._rounds += 1
+                doing = "retesting" if turn.retest else "probing"
+                where = f"rail {turn.rail}" if verbs else "TCP"
+                if turn.across is not None:
+                    where += f" to rail {turn.across}"
+                self._progress(f"round {self._rounds}: {doing} {where}")
+                turn = rounds.send(await probes.run(turn))
+        except StopIteration as end:
+            concluded: T = end.value
+            return concluded
+
+    async def _compare_rails(
+        self, evidence: Sequence[planner.RailEvidence], probes: LinkProbes
+    ) -> None:
+        reported = set(probes.silent)
+        if not self._config.rdma.min_gbps:
+            slow = slow_rails.investigate(evidence, self._rails)
+            self._found += await self._drive(slow, probes, verbs=True)
+
+        own = [s.settings.get(crossings.SETTING) for s in self._surveys.values()]
+        given = [host.settings.env.get(crossings.SETTING) for host in self._hosts.values()]
+        uses_nccl = any(host.gpus for host in self._hosts.values())
+        if self._full or (uses_nccl and "0" not in (*own, *given)):
+            failed = self._surveys.keys() - self._working().keys()
+            users_value = next(filter(None, own), None)
+            across = crossings.investigate(evidence, self._rails, failed, users_value)
+            self._crossed = await self._drive(across, probes, verbs=True)
+            self._found += self._crossed.findings
+        self._crossed.avoid |= "0" in given  # hosts that join a run must do as the others do
+
+        for host in probes.silent.keys() - reported:
+            detail = probes.silent[host].detail
+            self._found.append(finding("host-timeout", "fail", detail, hosts=[host]))
+
+    def _working(self) -> dict[str, Survey]:
+        """The hosts that have not failed by themselves so far."""
+        failures = (f for f in self._found if f.severity == "fail" and not f.between)
+        failed = {host for failure in failures for host in failure.hosts}
+        return {name: survey for name, survey in self._surveys.items() if name not in failed}
+
+    async def _choose_interfaces(self) -> None:
+        for name, survey in self._surveys.items():
+            clashes = nccl.audit_sockets(survey.settings, self._hosts[name].interface)
+            self._found += [replace(clash, hosts=(name,)) for clash in clashes]
+        if not any("NCCL_SOCKET_IFNAME" in s.settings for s in self._surveys.values()):
+            hosts = [self._hosts[name] for name in self._working()]
+            self._interfaces, found = await socket_interfaces.choose(hosts, self._timeout)
+            self._found += found
+
     def _result(
-        self, name: str, found: list[Finding], lined: fleet.Fleet, *, tested: bool
+        self, name: str, found: list[Finding], networks: nccl_settings.Networks, *, tested: bool
     ) -> HostResult:
         verdict = findings.verdict(found)
         if (survey := self._surveys.get(name)) is None:
             return HostResult(name, verdict)
-        used: dict[str, Port] = {port.name: port for port in lined.ports(name)}
-        env = nccl.fabric_env(list(used.values())) | nccl.socket_env(self._hosts[name].interface)
-        if not lined.rails and (self._config.rdma.mode == "off" or survey.ports):
-            env["NCCL_IB_DISABLE"] = "1"  # or some hosts would choose RDMA and the others TCP
+        used: dict[str, Port] = {port.name: port for port in networks.fleet.ports(name)}
+        env = networks.env(name)
+        env |= nccl.socket_env(self._hosts[name].interface, self._interfaces.get(name))
+        if self._crossed.avoid:
+            env[crossings.SETTING] = "0"
         return HostResult(
             name,
             verdict if tested or verdict == "fail" else "untested",
@@ -179,5 +243,5 @@ class _Check:
             gpus=list(survey.gpus),
             binding=survey.binding,
             rails=list(used),
-            nccl=survey.nccl,
+            nccl=networks.version(name),
         )

@@ -12,6 +12,7 @@ from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import together
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis.fleet import Rail
+from meshctl.rdma.analysis.planner import Round
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.host import counters, nccl
 from meshctl.rdma.host.survey import Survey
@@ -44,11 +45,24 @@ class LinkProbes:
         timeout: float,
     ) -> None:
         self._hosts, self._surveys, self._rails, self._timeout = hosts, surveys, rails, timeout
+        self.silent: dict[str, Step] = {}  # hosts that timed out, and are not waited for again
 
-    async def both_ways(self, rail: int, a: str, b: str) -> list[Link]:
-        probe = self._over_tcp if self._rails is None else self._over_verbs
-        there = await probe(rail, a, b)
-        return [there] if a == b or there.culprit else [there, await probe(rail, b, a)]
+    async def run(self, turn: Round) -> list[Link]:
+        pairs = await asyncio.gather(*(self._both_ways(turn, *pair) for pair in turn.pairs))
+        return [link for links in pairs for link in links]
+
+    async def _both_ways(self, turn: Round, a: str, b: str) -> list[Link]:
+        rails = {b: turn.rail if turn.across is None else turn.across, a: turn.rail}
+
+        async def probe(src: str, dst: str) -> Link:
+            if host := next((host for host in (src, dst) if host in self.silent), None):
+                return _StepError(host, self.silent[host]).link(src, dst, rails[src])
+            if self._rails is None:
+                return await self._over_tcp(turn.rail, src, dst)
+            return await self._over_verbs(rails, src, dst, brief=turn.brief)
+
+        there = await probe(a, b)
+        return [there] if a == b or there.culprit or turn.brief else [there, await probe(b, a)]
 
     async def _step(self, host: str, request: wire.Request[Step]) -> Step:
         try:
@@ -56,6 +70,8 @@ class LinkProbes:
         except MeshError as error:
             code = "host-timeout" if isinstance(error, SupervisionError) else "verbs-error"
             step = Step(code, str(error), own_fault=True)
+        if step.code == "host-timeout":
+            self.silent.setdefault(host, step)
         if step.code:
             raise _StepError(host, step)
         return step
@@ -67,11 +83,15 @@ class LinkProbes:
             return error.link(src, dst, rail)
         return Link(src, dst, rail, True, step.measurement.gbps, step.measurement.latency_us)
 
-    async def _over_verbs(self, rail: int, src: str, dst: str) -> Link:
+    async def _over_verbs(
+        self, rails: Mapping[str, int], src: str, dst: str, *, brief: bool
+    ) -> Link:
+        rail = rails[src]
         active, passive = secrets.token_hex(6), secrets.token_hex(6)
         ends = {active: src, passive: dst}
         try:
-            here, there = await together(self._open(rail, host, key) for key, host in ends.items())
+            opening = (self._open(rails[host], host, key) for key, host in ends.items())
+            here, there = await together(opening)
             assert here.target and there.target
             await together(
                 [
@@ -79,7 +99,7 @@ class LinkProbes:
                     self._step(dst, prober.ConnectEnd(passive, here.target, passive=True)),
                 ]
             )
-            seen = (await self._step(src, prober.RunProbe(active))).measurement
+            seen = (await self._step(src, prober.RunProbe(active, brief))).measurement
             link = Link(src, dst, rail, True, seen.gbps, seen.latency_us, seen.mtu)
         except _StepError as error:
             link = error.link(src, dst, rail)

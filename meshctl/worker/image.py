@@ -7,12 +7,12 @@ import contextlib
 import ctypes
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from meshctl import files
 from meshctl.rdma import verbs
+from meshctl.worker import nccl_libraries
 
 _BYTES = 4096
 
@@ -31,21 +31,10 @@ def _devices() -> dict[str, str]:
     return found
 
 
-def _nccl_version() -> str | None:
-    """torch's wheels bring their own NCCL, which beats the system's."""
-    bundled = (str(Path(folder, "nvidia/nccl/lib/libnccl.so.2")) for folder in sys.path)
-    for library in (*bundled, "libnccl.so.2"):
-        with contextlib.suppress(OSError):
-            code = ctypes.c_int()
-            ctypes.CDLL(library).ncclGetVersion(ctypes.byref(code))
-            return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
-    return None
-
-
 def describe() -> dict[str, Any]:
     return {
         "devices": _devices(),
-        "nccl": _nccl_version(),
+        "nccl": nccl_libraries.version(),
         "nccl_conf": files.read_text(Path("/etc/nccl.conf")) or "",
         "env": {k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "GLOO_"))},
     }

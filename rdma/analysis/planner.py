@@ -8,11 +8,11 @@ has joined it or has failed against it often enough.
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import chain
+from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from meshctl.rdma.analysis import schedule
+from meshctl.rdma.analysis import schedule, speeds
 from meshctl.rdma.analysis.results import Link
 from meshctl.rdma.analysis.schedule import Pair
 
@@ -23,13 +23,19 @@ _ATTEMPTS_PER_PAIR = 2  # one failure may be chance
 # A group outside the fabric is retested until it has failed against this many of its members,
 _CONCLUSIVE_FAILURES = 2
 _MAX_RETESTS_PER_GROUP = 3  # or until it has been retested this often.
-SLOW_FRACTION = 0.5  # of the upper quartile, which holds even when half the links are slow
 
 
 class Round(Struct, frozen=True):
     rail: int
     pairs: list[Pair]
     retest: bool = False
+    across: int | None = None  # the rail of each pair's second host, if it is another
+    brief: bool = False  # one direction, and no bandwidth
+
+
+T = TypeVar("T")
+Probing = Generator[Round, list[Link], T]
+"""Yields rounds to probe, is sent each one's links, and returns what it has concluded."""
 
 
 def _edge(a: str, b: str) -> Pair:
@@ -169,13 +175,11 @@ class RailEvidence:
 
 def investigate(
     rails: Sequence[RailEvidence], *, full: bool, min_gbps: float | None, judge_speed: bool = True
-) -> Generator[Round, list[Link], None]:
-    """Yield rounds to probe, and be sent each one's links. The evidence ends up in `rails`."""
+) -> Probing[None]:
+    """The evidence ends up in `rails`."""
     silent: dict[str, Link] = {}
 
-    def probe(
-        rail: RailEvidence, pairs: Iterable[Pair], *, retest: bool
-    ) -> Generator[Round, list[Link], list[Link]]:
+    def probe(rail: RailEvidence, pairs: Iterable[Pair], *, retest: bool) -> Probing[list[Link]]:
         # A host that is stuck on one rail is not waited for on the next.
         rail.withdrawn |= {host: link for host, link in silent.items() if host in rail.hosts}
         pairs = [pair for pair in pairs if rail.withdrawn.keys().isdisjoint(pair)]
@@ -192,7 +196,18 @@ def investigate(
         for pairs in (schedule.all_pairs if full else schedule.chain)(rail.hosts):
             links = yield from probe(rail, pairs, retest=False)
             opening.append((rail, links))
-    speed = _SpeedThreshold([link for _, links in opening for link in links], min_gbps, judge_speed)
+
+    def bar() -> speeds.SpeedBar:
+        every = (link for _, links in opening for link in links)
+        return speeds.SpeedBar(every, min_gbps, judge_speed)
+
+    speed = bar()
+    if judge_speed and not min_gbps and not full:
+        for rail in rails:
+            seen = [link for own, links in opening if own is rail for link in links]
+            pairs = _second_opinion(rail.hosts, seen, lags=speed.lags(rail.rail))
+            opening.append((rail, (yield from probe(rail, pairs, retest=False))))
+        speed = bar()
     for rail, links in opening:
         rail.record(map(speed.judge, links))
 
@@ -213,26 +228,14 @@ def investigate(
             rail.record(map(speed.judge, links))
 
 
-def _upper_quartile(values: Sequence[float]) -> float:
-    return sorted(values)[(3 * len(values) - 1) // 4]
-
-
-class _SpeedThreshold:
-    """The bar that a link must clear: the user's, or else one set by links of the same MTU."""
-
-    def __init__(self, links: Iterable[Link], min_gbps: float | None, enabled: bool) -> None:
-        self._stated, self._enabled = min_gbps, enabled
-        speeds: dict[int | None, list[float]] = defaultdict(list)
-        for link in links:
-            if link.gbps and link.src != link.dst:
-                speeds[link.mtu].append(link.gbps)
-        self._usual = {mtu: _upper_quartile(gbps) for mtu, gbps in speeds.items()}
-
-    def judge(self, link: Link) -> Link:
-        usual = self._usual.get(link.mtu, 0) if link.src != link.dst else 0
-        minimum = self._stated or usual * SLOW_FRACTION
-        if not self._enabled or not link.gbps or link.gbps >= minimum:
-            return link
-        bar = f"min_gbps is {self._stated:g}" if self._stated else f"other links reach {usual:.3g}"
-        detail = ", ".join(filter(None, (f"{link.gbps:.3g} Gb/s where {bar}", link.detail)))
-        return replace(link, ok=False, code=link.code or "slow-link", detail=detail)
+def _second_opinion(hosts: Sequence[str], links: Sequence[Link], *, lags: bool) -> list[Pair]:
+    """More pairs, if a few slow ports may be in every pair so far and so have set the bar."""
+    pairs = {frozenset((link.src, link.dst)) for link in speeds.measured(links)}
+    appearances = Counter(chain.from_iterable(pairs))
+    timed = [host for host in hosts if host in appearances]
+    others = [host for host in timed if appearances[host] < len(pairs)]
+    one_is_in_all = len(others) < len(timed)
+    if not one_is_in_all and not lags:
+        return []
+    halves = [others] if one_is_in_all else [timed[::2], timed[1::2]]
+    return [pair for half in halves if len(half) > 1 for pair in schedule.chain(half)[0]]

@@ -25,6 +25,17 @@ class Link(Struct, frozen=True):
     culprit: str | None = None  # an end that failed by itself, whatever the path
 
 
+class Crossing(Struct, frozen=True):
+    """One probe from a host's port on one rail to another host's port on another."""
+
+    src: str
+    dst: str
+    src_rail: int
+    dst_rail: int
+    ok: bool
+    detail: str = ""
+
+
 class HostResult(Struct, frozen=True):
     name: str
     verdict: Literal["pass", "warn", "fail", "untested"]
@@ -33,7 +44,7 @@ class HostResult(Struct, frozen=True):
     gpus: list[Gpu] = field(default_factory=list)
     binding: str | None = None
     rails: list[str] = field(default_factory=list)  # its port on each, as device:port
-    nccl: str | None = None  # the version in the run's image
+    nccl: str | None = None  # the version that its workers would load
 
 
 class Stage(Struct, frozen=True):
@@ -64,6 +75,7 @@ class Report(Struct, frozen=True, kw_only=True):
     seconds: float = 0
     stages: list[Stage] = field(default_factory=list)
     collective: Collective | None = None
+    crossings: list[Crossing] = field(default_factory=list)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.hosts)} hosts, {len(self.links)} links, {len(self.findings)} findings"

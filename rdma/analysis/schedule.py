@@ -1,7 +1,7 @@
 """Rounds of disjoint pairs, in which every host can be probed at the same time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 Pair = tuple[str, str]
 
@@ -27,6 +27,19 @@ def chain(hosts: Sequence[str]) -> list[list[Pair]]:
     ring = [*hosts, hosts[0]] if len(hosts) > 2 and len(hosts) % 2 == 0 else hosts
     rounds = [list(zip(ring[start::2], ring[start + 1 :: 2], strict=False)) for start in (0, 1)]
     return [pairs for pairs in rounds if pairs]
+
+
+def packed(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    """The pairs in rounds, each in the round after the last that has one of its hosts."""
+    rounds: list[list[Pair]] = []
+    free_from: Counter[str] = Counter()
+    for a, b in pairs:
+        place = max(free_from[a], free_from[b])
+        if place == len(rounds):
+            rounds.append([])
+        rounds[place].append((a, b))
+        free_from[a] = free_from[b] = place + 1
+    return rounds
 
 
 def all_pairs(hosts: Sequence[str]) -> list[list[Pair]]:

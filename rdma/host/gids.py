@@ -64,6 +64,25 @@ def _roce_version(gid_type: str) -> int | None:
     return 1 if "v1" in gid_type else None
 
 
+def found_by_nccl(table: Sequence[Gid], family: int, within: str, version: int) -> int:
+    """The index that NCCL's own search ends on. It starts at 0, and stays there if nothing fits."""
+    network = None
+    with process_log.tolerate(log, "use NCCL_IB_ADDR_RANGE", ValueError):
+        network = ipaddress.ip_network(within, strict=False) if "/" in within else None
+
+    def is_valid(gid: Gid) -> bool:
+        return int(gid.ip) != 0 and (gid.ip.version == 4 or gid.routable)
+
+    held = next((gid for gid in table if gid.index == 0), Gid(0, "::"))
+    for gid in table:
+        if gid.ip.version != family or (network and gid.ip not in network):
+            continue
+        improves = gid.version == version and (held.version != version or not is_valid(held))
+        if held.ip.version != family or (is_valid(gid) and improves):
+            held = gid
+    return held.index
+
+
 def best(
     table: Sequence[Gid], family: int = 4, within: str | None = None, version: int = 2
 ) -> Gid | None:

@@ -67,6 +67,15 @@ def port_folder(device: str, port: int, sysfs: Path = SYSFS) -> Path:
     return sysfs / "class" / "infiniband" / device / "ports" / str(port)
 
 
+def numa_node(device: str) -> int | None:
+    node = number_in(SYSFS / "class" / "infiniband" / device / "device" / "numa_node")
+    return None if node is None or node < 0 else int(node)
+
+
+def has_adapters() -> bool:
+    return bool(files.names(SYSFS / "class" / "infiniband"))
+
+
 def read_ports(sysfs: Path = SYSFS, dev: Path | None = DEV) -> list[Port]:
     """Every port, in PCI order. With `dev` None, device nodes are not looked at."""
     verbs = sysfs / "class" / "infiniband_verbs"

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from meshctl import files
-from meshctl.rdma.host import inventory
+from meshctl.rdma.host import gids, inventory
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.rdma.host.inventory import Port
 from meshctl.rdma.verbs.channel import LocalPort
@@ -21,9 +21,11 @@ SETTINGS = frozenset(
     """NCCL_IB_HCA NCCL_IB_GID_INDEX NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE NCCL_IB_DISABLE NCCL_NET
     NCCL_IB_ROCE_VERSION_NUM NCCL_IB_ROUTABLE_FLID_GID_INDEX NCCL_IB_PKEY NCCL_IB_PKEY_VALUE
     NCCL_IB_SL NCCL_IB_TC NCCL_SOCKET_IFNAME NCCL_TOPO_FILE NCCL_NET_GDR_LEVEL
-    GLOO_SOCKET_IFNAME""".split()  # noqa: SIM905
+    NCCL_NET_PLUGIN NCCL_CROSS_NIC GLOO_SOCKET_IFNAME""".split()  # noqa: SIM905
 )
 """The settings that bear on a check. No other variable leaves the host."""
+
+_SEARCHES_GIDS_SINCE = (2, 21)
 
 
 def settings(overrides: Mapping[str, str], *, conf_files: bool = True) -> dict[str, str]:
@@ -110,33 +112,51 @@ def caught_by_prefix(spec: str, ports: Sequence[Port]) -> list[str]:
     return sorted(device for device in devices - written if device.startswith(full_names))
 
 
-def fabric_env(ports: Sequence[Port]) -> dict[str, str]:
-    """The settings that make NCCL use exactly these ports and their GIDs."""
+def fabric_env(
+    ports: Sequence[Port], version: str | None = None, chosen: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """The settings that make NCCL `version` use exactly these ports and their GIDs.
+
+    A GID's index can move when its link flaps, so the addresses are described if that is sure to
+    work. An NCCL of unknown version may be too old for it, and would then take index 0.
+    """
     ports = [port for port in ports if port.fabric != "efa"]  # EFA goes through a plugin
     if not ports:
         return {}
     env = {"NCCL_IB_HCA": "=" + ",".join(port.name for port in ports)}
-    chosen = [port.gid for port in ports if port.fabric == "roce" and port.gid]
-    if not chosen:
+    roce = [port for port in ports if port.fabric == "roce" and port.gid]
+    if not roce:
         return env
-    families = {gid.ip.version for gid in chosen}
-    if families == {6}:
-        env["NCCL_IB_ADDR_FAMILY"] = "AF_INET6"
-    if len({gid.index for gid in chosen}) == 1:
-        env["NCCL_IB_GID_INDEX"] = str(chosen[0].index)
-    elif len(families) == 1:
-        # One index would be wrong for some port, so describe the addresses instead.
-        first = chosen[0].ip
-        differing = max((int(first) ^ int(gid.ip)).bit_length() for gid in chosen)
-        cover = ipaddress.ip_network((first, first.max_prefixlen - differing), strict=False)
-        env.setdefault("NCCL_IB_ADDR_FAMILY", "AF_INET")
-        env["NCCL_IB_ADDR_RANGE"] = str(cover)
-        env["NCCL_IB_ROCE_VERSION_NUM"] = str(chosen[0].version or 2)
+    env |= _describe_gids([port.gid for port in roce if port.gid])
+    searches = version and tuple(map(int, version.split(".")[:2])) >= _SEARCHES_GIDS_SINCE
+    is_found = searches and all(_finds_its_gid(port, {**env, **(chosen or {})}) for port in roce)
+    if not is_found and len({port.gid_index for port in roce}) == 1:  # one index serves all ports
+        env["NCCL_IB_GID_INDEX"] = str(roce[0].gid_index)
     return env
 
 
-def socket_env(interface: str) -> dict[str, str]:
-    return {"NCCL_SOCKET_IFNAME": f"={interface}", "GLOO_SOCKET_IFNAME": interface}
+def _describe_gids(wanted: Sequence[gids.Gid]) -> dict[str, str]:
+    first = wanted[0].ip
+    if any(gid.ip.version != first.version for gid in wanted):
+        return {}
+    differing = max((int(first) ^ int(gid.ip)).bit_length() for gid in wanted)
+    cover = ipaddress.ip_network((first, first.max_prefixlen - differing), strict=False)
+    return {
+        "NCCL_IB_ADDR_FAMILY": "AF_INET6" if first.version == 6 else "AF_INET",
+        "NCCL_IB_ADDR_RANGE": str(cover),
+        "NCCL_IB_ROCE_VERSION_NUM": str(wanted[0].version or 2),
+    }
+
+
+def _finds_its_gid(port: Port, env: Mapping[str, str]) -> bool:
+    family = 6 if env.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4
+    version = number(env, "NCCL_IB_ROCE_VERSION_NUM") or 2
+    within = env.get("NCCL_IB_ADDR_RANGE", "")
+    return gids.found_by_nccl(port.gids or (), family, within, version) == port.gid_index
+
+
+def socket_env(interface: str, for_nccl: str | None = None) -> dict[str, str]:
+    return {"NCCL_SOCKET_IFNAME": f"={for_nccl or interface}", "GLOO_SOCKET_IFNAME": interface}
 
 
 def audit_fabric(chosen: Mapping[str, str], ports: Sequence[Port]) -> list[Finding]:

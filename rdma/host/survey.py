@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meshctl import files, text
+from meshctl import text
 from meshctl.rdma import verbs
 from meshctl.rdma.host import addresses, counters, gpus, inventory, nccl, selection
 from meshctl.rdma.host.findings import Finding, finding
@@ -24,6 +24,7 @@ class Survey(Struct, frozen=True, kw_only=True):
     memlock: int | None = None  # bytes; None if unlimited or unknown
     binding: str | None = None  # how verbs are reached; None if they are not
     nccl: str | None = None  # the version in the run's image
+    has_adapters: bool = False  # also when RDMA is off, and no port was read
 
     @property
     def selected(self) -> list[Port]:
@@ -32,7 +33,7 @@ class Survey(Struct, frozen=True, kw_only=True):
 
 def has_drivers() -> bool:
     """Whether a survey would call into a driver, which may block for ever if it is sick."""
-    return bool(files.names(inventory.SYSFS / "class" / "infiniband")) or gpus.DRIVER.exists()
+    return inventory.has_adapters() or gpus.DRIVER.exists()
 
 
 def this_host(devices: str | None, overrides: Mapping[str, str], *, rdma: bool = True) -> Survey:
@@ -59,6 +60,7 @@ def this_host(devices: str | None, overrides: Mapping[str, str], *, rdma: bool =
         gpus=described,
         findings=found,
         memlock=memlock,
+        has_adapters=inventory.has_adapters(),
         binding=binding.NAME if binding else None,
     )
 

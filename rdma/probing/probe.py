@@ -14,7 +14,7 @@ from msgspec import Struct
 from meshctl import process_log, text
 from meshctl.errors import FabricError
 from meshctl.rdma.host import counters, inventory
-from meshctl.rdma.verbs import Access, Device, Opcode, causes
+from meshctl.rdma.verbs import Access, Device, Opcode, Region, VerbsError, causes
 from meshctl.rdma.verbs.causes import CompletionError
 from meshctl.rdma.verbs.channel import Channel, LocalPort, QueuePairAddress
 
@@ -51,6 +51,7 @@ class Target(Struct, frozen=True):
     endpoint: QueuePairAddress
     address: int
     rkey: int
+    stream_rkey: int | None = None  # of the same memory, with relaxed ordering
 
 
 class Measurement(Struct, frozen=True):
@@ -79,9 +80,22 @@ class ProbeEnd:
             self._region = device.register(self._base, 2 * LARGE, access)
             stack.callback(self._region.close)
             self._channel = Channel(device, local, _DEPTH, datagrams=datagrams)
+            self._stream_region = self._region if datagrams else self._relaxed(device, stack)
             stack.callback(self._channel.qp.close)
             self._cleanup = stack.pop_all()
-        self.target = Target(self._channel.endpoint, self._base + LARGE, self._region.rkey)
+        keys = self._region.rkey, self._stream_region.rkey
+        self.target = Target(self._channel.endpoint, self._base + LARGE, *keys)
+
+    def _relaxed(self, device: Device, stack: contextlib.ExitStack) -> Region:
+        """The memory as NCCL registers it, since strict PCIe ordering can halve the bandwidth.
+
+        Only the stream uses it. Bytes that are compared must land in order.
+        """
+        with process_log.tolerate(log, "use relaxed ordering", VerbsError, level=logging.INFO):
+            region = device.register(self._base, 2 * LARGE, Access.ALL_RELAXED)
+            stack.callback(region.close)
+            return region
+        return self._region
 
     def connect(self, peer: Target, *, passive: bool) -> None:
         self._peer = peer
@@ -95,8 +109,8 @@ class ProbeEnd:
             self._cleanup.callback(echo.join)
             self._cleanup.callback(stop.set)
 
-    def run(self) -> Measurement:
-        """Exercise the path to the peer, or raise ProbeError."""
+    def run(self, *, brief: bool) -> Measurement:
+        """Exercise the path to the peer, or raise ProbeError. `brief` stops after full packets."""
         mtu = self._channel.mtu
         exchange = self._ping if self._datagrams else self._write_and_read
         exchange(_SMALL)  # the first is slow, and is not timed
@@ -105,7 +119,7 @@ class ProbeEnd:
         size = mtu if self._datagrams else _FULL_PACKETS * mtu
         with _silence_means("mtu-black-hole", f"{_SMALL} B arrive, but packets of {mtu} B do not"):
             seconds = exchange(size)
-        if self._datagrams:  # Python cannot fill a link one packet at a time
+        if brief or self._datagrams:  # Python cannot fill a link one packet at a time
             return Measurement(None, latency_us, mtu)
         with _silence_means("link-errors", "short messages arrive, but long ones break off"):
             while size < LARGE and (seconds < _MESSAGE_SECONDS or size < _MIN_STREAM_SIZE):
@@ -152,10 +166,13 @@ class ProbeEnd:
     def _stream(self, size: int, depth: int) -> float:
         """Keep `depth` WRITEs in flight for a while, and return their Gb/s."""
         posted = done = 0
+        peer, post = self._peer, self._channel.qp.post
+        lkey = self._stream_region.lkey
+        rkey = peer.rkey if peer.stream_rkey is None else peer.stream_rkey
         start = time.perf_counter()
         while not posted or time.perf_counter() - start < _STREAM_SECONDS:
             while posted - done < depth:
-                self._post(Opcode.WRITE, 0, size)
+                post(Opcode.WRITE, _SENT, self._base, size, lkey, peer.address, rkey)
                 posted += 1
             done += self._complete()
         while done < posted:

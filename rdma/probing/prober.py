@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from meshctl import process_log, variables, wire
+from meshctl import process_log, system, variables, wire
 from meshctl.rdma import verbs
-from meshctl.rdma.host import survey
+from meshctl.rdma.host import inventory, survey
 from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing.probe import Measurement, ProbeEnd, ProbeError, Target
 from meshctl.rdma.verbs import causes
@@ -51,6 +51,7 @@ class ConnectEnd(Request[Step], frozen=True):
 
 class RunProbe(Request[Step], frozen=True):
     key: str
+    brief: bool = False
 
 
 class CloseEnd(Request[dict[str, int]], frozen=True):
@@ -99,6 +100,7 @@ class Prober:
     def __init__(self) -> None:
         self._devices: dict[str, verbs.Device] = {}
         self._ends: dict[str, ProbeEnd] = {}
+        self._allowed_cpus = os.sched_getaffinity(0)
 
     def handlers(self) -> wire.Handlers:
         return {
@@ -109,11 +111,20 @@ class Prober:
             CloseEnd: self._close,
         }
 
+    def move_next_to(self, device: str) -> None:
+        """Run on the adapter's NUMA node, so that memory first touched from now on lies there."""
+        node = inventory.numa_node(device)
+        with process_log.tolerate(log, f"move to the NUMA node of {device}", OSError):
+            os.sched_setaffinity(0, self._allowed_cpus)  # the last adapter may have had another
+            if node is not None:
+                system.bind_to_node(0, node)
+
     def _open(self, request: OpenEnd) -> Step:
         binding = verbs.binding()
         if binding is None:
             return Step("no-verbs", "libibverbs is missing or lists no device", own_fault=True)
         name = request.local.device
+        self.move_next_to(name)
         if name not in self._devices:
             self._devices[name] = binding.open(name)
         datagrams = request.datagrams or os.environ.get(variables.PROBE) == "ud"
@@ -126,7 +137,7 @@ class Prober:
         return Step()
 
     def _run(self, request: RunProbe) -> Step:
-        return Step(measurement=self._ends[request.key].run())
+        return Step(measurement=self._ends[request.key].run(brief=request.brief))
 
     def _close(self, request: CloseEnd) -> dict[str, int]:
         end = self._ends.pop(request.key, None)

@@ -42,6 +42,7 @@ class Access(IntEnum):
     REMOTE_READ = 4
     READ_ONLY_TO_PEERS = 5
     ALL = 7
+    ALL_RELAXED = 7 | 1 << 20  # with IBV_ACCESS_RELAXED_ORDERING, which rdma-core has since 28
 
 
 class Operation(Enum):

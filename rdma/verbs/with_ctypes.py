@@ -37,6 +37,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "alloc_pd": (_ptr, _ptr),
     "dealloc_pd": (c_int, _ptr),
     "reg_mr": (POINTER(c.ibv_mr), _ptr, _ptr, c_size_t, c_int),
+    "reg_mr_iova2": (POINTER(c.ibv_mr), _ptr, _ptr, c_size_t, c_uint64, c_int),
     "reg_dmabuf_mr": (POINTER(c.ibv_mr), _ptr, c_uint64, c_size_t, c_uint64, c_int, c_int),
     "dereg_mr": (c_int, _ptr),
     "create_cq": (_ptr, _ptr, c_int, _ptr, _ptr, c_int),
@@ -170,7 +171,12 @@ class CtypesDevice:
         )
 
     def register(self, address: int, length: int, access: Access) -> Region:
-        region = _lib.ibv_reg_mr(self._domain, address, length, access)
+        if access is not Access.ALL_RELAXED:
+            region = _lib.ibv_reg_mr(self._domain, address, length, access)
+        elif hasattr(_lib, "ibv_reg_mr_iova2"):  # which drops the flag if the kernel is too old
+            region = _lib.ibv_reg_mr_iova2(self._domain, address, length, address, access)
+        else:
+            raise VerbsError(Operation.REGISTER_MEMORY, errno.EOPNOTSUPP)
         return _region(_check_pointer(Operation.REGISTER_MEMORY, region))
 
     def register_dmabuf(self, fd: int, address: int, length: int, access: Access) -> Region:

@@ -170,6 +170,75 @@ def test_each_fault_is_named_and_no_innocent_host_blamed(roce):
     fabric.expect(("memlock", 1, 0, 0), ("crash", 4, 0, 0))
 
 
+def test_rails_that_are_apart_fail_nobody_and_one_host_that_cannot_cross_them_fails(roce):
+    fabric = Fabric(roce, 3)
+
+    def settings(report):
+        return {host["env"].get("NCCL_CROSS_NIC") for host in report["hosts"]}
+
+    apart = fabric.check("--full")
+    assert (apart["verdict"], settings(apart), len(apart["links"])) == ("pass", {"0"}, 12)
+    assert "cross-rail" in [finding["code"] for finding in apart["findings"]]
+    assert {crossing["ok"] for crossing in apart["crossings"]} == {False}
+
+    roce.lab("fault", "route", 1)
+    roce.lab("fault", "route", 3)
+    assert blamed(fabric.check("--full")) == {"cross-rail": {"node2"}}
+
+    roce.lab("fault", "route", 2)
+    routed = fabric.check("--full")
+    assert (blamed(routed), settings(routed)) == ({}, {None})
+    assert {crossing["ok"] for crossing in routed["crossings"]} == {True}
+
+
+def test_a_rail_that_is_slow_on_both_hosts_warns_and_one_slow_port_fails(roce):
+    fabric = Fabric(roce, 2)
+    for guest in (1, 2):
+        roce.lab("fault", "route", guest)
+    roce.lab("fault", "slow", 2, 1, "5mbit")
+    assert "node2" in blamed(fabric.check())["slow-link"]
+    roce.lab("fault", "slow", 1, 1, "5mbit")
+    assert blamed(fabric.check()) == {"slow-rail": set()}
+
+
+def test_nccls_sockets_take_ib0_only_if_it_works_between_the_hosts(roce):
+    def interfaces():
+        config = roce.config(
+            mesh={"hosts_per_replica": 2},
+            slurm={"nodelist": "node[1-2]"},
+            trainer={"command": "sh -c 'echo $NCCL_SOCKET_IFNAME $GLOO_SOCKET_IFNAME'"},
+        )
+        return [line.partition("] ")[2] for line in roce.cli("up", config).stdout.splitlines()]
+
+    with contextlib.ExitStack() as stack:
+        for guest in (1, 2):
+            ip = ("exec", guest, "ip")
+            roce.lab(*ip, "link", "add", "ib0", "link", "mgmt", "up", "type", "vlan", "id", 7)
+            stack.callback(roce.lab, *ip, "link", "delete", "ib0")
+            roce.lab(*ip, "address", "add", f"10.77.7.{guest}/24", "dev", "ib0")
+        assert interfaces() == ["=ib0 mgmt"] * 2
+        roce.lab("exec", 2, "ip", "route", "add", "blackhole", "10.77.7.1")
+        stack.callback(roce.lab, "exec", 2, "ip", "route", "delete", "blackhole", "10.77.7.1")
+        assert interfaces() == ["=mgmt mgmt"] * 2
+
+
+def test_both_bindings_register_with_relaxed_ordering(roce):
+    program = """if True:
+        from meshctl.rdma import verbs
+        from meshctl.rdma.buffers.membership import rails
+        from meshctl.rdma.probing.probe import ProbeEnd
+        device = verbs.binding().open("rxe0")
+        a, b = (ProbeEnd(device, rails()[0], datagrams=False) for _ in "ab")
+        a.connect(b.target, passive=False)
+        b.connect(a.target, passive=True)
+        is_relaxed = a.target.stream_rkey != a.target.rkey
+        print(verbs.binding().NAME, is_relaxed, a.run(brief=False).gbps > 0)
+    """
+    for name in BINDINGS:
+        said = roce.lab("exec", 1, "env", f"MESHCTL_VERBS={name}", roce.python, "-c", program)
+        assert said.split() == [name, "True", "True"]
+
+
 @pytest.mark.long
 def test_ten_clean_runs_blame_nobody(roce):
     fabric = Fabric(roce)
