@@ -9,7 +9,17 @@ import sys
 
 from benchmarks.figures import Figures
 
-NAMES = ("overhead", "diagnosis", "recovery", "soak", "startup", "scale", "transfers", "fabric")
+NAMES = (
+    "overhead",
+    "diagnosis",
+    "recovery",
+    "soak",
+    "startup",
+    "release",
+    "scale",
+    "transfers",
+    "fabric",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is called {unknown.pop()}; choose from {', '.join(NAMES)}")

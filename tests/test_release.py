@@ -1,13 +1,10 @@
 """Today's code against a live run that the released commit started."""
 
-import subprocess
-
 import psutil
 import pytest
 
+from tests.release import RELEASE, unpack
 from tests.site import ROOT, eventually
-
-RELEASE = "e3137ec"
 
 STEPPER = """\
 import itertools, time, meshctl
@@ -20,12 +17,9 @@ for step in itertools.count(1):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The release's files, from git's history."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASE}")
     folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    if not unpack(folder):
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
     return folder
 
 
