@@ -4,8 +4,12 @@ PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; assert sys.version_info >= (3
 VENV ?= .venv
 BIN := $(VENV)/bin
 IN_PARALLEL := -n 2 --dist loadfile
+# `make gpu` builds no environment: it takes a PYTHON that was given, else ours, else the PATH's.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),python3),$(PYTHON))
+DEVICE := cuda
+LOG := build/gpu.log
 
-.PHONY: demo quick test long bench lint packages
+.PHONY: demo quick test long gpu bench lint packages
 
 demo: $(VENV)/.train ## Train two replicas on this machine.
 	$(BIN)/meshctl up configs/local.yaml
@@ -19,6 +23,9 @@ test: packages lint ## Lint and every test but the long ones.
 
 long: packages $(VENV)/.dev ## Pairs of fabric faults, many simulated runs, torchrun as a peer, real trainers.
 	$(BIN)/pytest -m long
+
+gpu: ## The scenarios for one GPU, with no network. DEVICE=cpu rehearses; ONLY="why kills" picks some.
+	@$(GPU_PYTHON) -m tests.gpu --device $(DEVICE) --log $(LOG) $(ONLY)
 
 bench: packages $(VENV)/.dev ## The benchmarks. ONLY="recovery calls" picks some.
 	$(BIN)/python -m benchmarks $(ONLY)
