@@ -44,16 +44,12 @@ def load(state):
     optimizer.load_state_dict(state["optimizer"])
 
 
-def gradients():
-    optimizer.zero_grad()
+def forward():
     batch = torch.randn(32, 128, device=device)
-    loss = (net(batch) - batch).square().mean()
-    time.sleep(STEP_SECONDS)  # as a large model's forward pass would take
-    loss.backward()
-    return [parameter.grad for parameter in net.parameters()]
+    return (net(batch) - batch).square().mean()
 
 
-gradients()  # CUDA loads its libraries now, and not while the peers' timeouts run
+forward().backward()  # CUDA loads its libraries now, and not while the peers' timeouts run
 transport = meshctl.RDMATransport(into=save) if args.rdma_transport else None
 group = torchft.ProcessGroupNCCL if args.backend == "nccl" else torchft.ProcessGroupGloo
 manager = torchft.Manager(
@@ -70,7 +66,12 @@ Path("commits").mkdir(exist_ok=True)
 with Path(f"commits/replica{replica}_rank0.jsonl").open("a", buffering=1) as log:
     while True:
         manager.start_quorum()  # it heals meanwhile, as is torchft's default
-        own = gradients()
+        optimizer.zero_grad()
+        loss = forward()
+        time.sleep(STEP_SECONDS)
+        manager.wait_quorum()  # so healing ends between the two passes, as a large model's may
+        loss.backward()
+        own = [parameter.grad for parameter in net.parameters()]
         if replica == args.slow:
             one_gpu.lag(device)
         flat = torch.nn.utils.parameters_to_vector(own)
