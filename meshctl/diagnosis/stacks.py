@@ -15,7 +15,7 @@ _LIBRARY = re.compile(
 _OURS = re.compile(
     r"/meshctl/worker/|/torch/_compile\.py|/torch/_dynamo/eval_frame\.py|runpy(>|\.py)"
 )
-_LOCKS = re.compile(r"/threading\.py|/concurrent/futures/|/torch/futures/")
+_LOCKS = re.compile(r"/threading\.py|/concurrent/futures/|/torch/(futures|cuda|accelerator)/")
 _PEERS = re.compile(r"/torch/distributed/|/torchft/")
 _CHILDREN = re.compile(r"/torch/utils/data/dataloader\.py|/stateful_dataloader/")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -28,6 +28,13 @@ class Lap:
         if len(self.spans) < _MAX_SPANS:
             self.spans.append((start, end))
 
+    def waits_so_far(self) -> tuple[float, int]:
+        return self.waiting, len(self.spans)
+
+    def forget_waits_after(self, so_far: tuple[float, int]) -> None:
+        self.waiting, spans = so_far
+        del self.spans[spans:]
+
 
 class Stopwatch:
     def __init__(self) -> None:

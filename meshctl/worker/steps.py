@@ -70,7 +70,8 @@ def phase(name: str, timeout: "float | timedelta | None" = None) -> Iterator[Non
     """
     began = time.monotonic()
     entered = _Phase(str(name)[: reports.MAX_NAME_CHARACTERS], began + _seconds(timeout))
-    step, spent = stopwatch.step, (stopwatch.step.waiting, stopwatch.step.loading)
+    step = stopwatch.step
+    waits, loading = step.waits_so_far(), step.loading
     _phases.append(entered)
     _change_phase()
     try:
@@ -80,7 +81,8 @@ def phase(name: str, timeout: "float | timedelta | None" = None) -> Iterator[Non
         _change_phase()
         if not _phases:
             if stopwatch.step is step:
-                step.waiting, step.loading = spent
+                step.forget_waits_after(waits)
+                step.loading = loading
             stopwatch.step.in_phases += time.monotonic() - max(began, stopwatch.step.began)
 
 

@@ -19,6 +19,7 @@ _MAX_THREADS, _MAX_OTHER_FRAMES = 16, 20  # besides the one that trains; an answ
 # Public package names, which tests/worker/test_compat.py holds against real waits.
 _COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
 _LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
+_STREAM_PACKAGES = ("torch.cuda", "torch.accelerator")  # where NCCL's waits are
 _WRAPPERS = (f"{__package__}.compat", "torch._compile", "torch._dynamo.eval_frame")  # of waits
 
 at_each_beat: list[Callable[[], None]] = []
@@ -88,8 +89,8 @@ def _main_thread_waits_for_peers() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame:
         module = frame.f_globals.get("__name__", "")
-        # Locks and futures serve every kind of wait, so their caller decides.
-        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES + _WRAPPERS):
+        # Locks, futures and streams serve every kind of wait, so their caller decides.
+        if not _is_within(module, _LOCK_AND_FUTURE_PACKAGES + _STREAM_PACKAGES + _WRAPPERS):
             return _is_within(module, _COLLECTIVE_PACKAGES)
         frame = frame.f_back
     return False

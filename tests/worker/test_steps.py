@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import meshctl
 from meshctl import variables
 from meshctl.worker import numbers, pace
 
@@ -173,3 +174,11 @@ def test_a_gpus_waits_are_read_only_once_it_has_passed_them(monkeypatch):
         watch.step.add_span(now.step, now.step)
         watch.lap()
     assert (sent[-1]["step"], sent[-1]["busy"]) == (1, 0.75)
+
+
+def test_a_gpus_waits_within_a_phase_are_not_the_steps(monkeypatch):
+    monkeypatch.setattr(pace.stopwatch, "step", step := pace.Lap())
+    step.add_span("start", "end")
+    with meshctl.phase("evaluation"):
+        step.add_span("start of the phase's", "its end")
+    assert step.spans == [("start", "end")]

@@ -112,18 +112,19 @@ def _with_its_ending_as_waiting(original: Any) -> Any:
         root = getattr(outputs[0], "grad_fn", None) if outputs else None
         if root is None or _is_waiting or not _holds_up_the_step() or _is_being_traced():
             return original(outputs, *args, **kwargs)
-        endings: list[tuple[tuple[float, Any], float]] = []
+        endings: list[tuple[tuple[float, Any], tuple[float, int]]] = []
         step = stopwatch.step
 
         def pass_has_ended() -> None:
-            endings.append((_mark(), step.waiting))
+            endings.append((_mark(), step.waits_so_far()))
 
         hook = root.register_prehook(lambda _: queue_callback(pass_has_ended))
         try:
             return original(outputs, *args, **kwargs)
         finally:
             hook.remove()
-            for began, step.waiting in endings[:1]:  # FSDP's callback has waits of its own
+            for began, so_far in endings[:1]:
+                step.forget_waits_after(so_far)  # FSDP's callback has waits of its own
                 _add_wait(began)
 
     return run_backward
