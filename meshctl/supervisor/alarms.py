@@ -1,7 +1,8 @@
-"""The hosts' alarms, from the supervisor's end: what else they call for beside decisions."""
+"""The supervisor's books on alarms: in the journal, and in the history of repeat offenders."""
 
 import asyncio
 import logging
+import math
 import time
 
 import msgspec
@@ -51,7 +52,8 @@ class Offences:
         state = self._context.state
         is_busy = self._writing and not self._writing.done()
         if state.unfit and not (is_busy or state.plan.on_one_machine):
-            guilty = {alarm.host for alarm in alarms.own_faults(state, time.time())}
+            now = math.inf if state.ending else time.time()  # an ending run cannot wait
+            guilty = {alarm.host for alarm in alarms.own_faults(state, now)}
             if changed := {
                 name: alarm.message if name in guilty else None
                 for name, alarm in state.unfit.items()

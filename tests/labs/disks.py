@@ -1,4 +1,4 @@
-"""A shared disk that can stall or fail for any of the SLURM lab's hosts, as an NFS mount does."""
+"""Disks for the SLURM lab's hosts: one that stalls or fails as NFS does, and ones that fill."""
 
 import contextlib
 import os
@@ -17,14 +17,32 @@ def _is_daemon(process):
     return False
 
 
-class SharedDisk:
-    """Each host sees the site's MESHCTL_HOME through a FUSE daemon of its own. Tests do not."""
+@contextlib.contextmanager
+def small_disks(site, name):
+    """Each node has a disk of 2 MiB of its own at that folder. Yields a function that fills one."""
+    folder, nodes = site.folder / name, [f"node{n}" for n in range(1, site.lab.nodes + 1)]
+    site.run("mkdir", "-p", folder)
 
-    def __init__(self, site):
-        self._lab, self._folder = site.lab, site.home
+    def on(node, *command, check=True):
+        site.lab("exec", "--root", "--on", node, *command, check=check)
+
+    try:
+        for node in nodes:
+            on(node, "mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder)
+        yield lambda node: on(node, "fallocate", "-l", "2M", folder / "filler")
+    finally:
+        for node in nodes:
+            on(node, "umount", "--lazy", folder, check=False)
+
+
+class SharedDisk:
+    """Each host sees `folder`, or MESHCTL_HOME, through a FUSE daemon of its own. Tests do not."""
+
+    def __init__(self, site, folder=None):
+        self._lab, self._folder = site.lab, folder or site.home
         self.hosts = ["login", *(f"node{n}" for n in range(1, site.lab.nodes + 1))]
         self._daemons = {}
-        site.run("mkdir", "-p", site.home)
+        site.run("mkdir", "-p", self._folder)
 
     def __enter__(self):
         for host in self.hosts:

@@ -31,6 +31,12 @@ def events_of(name, kind=ev.Event):
     return [e for path in journals for e in JournalReader(path).read() if isinstance(e, kind)]
 
 
+def without_additions(now, was):
+    if isinstance(now, dict) and isinstance(was, dict) and was:
+        return {key: without_additions(now[key], was[key]) for key in was.keys() & now.keys()}
+    return now
+
+
 def test_the_sample_has_every_kind_of_event_that_the_release_had():
     assert len({type(event) for event in events_of("*")}) == 40
 
@@ -40,7 +46,7 @@ def test_a_run_opens_whole(local, name):
     shutil.copytree(STORED, local.home)
     stored = map(json.loads, (local.run_dir(name) / "events.jsonl").read_text().splitlines())
     for was, now in zip(stored, local.json("events", name)["events"], strict=True):
-        assert was.items() <= now.items()
+        assert without_additions(now, was) == was
     status = local.status(name)
     restarts = [replica["restarts"] for replica in status["replicas"]]
     assert (status["state"], status["exit_code"], restarts) == ENDS[name]

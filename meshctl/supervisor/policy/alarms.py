@@ -8,7 +8,7 @@ from meshctl import hostlist
 from meshctl.store import events as ev
 from meshctl.store.records import Host, Replica
 from meshctl.store.state import HOST_MEMORY_SECONDS, State
-from meshctl.supervisor.policy import placement
+from meshctl.supervisor.policy import nvlink, placement
 
 SETTLE_SECONDS = 1  # for other hosts to raise the same alarm, before one is given up
 _AT_ONCE_SECONDS = 120
@@ -72,12 +72,22 @@ def _reason_to_stay(state: State, host: Host) -> str | None:
     replica = next((r for r in state.replicas if r.active and host.name in r.hosts), None)
     if replica is None or replica.phase == "starting":
         return None
-    fit = sum(other.usable and other.name not in state.unfit for other in state.hosts.values())
-    if fit < state.plan.min_groups * state.plan.config.mesh.hosts_per_replica:
+    if not _can_go_on_without(state, replica.group):
         return "its workers still run, and there is no spare"
     if _may_be_the_last_copy(state, replica):
         return "its workers still run, and no other replica has the model"
     return None
+
+
+def _can_go_on_without(state: State, group: str) -> bool:
+    """Whether spares can take the places of its unfit hosts, or enough other groups are sound."""
+    members = [state.hosts[name] for name in state.groups[group]]
+    spares = [host for host in state.hosts.values() if host.is_spare]
+    fit = [host for host in nvlink.fitting(spares, members) if host.name not in state.unfit]
+    if len(fit) >= sum(host.name in state.unfit for host in members):
+        return True
+    whole = (state.groups[other] for other in state.groups if state.is_whole(other))
+    return sum(state.unfit.keys().isdisjoint(names) for names in whole) >= state.plan.min_groups
 
 
 def _may_be_the_last_copy(state: State, replica: Replica) -> bool:
@@ -100,7 +110,7 @@ def leave_bad_disks(state: State, now: float) -> Iterator[ev.Event]:
         for host in (member for member in members if member.troubled_paths):
             spares = [
                 spare
-                for spare in trusted_spares(state)
+                for spare in nvlink.fitting(trusted_spares(state), members)
                 if spare.troubled_paths.keys() < host.troubled_paths.keys()
             ]
             for new in placement.best_spares(spares, members, 1):

@@ -8,13 +8,12 @@ from meshctl.errors import AllocationError, MeshError
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
-from meshctl.supervisor.policy.hosts import reasons
+from meshctl.supervisor.policy.hosts import RETURN_TIMEOUTS, reasons
 from meshctl.supervisor.policy.jobs import supply
 from meshctl.supervisor.policy.replicas import FAILURE_GRACE, same_everywhere, symptom
 
 MAX_STARTUP_FAILURES = 3  # identical failures at start-up before the script is blamed
 STOP_GRACE = 10.0
-RETURN_TIMEOUTS = 3  # host_timeouts to wait for a lost host's return, when no other can come
 MAX_SAVING_SHARE = 0.5  # of a short job's time, however long checkpoint_time is
 AFTER_WARNING_SHARE = 0.2  # of the time that slurm.signal gives, which is left when SIGTERM comes
 SETTLE_SECONDS = 10

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
-from meshctl.supervisor.policy import alarms
+from meshctl.supervisor.policy import alarms, nvlink
 from meshctl.supervisor.policy.jobs import backoff
 
 MAX_HOST_FAILURES = 3  # failures on one host before its replica moves
@@ -95,10 +95,12 @@ def _leaves_with_the_only_copy(state: State, replica: Replica) -> bool:
 
 def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
     """One replica at a time. `hosts.swap` then gives it the spare."""
-    if not state.slow_hosts or not has_trusted_spare(state):
+    if not state.slow_hosts:
         return
     replica = state.replicas[state.slow_hosts[-1].replica]
-    if replica.phase == "running" and any(state.hosts[name].is_slow for name in replica.hosts):
+    members = [state.hosts[name] for name in replica.hosts] if replica.phase == "running" else []
+    is_slow = any(host.is_slow for host in members)
+    if is_slow and nvlink.fitting(alarms.trusted_spares(state), members):
         others = [other for other in state.replicas if other is not replica]
         if not others or any(other.holds_the_model for other in others):
             yield ev.ReplicaStopping(replica.index, state.plan.config.recovery.checkpoint_time)

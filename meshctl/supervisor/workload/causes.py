@@ -47,7 +47,8 @@ def best_clue(failure: ev.ReplicaFailed, replica: Replica, clues: Sequence[Clue]
 
 def _is_near(clue: Clue, failure: ev.ReplicaFailed, replica: Replica) -> bool:
     """Only a worker that waited can have failed for what befell another host."""
-    if clue.host == failure.host:
+    is_under_mpirun = len(replica.workers) == 1 and clue.host in replica.hosts
+    if clue.host == failure.host or is_under_mpirun:
         return True
     has_a_culprit = bool(failure.diagnosis and failure.host)
     is_stall = clue.raised.alarm.code == "path-stalled"
