@@ -18,7 +18,7 @@ from meshctl.agent.output import OutputPipe
 from meshctl.errors import MeshError
 from meshctl.health import gpu_rules, nvml
 from meshctl.health.alarms import Alarm
-from meshctl.health.gpu_readings import AwaitXid, Holder, HostGpus, ReadGpus, Reading
+from meshctl.health.gpu_readings import AwaitXid, GpuReading, Holder, HostGpus, ReadGpus
 from meshctl.health.gpu_watch import SETTLE_SECONDS, GpuWatch
 from meshctl.rdma.host import gpus
 
@@ -176,7 +176,7 @@ class Gpus:
             throttled=tuple(sorted(throttled | self._watch.throttled())),
         )
 
-    def _with_what_we_know(self, gpu: Reading) -> Reading:
+    def _with_what_we_know(self, gpu: GpuReading) -> GpuReading:
         holders = gpu.holders and tuple(replace(h, is_ours=self._owns(h.pid)) for h in gpu.holders)
         return replace(gpu, holders=holders, contained=gpu.uuid in self._watch.contained)
 

@@ -12,7 +12,7 @@ from meshctl.check.stage import Outcome, Subjects
 from meshctl.errors import MeshError
 from meshctl.health import gpu_trials
 from meshctl.health.gpu_readings import TrialResult
-from meshctl.health.gpu_trials import Candidate
+from meshctl.health.gpu_trials import PlacedGpu
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.interpreter import gist
@@ -20,8 +20,8 @@ from meshctl.remote.interpreter import gist
 _SECONDS_PER_GPU = 10  # the driver makes a host's CUDA contexts one at a time
 
 
-async def run(subjects: Subjects, candidates: Sequence[Candidate]) -> Outcome:
-    names = {each.hosts[0] for each in candidates}
+async def run(subjects: Subjects, gpus: Sequence[PlacedGpu]) -> Outcome:
+    names = {each.hosts[0] for each in gpus}
     hosts = {host.name: host for host in subjects.hosts if host.name in names}
     subjects.progress("starting torch")
     asked = dataclasses.replace(subjects, hosts=list(hosts.values()))
@@ -37,7 +37,7 @@ async def run(subjects: Subjects, candidates: Sequence[Candidate]) -> Outcome:
 
     subjects.progress("testing the GPUs")
     trials = _GpuTrials(subjects, hosts, start_seconds)
-    await trials.hold([each for each in candidates if each.hosts[0] in with_cuda])
+    await trials.hold([each for each in gpus if each.hosts[0] in with_cuda])
     await trials.hold(list(gpu_trials.slow(trials.results)))  # once may be the host's other work
     found: list[Finding] = [
         finding("gpu-test-failed", "warn", f"its GPUs were not tested: {why}", hosts=[name])
@@ -53,13 +53,13 @@ async def run(subjects: Subjects, candidates: Sequence[Candidate]) -> Outcome:
 class _GpuTrials:
     def __init__(self, subjects: Subjects, hosts: dict[str, RemoteHost], start: float) -> None:
         self._subjects, self._hosts, self._start_seconds = subjects, hosts, start
-        self.results: dict[Candidate, TrialResult] = {}
-        self.errors: dict[Candidate, str] = {}
+        self.results: dict[PlacedGpu, TrialResult] = {}
+        self.errors: dict[PlacedGpu, str] = {}
 
-    async def hold(self, candidates: Sequence[Candidate]) -> None:
-        await asyncio.gather(*map(self._hold, candidates))
+    async def hold(self, gpus: Sequence[PlacedGpu]) -> None:
+        await asyncio.gather(*map(self._hold, gpus))
 
-    async def _hold(self, each: Candidate) -> None:
+    async def _hold(self, each: PlacedGpu) -> None:
         host = self._hosts[each.hosts[0]]
         # Without a fork server, each process imports torch, and all of them may share one core.
         timeout = self._subjects.timeout + len(host.gpus) * (self._start_seconds + _SECONDS_PER_GPU)

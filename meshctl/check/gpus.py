@@ -12,8 +12,8 @@ from meshctl.check.stage import Outcome, Subjects
 from meshctl.config.spec import Plan
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.health import gpu_findings, gpu_rules
-from meshctl.health.gpu_readings import HostGpus, ReadGpus, Reading
-from meshctl.health.gpu_trials import Candidate
+from meshctl.health.gpu_readings import GpuReading, HostGpus, ReadGpus
+from meshctl.health.gpu_trials import PlacedGpu
 from meshctl.rdma.host.findings import Finding, finding
 from meshctl.remote.host import RemoteHost
 
@@ -73,14 +73,14 @@ class _Readings:
             for found in gpu_findings.judge_use(name, host, is_ours_alone=is_ours_alone)
         ]
 
-    def distinct(self) -> list[Candidate]:
+    def distinct(self) -> list[PlacedGpu]:
         """Each GPU once, though hosts on one machine may share it."""
-        sharing: dict[object, dict[str, Reading]] = defaultdict(dict)
+        sharing: dict[object, dict[str, GpuReading]] = defaultdict(dict)
         for host in self._subjects.hosts:
             machine = None if self._subjects.plan.on_one_machine else host.name
             for gpu in self._hosts[host.name].gpus if host.name in self._hosts else ():
                 sharing[machine, gpu.index, gpu.mig][host.name] = gpu
-        return [Candidate(tuple(each), next(iter(each.values()))) for each in sharing.values()]
+        return [PlacedGpu(tuple(each), next(iter(each.values()))) for each in sharing.values()]
 
     def why_none(self) -> str:
         if not any(host.gpus for host in self._subjects.hosts):
@@ -114,7 +114,7 @@ def _are_ours_alone(plan: Plan) -> bool:
     return not plan.on_one_machine and slurm.allocation == "new" and not is_share
 
 
-def _occupied(gpus: Iterable[Candidate], busy: Collection[str]) -> set[str]:
+def _occupied(gpus: Iterable[PlacedGpu], busy: Collection[str]) -> set[str]:
     """A host that shares its GPU with a busy one is too, as work may start there at any moment."""
     in_use = (
         each
@@ -124,6 +124,6 @@ def _occupied(gpus: Iterable[Candidate], busy: Collection[str]) -> set[str]:
     return {name for each in in_use for name in each.hosts if name not in busy}
 
 
-def _may_load(gpu: Reading) -> bool:
+def _may_load(gpu: GpuReading) -> bool:
     is_sound = not any(fault.is_fatal for fault in gpu_rules.faults(gpu))
     return is_sound and gpu_rules.is_known_idle(gpu) and bool(gpu.uuid)

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from meshctl import text
 from meshctl.health import gpu_rules
-from meshctl.health.gpu_readings import HostGpus, Reading
+from meshctl.health.gpu_readings import GpuReading, HostGpus
 from meshctl.rdma.host.findings import FIXES, Finding, Severity, finding
 
 _LARGE_SHARE = 0.1  # of a GPU's memory: a trainer that is sized for the GPU will miss it
 _MAX_NAMED = 4  # processes in one message
 
 
-def about(host: str, gpu: Reading, code: str, severity: Severity, message: str) -> Finding:
+def _about(host: str, gpu: GpuReading, code: str, severity: Severity, message: str) -> Finding:
     return finding(code, severity, message, hosts=[host], device=gpu.pci)
 
 
@@ -24,14 +24,14 @@ def judge(hosts: Mapping[str, HostGpus]) -> Iterator[Finding]:
             for fault in gpu_rules.faults(gpu):
                 if fault.code != "gpu-ecc":  # which the survey reports
                     severity: Severity = "fail" if fault.is_fatal else "warn"
-                    yield about(name, gpu, fault.code, severity, fault.message)
+                    yield _about(name, gpu, fault.code, severity, fault.message)
             if gpu.index in host.throttled:
                 message = f"{gpu.name} is slowed by heat or the power brake"
-                yield about(name, gpu, "gpu-throttled", "warn", message)
+                yield _about(name, gpu, "gpu-throttled", "warn", message)
     yield from _of_nvlinks(hosts)
 
 
-def has_large_leftovers(gpu: Reading) -> bool:
+def has_large_leftovers(gpu: GpuReading) -> bool:
     if any(holder.is_ours for holder in gpu.holders or ()) or not gpu.memory_total:
         return False
     return (gpu.memory_used or 0) >= _LARGE_SHARE * gpu.memory_total
@@ -47,7 +47,7 @@ def judge_use(name: str, host: HostGpus, *, is_ours_alone: bool) -> Iterator[Fin
         severity: Severity = "warn" if is_ours_alone else "info"
         if is_ours_alone and has_large_leftovers(gpu):
             severity = "fail"
-        yield about(name, gpu, "gpu-busy", severity, f"{gpu.name} has {amount} in use{by}")
+        yield _about(name, gpu, "gpu-busy", severity, f"{gpu.name} has {amount} in use{by}")
 
 
 def _of_the_driver(name: str, host: HostGpus, others_have_nvidia: bool) -> Iterator[Finding]:
@@ -70,7 +70,7 @@ def _of_the_driver(name: str, host: HostGpus, others_have_nvidia: bool) -> Itera
 
 def _of_nvlinks(hosts: Mapping[str, HostGpus]) -> Iterator[Finding]:
     """NVML does not say how many links should be up, and bridges are optional on PCIe cards."""
-    linked: dict[str | None, dict[str, list[Reading]]] = defaultdict(lambda: defaultdict(list))
+    linked: dict[str | None, dict[str, list[GpuReading]]] = defaultdict(lambda: defaultdict(list))
     for name, host in hosts.items():
         for gpu in host.gpus:
             if gpu.nvlinks_up is not None and not gpu.is_divided:  # MIG turns NVLink off
@@ -86,10 +86,10 @@ def _of_nvlinks(hosts: Mapping[str, HostGpus]) -> Iterator[Finding]:
                 up = gpu.nvlinks_up or 0
                 said = f"{gpu.name} has {text.count(up, 'NVLink')} up"
                 if is_agreed and up < usual:
-                    # With one GPU on the host, the job may send nothing over them.
-                    severity: Severity = "fail" if len(gpus) > 1 else "warn"
-                    yield about(
+                    # One GPU may send nothing over them, and a host with none may lack bridges.
+                    severity: Severity = "fail" if len(gpus) > 1 and most_here else "warn"
+                    yield _about(
                         name, gpu, "nvlink", severity, f"{said}, those of its peers {usual}"
                     )
                 elif 0 < up < most_here:
-                    yield about(name, gpu, "nvlink", "warn", f"{said}, another there {most_here}")
+                    yield _about(name, gpu, "nvlink", "warn", f"{said}, another there {most_here}")

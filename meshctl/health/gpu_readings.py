@@ -22,7 +22,7 @@ class Holder(Struct, frozen=True):
     is_ours: bool = False  # a process of this run
 
 
-class Reading(Struct, frozen=True, omit_defaults=True):
+class GpuReading(Struct, frozen=True, omit_defaults=True):
     """One GPU, or a MIG instance with the health of the GPU that it is part of."""
 
     index: int  # NVML's
@@ -40,6 +40,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     contained: bool = False  # each memory error of it that the watch saw was contained
     clock_reasons: int | None = None
     nvlinks_up: int | None = None
+    nvlinks_down: int = 0
     nvlink_replays: int | None = None
     nvlink_recoveries: int | None = None
     memory_total: int | None = None
@@ -54,7 +55,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
 class HostGpus(Struct, frozen=True, omit_defaults=True):
     driver: Driver
     reason: str = ""  # unless the driver is working
-    gpus: tuple[Reading, ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
     unmatched: tuple[str, ...] = ()  # granted, but NVML knows none by that name
     hidden: int = 0  # NVIDIA GPUs in sysfs, where the job has none
     throttled: tuple[int, ...] = ()  # the indices of those that have been so for a while
@@ -73,7 +74,7 @@ class TrialResult(Struct, frozen=True):
 
 class Xid(Struct, frozen=True):
     number: int
-    gpu: Reading  # only what names it
+    gpu: GpuReading  # only what names it
 
 
 class ReadGpus(Request[HostGpus], frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshctl import text
-from meshctl.health.gpu_readings import Reading
+from meshctl.health.gpu_readings import GpuReading
 
 _IDLE_BYTES = 64 << 20  # a display server with no screen holds less, and a desktop more
 _DRAIN_AND_RESET = 4  # some memory is out of use, and the rest works
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     follows_containment: bool = False  # a contained memory error leaves this behind too
 
 
-def faults(gpu: Reading) -> Iterator[Fault]:
+def faults(gpu: GpuReading) -> Iterator[Fault]:
     """Worst first."""
     if gpu.lost:
         yield Fault("gpu-lost", f"{gpu.name} has fallen off the bus, or cannot be reached")
@@ -47,19 +47,19 @@ def faults(gpu: Reading) -> Iterator[Fault]:
         yield _of_memory(gpu, "gpu-ecc", f"{gpu.name} has {errors}")
 
 
-def _of_memory(gpu: Reading, code: str, message: str) -> Fault:
+def _of_memory(gpu: GpuReading, code: str, message: str) -> Fault:
     if gpu.contained:
         message += ", after a contained error"
     return Fault(code, message, is_fatal=not gpu.contained, follows_containment=True)
 
 
-def is_throttled(gpu: Reading) -> bool:
+def is_throttled(gpu: GpuReading) -> bool:
     return bool((gpu.clock_reasons or 0) & _SLOWDOWNS)
 
 
-def is_occupied(gpu: Reading) -> bool:
+def is_occupied(gpu: GpuReading) -> bool:
     return bool(gpu.holders) or (gpu.memory_used or 0) >= _IDLE_BYTES
 
 
-def is_known_idle(gpu: Reading) -> bool:
+def is_known_idle(gpu: GpuReading) -> bool:
     return not is_occupied(gpu) and (gpu.holders is not None or gpu.memory_used is not None)

@@ -8,22 +8,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from meshctl.health.gpu_readings import Reading, TrialResult
+from meshctl.health.gpu_readings import GpuReading, TrialResult
 from meshctl.rdma.host.findings import Finding, Severity, finding
 
 _SLOW, _VERY_SLOW = 0.75, 0.5  # of the median; sound GPUs differ by a tenth under a power cap
 _MAJORITY = 2  # at least, to outvote a GPU
 
 
-class Candidate(NamedTuple):
+class PlacedGpu(NamedTuple):
     hosts: tuple[str, ...]  # more than one where the hosts are processes of one machine
-    gpu: Reading
+    gpu: GpuReading
 
 
-Results = Mapping[Candidate, TrialResult]
+Results = Mapping[PlacedGpu, TrialResult]
 
 
-def judge(results: Results, errors: Mapping[Candidate, str]) -> Iterator[Finding]:
+def judge(results: Results, errors: Mapping[PlacedGpu, str]) -> Iterator[Finding]:
     sound = _sound(results)
     proven = {each.gpu.model for each in sound}
     for each, error in errors.items():
@@ -44,7 +44,7 @@ def judge(results: Results, errors: Mapping[Candidate, str]) -> Iterator[Finding
         yield _about(each, "gpu-slow", severity, message)
 
 
-def slow(results: Results) -> dict[Candidate, tuple[float, int]]:
+def slow(results: Results) -> dict[PlacedGpu, tuple[float, int]]:
     """Each with the usual speed of its peers, and how many they are."""
     unshared = {each: result for each, result in _sound(results).items() if len(each.hosts) == 1}
     found = {}
@@ -52,7 +52,7 @@ def slow(results: Results) -> dict[Candidate, tuple[float, int]]:
         ranked = sorted(alike, key=lambda each: alike[each].tflops)
         speeds = [alike[each].tflops for each in ranked]
         for place, each in enumerate(ranked[:-1]):
-            usual = statistics.median(speeds[:place] + speeds[place + 1 :])
+            usual = statistics.median_low(speeds[:place] + speeds[place + 1 :])
             if speeds[place] >= _SLOW * usual:
                 break
             found[each] = (usual, len(speeds) - 1)
@@ -64,7 +64,7 @@ def _sound(results: Results) -> Results:
 
 
 def _comparable(results: Results) -> list[Results]:
-    groups: dict[tuple[str | None, str], dict[Candidate, TrialResult]] = defaultdict(dict)
+    groups: dict[tuple[str | None, str], dict[PlacedGpu, TrialResult]] = defaultdict(dict)
     for each, result in results.items():
         groups[each.gpu.model, result.setup][each] = result
     return list(groups.values())
@@ -84,6 +84,6 @@ def _odd_digests(alike: Results) -> Iterator[Finding]:
             yield _about(each, "gpu-wrong-result", severity, message)
 
 
-def _about(each: Candidate, code: str, severity: Severity, message: str) -> Finding:
+def _about(each: PlacedGpu, code: str, severity: Severity, message: str) -> Finding:
     gpu = each.gpu
     return finding(code, severity, f"{gpu.name} {message}", hosts=each.hosts, device=gpu.pci)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meshctl import text
 from meshctl.health import gpu_rules, xids
 from meshctl.health.alarms import Alarm, Response
-from meshctl.health.gpu_readings import Reading, Xid
+from meshctl.health.gpu_readings import GpuReading, Xid
 from meshctl.health.gpu_rules import Fault
 
 SETTLE_SECONDS = 0.5  # for the other Xids of one error, which come in no fixed order
@@ -31,7 +31,7 @@ class GpuWatch:
         self._script_faults: dict[int, Counter[int]] = defaultdict(Counter)  # by Xid, then GPU
         self._disputed: dict[tuple[int, int], Xid] = {}
         self._doubted_since: dict[tuple[int, str], float] = {}
-        self._previous: dict[int, tuple[float, Reading]] = {}
+        self._previous: dict[int, tuple[float, GpuReading]] = {}
         self._most_links: dict[int, int] = {}
         self._throttled: dict[int, deque[tuple[float, float]]] = defaultdict(deque)  # end, length
         self._recovered_at: dict[int, deque[float]] = defaultdict(
@@ -69,7 +69,7 @@ class GpuWatch:
         # Each of these ends a worker, so each has a failure to explain.
         return [] if is_repeat else [alarm, *self._recurrence(xid, response)]
 
-    def on_readings(self, gpus: Sequence[Reading], now: float) -> list[Alarm]:
+    def on_readings(self, gpus: Sequence[GpuReading], now: float) -> list[Alarm]:
         alarms: list[Alarm] = []
         doubted, self._doubted_since = self._doubted_since, {}
         for gpu in {gpu.index: gpu for gpu in gpus}.values():  # MIG instances share their GPU's
@@ -96,7 +96,7 @@ class GpuWatch:
         indices = {index for index, _ in self._disputed}
         return [alarm for index in indices for alarm in self._settle_disputes(index, [])]
 
-    def _once(self, gpu: Reading, alarm: Alarm) -> Iterator[Alarm]:
+    def _once(self, gpu: GpuReading, alarm: Alarm) -> Iterator[Alarm]:
         key = (gpu.index, alarm.xid or alarm.code, alarm.response)
         if key not in self._said:
             self._said.add(key)
@@ -121,11 +121,11 @@ class GpuWatch:
             xid = self._disputed.pop(key)
             yield from self._once(xid.gpu, _alarm_of(xid, "leave" if is_fatal else "warn"))
 
-    def _link_faults(self, gpu: Reading, now: float) -> Iterator[Fault]:
+    def _link_faults(self, gpu: GpuReading, now: float) -> Iterator[Fault]:
         if gpu.nvlinks_up is None or gpu.lost:
             return
         most = self._most_links[gpu.index] = max(gpu.nvlinks_up, self._most_links.get(gpu.index, 0))
-        if gpu.nvlinks_up < most:
+        if gpu.nvlinks_up < most and gpu.nvlinks_down:  # not if a link has only not answered
             yield Fault("nvlink", f"{gpu.name} has lost {most - gpu.nvlinks_up} of {most} NVLinks")
             return
         _, before = self._previous.get(gpu.index, (now, gpu))
@@ -138,7 +138,7 @@ class GpuWatch:
         elif has_recovered or _has_grown(before.nvlink_replays, gpu.nvlink_replays):
             yield Fault("nvlink", f"{gpu.name} has had to resend over NVLink", is_fatal=False)
 
-    def _throttling(self, gpu: Reading, now: float) -> Iterator[Alarm]:
+    def _throttling(self, gpu: GpuReading, now: float) -> Iterator[Alarm]:
         spells = self._throttled[gpu.index]
         then, _ = self._previous.get(gpu.index, (now, gpu))
         if gpu_rules.is_throttled(gpu):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from meshctl import future, process_log, wire
-from meshctl.health.gpu_readings import AwaitXid, Holder, HostGpus, ReadGpus, Reading, Xid
+from meshctl.health.gpu_readings import AwaitXid, GpuReading, Holder, HostGpus, ReadGpus, Xid
 from meshctl.rdma.host import gpus
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _EVENT_RETRY_SECONDS = 1
 
 @dataclass(frozen=True)
 class _Device:
-    known: Reading  # what never changes
+    known: GpuReading  # what never changes
     handle: Any = None
     mig_handle: Any = None
     instance: int | None = None
@@ -51,7 +51,7 @@ class _Calls:
     def gave(self, *errors: int) -> bool:
         return not self._errors.isdisjoint(errors)
 
-    def noted_in(self, reading: Reading) -> Reading:
+    def noted_in(self, reading: GpuReading) -> GpuReading:
         lost = self.gave(self._nvml.NVML_ERROR_GPU_IS_LOST)
         reset = self.gave(self._nvml.NVML_ERROR_RESET_REQUIRED)
         return replace(
@@ -123,12 +123,12 @@ class Session:
                 return None
             # Of a GPU that is off the bus, many drivers say only "unknown error".
             lost = not ask.gave(nvml.NVML_ERROR_RESET_REQUIRED)
-            return _Device(ask.noted_in(Reading(index, lost=lost)))
+            return _Device(ask.noted_in(GpuReading(index, lost=lost)))
         pci, mig_mode = (
             ask(nvml.nvmlDeviceGetPciInfo, handle),
             ask(nvml.nvmlDeviceGetMigMode, handle),
         )
-        known = Reading(
+        known = GpuReading(
             index,
             gpus.pci_address(pci) if pci else None,
             ask(nvml.nvmlDeviceGetUUID, handle),
@@ -182,7 +182,7 @@ class Session:
                 nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
                 self._events = events
 
-    def _read(self, device: _Device) -> Reading:
+    def _read(self, device: _Device) -> GpuReading:
         nvml, handle = self._nvml, device.handle
         if handle is None:
             return device.known
@@ -207,6 +207,7 @@ class Session:
             uncorrected_errors=ask(gpus.uncorrected_errors, nvml, handle),
             clock_reasons=ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
             nvlinks_up=len(up) if any(state is not None for state in states) else None,
+            nvlinks_down=states.count(0),
             nvlink_replays=errors_of_links(nvml.NVML_NVLINK_ERROR_DL_REPLAY),
             nvlink_recoveries=errors_of_links(nvml.NVML_NVLINK_ERROR_DL_RECOVERY),
             memory_total=memory.total if memory else None,

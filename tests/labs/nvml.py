@@ -9,9 +9,12 @@ A worker can do the same with `Nvml.of_this_process()`. There is no CUDA, so a t
 `backend: gloo`.
 """
 
+import ctypes
 import os
 import subprocess
 from pathlib import Path
+
+import pynvml
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _VARIABLE = "STAND_IN_NVML"
@@ -61,6 +64,15 @@ class Nvml:
         if grant:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self._gpus)))
         return env
+
+    def load_here(self, monkeypatch):
+        """For this process and its forks, which are too late for LD_LIBRARY_PATH."""
+        library = ctypes.CDLL(str(self._state.with_name("libnvidia-ml.so.1")))
+        monkeypatch.setattr(pynvml, "nvmlLib", library)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        for name in (_VARIABLE, "CUDA_VISIBLE_DEVICES"):
+            monkeypatch.setenv(name, self.env()[name])
+        return self
 
     def set(self, *, host="*", gpu="*", **readings):
         """All at once. See READINGS."""

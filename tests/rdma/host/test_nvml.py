@@ -1,149 +1,89 @@
-"""Asking NVML about GPUs, through a fake that takes its names and types from the real pynvml."""
+"""What a survey asks NVML, through the real pynvml over a stand-in library."""
 
-import inspect
 import logging
+import subprocess
 import sys
-from dataclasses import dataclass, field
 
 import pynvml
 import pytest
 
-from meshctl.rdma.host import gpus
+from meshctl.rdma.host import gpus, inventory
 from meshctl.rdma.host.gpus import Health
+from tests.labs.nvml import INIT, Nvml, pci, uuid
 
-GIB = 1 << 30
 OPEN_DRIVER = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  550.54.15"
 CLOSED_DRIVER = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  470.82.01"
-FIRST, SECOND = "0000:1b:00.0", "0000:9a:00.0"
-
-
-def structure(kind, **values):
-    """One of pynvml's structures. ctypes by itself would accept a field that it does not have."""
-    assert values.keys() <= {name for name, *_ in kind._fields_}
-    return kind(**values)
-
-
-@dataclass
-class FakeGpu:
-    bus: int = 0x1B
-    ecc_errors: int = 0
-    bar1: int = 128 * GIB
-    chip_to_chip: bool = False
-    failing: dict = field(default_factory=dict)  # NVML's error code, by function
-
-    def answer(self, function, value):
-        assert hasattr(pynvml, function)
-        if function in self.failing:
-            raise pynvml.NVMLError(self.failing[function])
-        return value
-
-
-class FakeNvml:
-    """Stands in for the module. A GPU is its own handle."""
-
-    NVMLError = pynvml.NVMLError
-    NVML_MEMORY_ERROR_TYPE_UNCORRECTED = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
-    NVML_VOLATILE_ECC = pynvml.NVML_VOLATILE_ECC
-
-    def __init__(self):
-        self.gpus, self.cuda, self.init_error, self.sessions = [FakeGpu()], 12040, None, 0
-
-    def nvmlInit(self):
-        if self.init_error:
-            raise pynvml.NVMLError(self.init_error)
-        self.sessions += 1
-
-    def nvmlShutdown(self):
-        self.sessions -= 1
-
-    def nvmlSystemGetCudaDriverVersion(self):
-        return self.cuda
-
-    def nvmlDeviceGetCount(self):
-        assert self.sessions
-        return len(self.gpus)
-
-    def nvmlDeviceGetHandleByIndex(self, index):
-        return self.gpus[index].answer("nvmlDeviceGetHandleByIndex", self.gpus[index])
-
-    def nvmlDeviceGetPciInfo(self, handle):
-        info = structure(pynvml.nvmlPciInfo_t, domain=0, bus=handle.bus, device=0)
-        return handle.answer("nvmlDeviceGetPciInfo", info)
-
-    def nvmlDeviceGetUUID(self, handle):
-        return handle.answer("nvmlDeviceGetUUID", f"GPU-{handle.bus:x}")
-
-    def nvmlDeviceGetTotalEccErrors(self, handle, errorType, counterType):
-        assert errorType == pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
-        assert counterType == pynvml.NVML_VOLATILE_ECC
-        return handle.answer("nvmlDeviceGetTotalEccErrors", handle.ecc_errors)
-
-    def nvmlDeviceGetBAR1MemoryInfo(self, handle):
-        info = structure(pynvml.c_nvmlBAR1Memory_t, bar1Total=handle.bar1)
-        return handle.answer("nvmlDeviceGetBAR1MemoryInfo", info)
-
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        info = structure(pynvml.c_nvmlMemory_t, total=80 * GIB)
-        return handle.answer("nvmlDeviceGetMemoryInfo", info)
-
-    def nvmlDeviceGetC2cModeInfoV(self, handle):
-        info = structure(pynvml.c_nvmlC2cModeInfo_v1_t, isC2cEnabled=handle.chip_to_chip)
-        return handle.answer("nvmlDeviceGetC2cModeInfoV", info)
+COMPLETED = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
 
 
 @pytest.fixture
 def nvml(tmp_path, monkeypatch, caplog):
-    fake = FakeNvml()
     (tmp_path / "version").write_text(OPEN_DRIVER)
     monkeypatch.setattr(gpus, "DRIVER", tmp_path)
-    monkeypatch.setitem(sys.modules, "pynvml", fake)
+    monkeypatch.setattr(gpus, "_contained", set())
     caplog.set_level(logging.DEBUG, gpus.__name__)
-    yield fake
-    assert fake.sessions == 0
+    return Nvml(tmp_path).load_here(monkeypatch)
+
+
+def healthy(index, **changes):
+    return Health(index, uuid(index), **{"exports_dmabuf": True, **changes})
 
 
 def levels(caplog):
-    return [record.levelname for record in caplog.records]
+    return {record.levelname for record in caplog.records}
 
 
-@pytest.mark.parametrize("name", [name for name in vars(FakeNvml) if name.startswith("nvml")])
-def test_the_fake_takes_the_arguments_that_pynvml_requires(name):
-    real = inspect.signature(getattr(pynvml, name)).parameters.values()
-    required = [parameter.name for parameter in real if parameter.default is parameter.empty]
-    assert list(inspect.signature(getattr(FakeNvml(), name)).parameters) == required
+def surveyed(tmp_path):
+    described = gpus.describe(tmp_path, [], {"NCCL_TOPO_FILE": ""}, gpus.ask_nvml())
+    return list(gpus.findings(described))
 
 
 def test_healthy_gpus(nvml, caplog):
-    nvml.gpus.append(FakeGpu(0x9A, chip_to_chip=True))
-    assert gpus.ask_nvml() == {
-        FIRST: Health(0, "GPU-1b", exports_dmabuf=True),
-        SECOND: Health(1, "GPU-9a", exports_dmabuf=True, chip_to_chip=True),
-    }
-    assert levels(caplog) == []
+    nvml.set(gpu=1, chip_to_chip=True)
+    assert gpus.ask_nvml() == {pci(0): healthy(0), pci(1): healthy(1, chip_to_chip=True)}
+    assert levels(caplog) == set()
 
 
 def test_ecc_errors_become_a_finding_and_a_small_bar1_is_noted(nvml, tmp_path):
-    nvml.gpus = [FakeGpu(ecc_errors=2, bar1=256 << 20)]
-    health = gpus.ask_nvml()
-    assert not health[FIRST].bar1_covers_memory
-    (found,) = gpus.findings(gpus.describe(tmp_path, [], {"NCCL_TOPO_FILE": ""}, health))
-    assert (found.code, found.message) == ("gpu-ecc", f"GPU {FIRST} has 2 uncorrectable ECC errors")
+    nvml.set(gpu=0, ecc=2, bar1=256 << 20)
+    assert not gpus.ask_nvml()[pci(0)].bar1_covers_memory
+    (found,) = surveyed(tmp_path)
+    assert (found.code, found.severity) == ("gpu-ecc", "fail")
+    assert found.message == f"GPU {pci(0)} has 2 uncorrectable ECC errors"
 
 
 @pytest.mark.parametrize(
-    "function", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetPciInfo", "nvmlDeviceGetUUID"]
+    ("granted", "severity"),
+    [("1", "info"), (uuid(1), "info"), ("0", "fail"), ("", "fail"), ("MIG-0-1", "fail")],
+)
+def test_ecc_errors_of_another_jobs_gpu_fail_no_host(
+    nvml, tmp_path, monkeypatch, granted, severity
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", granted)
+    nvml.set(gpu=0, ecc=1)
+    assert [found.severity for found in surveyed(tmp_path)] == [severity]
+
+
+def test_contained_ecc_errors_are_a_warning(nvml, tmp_path):
+    nvml.set(ecc=1)
+    gpus.note_contained([uuid(0)])
+    assert [found.severity for found in surveyed(tmp_path)] == ["warn", "fail"]
+
+
+@pytest.mark.parametrize(
+    "function", ["nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetUUID"]
 )
 def test_a_gpu_that_has_fallen_off_the_bus_is_left_out(nvml, caplog, function):
-    nvml.gpus = [FakeGpu(failing={function: pynvml.NVML_ERROR_GPU_IS_LOST}), FakeGpu(0x9A)]
-    assert gpus.ask_nvml() == {SECOND: Health(1, "GPU-9a", exports_dmabuf=True)}
-    assert levels(caplog) == ["WARNING"]
+    nvml.fail(function, pynvml.NVML_ERROR_GPU_IS_LOST, gpu=0)
+    assert gpus.ask_nvml() == {pci(1): healthy(1)}
+    assert levels(caplog) == {"WARNING"}
     assert "GPU 0: GPU is lost" in caplog.text
 
 
 def test_a_gpu_without_ecc_is_healthy(nvml, caplog):
-    nvml.gpus[0].failing = {"nvmlDeviceGetTotalEccErrors": pynvml.NVML_ERROR_NOT_SUPPORTED}
-    assert gpus.ask_nvml() == {FIRST: Health(0, "GPU-1b", exports_dmabuf=True)}
-    assert levels(caplog) == ["DEBUG"]
+    nvml.fail("nvmlDeviceGetTotalEccErrors", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    assert gpus.ask_nvml()[pci(0)] == healthy(0)
+    assert levels(caplog) == {"DEBUG"}
 
 
 @pytest.mark.parametrize(
@@ -152,24 +92,63 @@ def test_a_gpu_without_ecc_is_healthy(nvml, caplog):
 )
 def test_an_old_driver(nvml, caplog, driver, cuda, dmabuf):
     (gpus.DRIVER / "version").write_text(driver)
-    nvml.cuda = cuda
-    nvml.gpus[0].failing = {"nvmlDeviceGetC2cModeInfoV": pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
-    assert gpus.ask_nvml() == {FIRST: Health(0, "GPU-1b", exports_dmabuf=dmabuf)}
-    assert levels(caplog) == ["DEBUG"]
+    nvml.set(cuda=cuda)
+    for function in ("nvmlDeviceGetC2cModeInfoV", "nvmlDeviceGetGpuFabricInfo"):
+        nvml.fail(function, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    assert gpus.ask_nvml()[pci(0)] == healthy(0, exports_dmabuf=dmabuf)
+    assert levels(caplog) == {"DEBUG"}
 
 
-def test_an_old_binding(nvml, monkeypatch):
-    monkeypatch.delattr(FakeNvml, "nvmlDeviceGetC2cModeInfoV")
-    assert gpus.ask_nvml() == {FIRST: Health(0, "GPU-1b", exports_dmabuf=True)}
+@pytest.mark.parametrize("function", ["nvmlDeviceGetC2cModeInfoV", "nvmlDeviceGetGpuFabricInfo"])
+def test_an_old_binding(nvml, monkeypatch, function):
+    monkeypatch.delattr(pynvml, function)
+    assert gpus.ask_nvml()[pci(0)] == healthy(0)
 
 
-def test_nvml_that_does_not_start(nvml, caplog):
-    nvml.init_error = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+@pytest.mark.parametrize(
+    ("fabric", "domain"),
+    [
+        ({"fabric_state": COMPLETED, "fabric_cluster": 0xAB}, f"{'ab' * 16}.7"),
+        ({"fabric_state": COMPLETED}, None),  # NVSwitches within the host
+        ({"fabric_state": COMPLETED, "fabric_cluster": 0xAB, "fabric_status": 999}, None),
+        ({"fabric_state": pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS, "fabric_cluster": 0xAB}, None),
+    ],
+)
+def test_a_domain_is_named_only_where_nvlink_spans_hosts(nvml, fabric, domain):
+    nvml.set(fabric_clique=7, **fabric)
+    assert gpus.ask_nvml()[pci(0)].nvlink_domain == domain
+
+
+@pytest.mark.parametrize("function", [INIT, "nvmlDeviceGetCount_v2"])
+def test_nvml_that_does_not_start(nvml, caplog, function):
+    nvml.fail(function, pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     assert gpus.ask_nvml() is None
-    assert levels(caplog) == ["WARNING"]
+    assert levels(caplog) == {"WARNING"}
     assert "version mismatch" in caplog.text
 
 
-def test_nvml_is_not_asked_without_the_driver(nvml, monkeypatch, tmp_path):
+def test_granted_gpus_are_asked_about_without_the_drivers_folder(nvml, monkeypatch, tmp_path):
     monkeypatch.setattr(gpus, "DRIVER", tmp_path / "absent")
-    assert gpus.ask_nvml() is None
+    assert list(gpus.ask_nvml()) == [pci(0), pci(1)]
+
+
+def test_pynvml_is_not_even_imported_without_gpus():
+    code = """
+import os, pathlib, sys
+import meshctl.agent.gpus
+from meshctl.rdma.host import gpus
+gpus.DRIVER, os.environ["CUDA_VISIBLE_DEVICES"] = pathlib.Path("/absent"), ""
+print(gpus.ask_nvml(), "pynvml" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "None False\n"
+
+
+def test_only_nvidias_gpus_are_counted_on_pci(tmp_path, monkeypatch):
+    monkeypatch.setattr(inventory, "SYSFS", tmp_path)
+    gpu, nvswitch, bmc = ("0x10de", "0x030200"), ("0x10de", "0x068000"), ("0x1a03", "0x030000")
+    for number, (vendor, kind) in enumerate([gpu, gpu, nvswitch, bmc]):
+        folder = tmp_path / "bus/pci/devices" / pci(number)
+        folder.mkdir(parents=True)
+        (folder / "vendor").write_text(f"{vendor}\n")
+        (folder / "class").write_text(f"{kind}\n")
+    assert gpus.on_pci() == 2
