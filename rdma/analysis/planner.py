@@ -5,6 +5,7 @@ have proved themselves, so whoever fails against them is at fault. Retests go on
 has joined it or has failed against it often enough.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import chain
@@ -162,6 +163,17 @@ class RailEvidence:
                 pairs.append((host, partner))
         return pairs
 
+    def fastest_pairs(self) -> list[Pair]:
+        """The pairs of present hosts that have passed, fastest first."""
+
+        def gbps(pair: Pair) -> float:
+            return min(self.links[ends].gbps or 0 for ends in (pair, (pair[1], pair[0])))
+
+        pairs = (
+            p for p in sorted(self.clean) if p[0] != p[1] and self.withdrawn.keys().isdisjoint(p)
+        )
+        return sorted(pairs, key=gbps, reverse=True)
+
     def slow_suspects(self) -> list[Pair]:
         """For each host or pair that would be called slow, one pair to probe again."""
         fabric = set(self.groups()[0])
@@ -190,6 +202,13 @@ def investigate(
                 if link.code == "host-timeout":
                     silent.setdefault(link.culprit, link)
         return links
+
+    def control(rail: RailEvidence, suspect: Sequence[Link]) -> Probing[float]:
+        """What a sound link reaches now. Other load may have slowed all since the bar was set."""
+        if len(rail.present) == 2:  # there is only the other direction
+            return max((link.gbps for link in suspect if link.gbps), default=math.inf)
+        links = yield from probe(rail, rail.fastest_pairs()[:1], retest=True)
+        return min((link.gbps for link in links if link.gbps), default=math.inf)
 
     opening: list[tuple[RailEvidence, list[Link]]] = []
     for rail in rails:
@@ -225,7 +244,10 @@ def investigate(
         for pair in rail.slow_suspects()[:budget]:
             budget -= 1
             links = yield from probe(rail, [pair], retest=True)
-            rail.record(map(speed.judge, links))
+            control_gbps = math.inf
+            if not min_gbps and any(speed.judge(link).code == "slow-link" for link in links):
+                control_gbps = yield from control(rail, links)
+            rail.record(speed.judge(link, control_gbps) for link in links)
 
 
 def _second_opinion(hosts: Sequence[str], links: Sequence[Link], *, lags: bool) -> list[Pair]:

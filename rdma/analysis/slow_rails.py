@@ -19,7 +19,7 @@ _RATE_FRACTION = 1 / 3
 class _Measured:
     number: int
     ports: Rail
-    pairs: list[Pair]  # that passed
+    pairs: list[Pair]  # that passed, fastest first
     usual_gbps: float
     kind: tuple[object, ...]  # rails of one kind should be equally fast
     rate_gbps: float | None  # None for a software device, whose rate is only a label
@@ -46,8 +46,7 @@ def investigate(evidence: Sequence[RailEvidence], rails: Sequence[Rail]) -> Prob
 
 
 def _summarise(evidence: RailEvidence, ports: Rail) -> _Measured | None:
-    present = set(evidence.present)
-    pairs = [(a, b) for a, b in sorted(evidence.clean) if a != b and present.issuperset((a, b))]
+    pairs = evidence.fastest_pairs()
     links = speeds.measured(evidence.links[ends] for a, b in pairs for ends in ((a, b), (b, a)))
     if not links:
         return None

@@ -1,5 +1,6 @@
 """The bar that a link's bandwidth must clear."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -55,10 +56,12 @@ class SpeedBar:
             if number == rail
         )
 
-    def judge(self, link: Link) -> Link:
+    def judge(self, link: Link, control_gbps: float = math.inf) -> Link:
+        """`control_gbps` is what a sound link reached at about the same time."""
         usual = self._usual.get((link.rail, link.mtu), 0) if link.src != link.dst else 0
         if usual and link.code == "link-errors" and (link.rail, link.mtu) in self._single_pairs:
             usual = self._of_all_rails[link.mtu]  # a lossy pair must not set its own bar
+        usual = min(usual, control_gbps)
         minimum = self._stated or usual * SLOW_FRACTION
         if not self._enabled or not link.gbps or link.gbps >= minimum:
             return link

@@ -87,6 +87,14 @@ def test_a_rail_that_was_slow_only_for_a_while_gets_no_warning(noisy_probes):
     assert of(found, "warn") == []
 
 
+@pytest.mark.parametrize("size", [2, 3, 4, 8])
+def test_load_that_slows_every_link_from_some_moment_on_blames_nobody(size):
+    for calm_probes in range(1, 2 * size):
+        calm = iter([380.0] * calm_probes)
+        found, _ = check(named(size), 1, lambda *_, calm=calm: next(calm, 150.0))
+        assert found == [], calm_probes
+
+
 def test_a_software_device_is_not_held_to_its_ports_rate():
     assert check(named(4), 2, lambda *_: 0.2, hardware=False)[0] == []
 

@@ -54,6 +54,7 @@ class Fabric:
         self.site = site
         config = site.config(
             mesh={"hosts_per_replica": hosts},
+            slurm={"nodelist": f"node[1-{hosts}]"},
             setup=[MIXED, AS_A_USER],
             recovery={"host_timeout": 8},
         )
