@@ -192,6 +192,7 @@ def test_rails_that_are_apart_fail_nobody_and_one_host_that_cannot_cross_them_fa
     assert {crossing["ok"] for crossing in routed["crossings"]} == {True}
 
 
+@pytest.mark.long
 def test_a_rail_that_is_slow_on_both_hosts_warns_and_one_slow_port_fails(roce):
     fabric = Fabric(roce, 2)
     for guest in (1, 2):
@@ -202,6 +203,7 @@ def test_a_rail_that_is_slow_on_both_hosts_warns_and_one_slow_port_fails(roce):
     assert blamed(fabric.check()) == {"slow-rail": set()}
 
 
+@pytest.mark.long
 def test_nccls_sockets_take_ib0_only_if_it_works_between_the_hosts(roce):
     def interfaces():
         config = roce.config(
