@@ -7,11 +7,12 @@ from meshctl.errors import AllocationError, FabricError
 from meshctl.store import events as ev
 from meshctl.store.records import Host
 from meshctl.store.state import State
-from meshctl.supervisor.policy import placement
-from meshctl.supervisor.policy.jobs import supply
+from meshctl.supervisor.policy import nvlink, placement
+from meshctl.supervisor.policy.jobs import shortfall, supply
 
 STRAGGLER_SECONDS = 10  # for the other jobs, once enough have started
 REFERENCES = 3  # the fewest good hosts to check new ones against
+RETURN_TIMEOUTS = 3  # host_timeouts to wait for a lost host's return, when no other can come
 _MAX_REASONS = 3
 
 
@@ -97,32 +98,62 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
     idle = [group for group in state.groups if group not in busy]
     hosts = state.hosts
     spares = [host for host in hosts.values() if host.health == "good" and not host.group]
-    broken = [
-        group
-        for group in idle
-        if sum(hosts[name].usable for name in state.groups[group]) < state.plan.groups[group]
-    ]
+    broken = [group for group in nvlink.broken_groups(state) if group in idle]
     for group in broken:
         members = [hosts[name] for name in state.groups[group]]
         gaps: list[Host | None] = [host for host in members if not host.usable]
         gaps += [None] * (state.plan.groups[group] - len(members))
-        chosen = placement.best_spares(spares, members, len(gaps))
+        chosen = placement.best_spares(nvlink.fitting(spares, members), members, len(gaps))
         if state.replicas and state.ready:
-            donors = (
-                hosts[name] for other in broken if other != group for name in state.groups[other]
-            )
-            chosen += [host for host in donors if host.health == "good"][: len(gaps) - len(chosen)]
+            others = (name for other in broken if other != group for name in state.groups[other])
+            donors = [hosts[name] for name in others if hosts[name].health == "good"]
+            chosen += nvlink.fitting(donors, members)[: len(gaps) - len(chosen)]
+        mates = [host for host in members if host.usable]
+        if nvlink.binds(state) and (len(chosen) < len(gaps) or not mates):
+            gaps += mates
+            chosen = nvlink.whole_set(spares, len(gaps))
         if len(chosen) == len(gaps):
             for old, new in zip(gaps, chosen, strict=True):
-                why = old.short_reason if old else "the place was empty"
-                yield ev.Swapped(group, old.name if old else None, new.name, why)
+                yield ev.Swapped(group, old.name if old else None, new.name, _why_replaced(old))
             return
     for group in idle:
         members = [hosts[name] for name in state.groups[group]]
-        trusted = [spare for spare in spares if not spare.suspect]
+        trusted = [spare for spare in nvlink.fitting(spares, members) if not spare.suspect]
         for host in members:
             if host.suspect and host.health == "good" and trusted:
                 (new,) = placement.best_spares(trusted, members, 1)
                 why = "it was slow" if host.is_slow else "its workers kept failing"
                 yield ev.Swapped(group, host.name, new.name, why)
                 return
+    if broken and state.check and nvlink.binds(state):
+        yield from _without_a_fitting_spare(state, now, broken)
+
+
+def _why_replaced(old: Host | None) -> str:
+    if old is None:
+        return "the place was empty"
+    return "its group moves as a whole" if old.usable else old.short_reason
+
+
+def _without_a_fitting_spare(state: State, now: float, broken: list[str]) -> Iterator[ev.Event]:
+    """Counting hosts would find enough, and wait for ever. So say why, and end if too few train."""
+    plan, hosts = state.plan, state.hosts.values()
+    if state.submitting or any(host.health in ("starting", "unchecked") for host in hosts):
+        return
+    is_queued = any(job.live and job.phase == "pending" for job in state.jobs.values())
+    if is_queued and not state.ready:
+        return
+    may_ask = state.ready and state.replicas and plan.can_grow and bool(shortfall(state))
+    recovery = plan.config.recovery
+    if is_queued or (may_ask and not state.refusals):
+        patience = recovery.replace_timeout
+    else:
+        patience = RETURN_TIMEOUTS * recovery.host_timeout
+    cause = f"{', '.join(broken)} cannot be mended: {nvlink.WHY}"
+    may_end = state.replicas or not state.ready  # a mesh without a trainer is its owner's to end
+    has_too_few = len(state.groups) - len(broken) < plan.min_groups
+    if may_end and has_too_few and now - state.last_loss > patience:
+        bad = reasons([host for host in hosts if not host.usable])
+        yield ev.Ending("failed", AllocationError.exit_code, cause, bad)
+    elif not (may_ask or is_queued or cause in state.notices):
+        yield ev.Notice(cause)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from meshctl.store import events as ev
 from meshctl.store.records import Host
 from meshctl.store.state import State
+from meshctl.supervisor.policy import nvlink
 
 FIRST_RETRY_SECONDS = 60  # after a refusal; each further one doubles it
 MAX_RETRY_SECONDS = 1800
@@ -21,6 +22,8 @@ def shortfall(state: State) -> list[int]:
     plan, promised = state.plan, supply(state)
     if promised == 0:
         return plan.job_sizes
+    if nvlink.binds(state):
+        return nvlink.jobs_wanted(state)
     for_groups = max(0, sum(plan.groups.values()) - promised)
     most = max(plan.groups.values()) if plan.job_per_group else plan.hosts
     sizes = [most] * (for_groups // most) + [for_groups % most, plan.hosts - promised - for_groups]
@@ -32,6 +35,8 @@ def resize(state: State, now: float) -> Iterator[ev.Event]:
     if not (state.replicas and plan.can_grow) or state.submitting or state.checking:
         return
     surplus = supply(state) - plan.hosts
+    is_bound = nvlink.binds(state)
+    awaits_a_set = is_bound and nvlink.broken_groups(state)
     special = {role.host for role in (state.supervisor, state.lighthouse) if role}
     members: dict[str, list[Host]] = {}
     for host in state.hosts.values():
@@ -40,10 +45,14 @@ def resize(state: State, now: float) -> Iterator[ev.Event]:
         hosts = members.get(job.id, [])
         worth = job.size if job.phase == "pending" else sum(host.usable for host in hosts)
         needed = any(host.name in special or (host.usable and host.group) for host in hosts)
+        # Hosts that cannot work together make a surplus of no use.
+        if awaits_a_set and nvlink.free_hosts(state, job.id) >= max(plan.groups.values()):
+            continue
         if not needed and worth <= max(0, surplus):
             yield ev.JobReleased(job.id)
             return
-    if surplus < 0 and now >= _ask_again_at(state.refusals):
+    is_short = bool(shortfall(state)) if is_bound else surplus < 0
+    if is_short and now >= _ask_again_at(state.refusals):
         yield ev.HostsWanted()
 
 

@@ -1,6 +1,7 @@
 """Single rules of the policy, each in a small story."""
 
 import pytest
+from msgspec.structs import replace
 
 from meshctl.store import events as ev
 from tests.supervisor.policy.world import World
@@ -120,3 +121,69 @@ def test_failures_are_forgiven_after_sustained_progress(max_restarts, seconds, s
         world.crash(replica)
         world.settle()
     assert bool(world.running()) == survives
+
+
+class Racks(World):
+    """NVLink joins the hosts, which are h1, h2, ... in a single job. Most are in one rack."""
+
+    def __init__(self, *, elsewhere=(), bad=(), **sections):
+        self.elsewhere, self.bad = elsewhere, bad
+        super().__init__(cluster=20, **sections)
+
+    def record(self, event):
+        if isinstance(event, ev.Checked):
+            passed = {
+                host: ev.HostSettings(nvlink_domain="b" if host in self.elsewhere else "a")
+                for host in event.passed
+                if host not in self.bad
+            }
+            failed = dict.fromkeys(event.passed.keys() - passed.keys(), "bad")
+            event = replace(event, passed=passed, failed=failed)
+        super().record(event)
+
+    def lose(self, host):
+        self.record(ev.HostLost(host, "silent"))
+        return self.settle().settle()
+
+
+def test_with_nvlink_only_a_spare_of_the_same_domain_steps_in_and_no_job_is_asked_for():
+    world = Racks(elsewhere=["h3"], mesh={"hosts_per_replica": 2, "spares": 2}).settle()
+    assert [replica.hosts for replica in world.lose("h1").running()] == [["h4", "h2"]]
+
+    ended = world.lose("h2").state.ended
+    assert (ended.exit_code, ended.detail) == (3, "h[1-2]: silent")
+    assert "replica_0 cannot be mended: hosts that NVLink joins" in ended.cause
+    assert world.count(ev.JobSubmitted) == 1
+
+
+def test_with_nvlink_a_first_check_that_leaves_no_fitting_spare_ends_the_run():
+    world = Racks(elsewhere=["h3"], bad=["h1"], mesh={"hosts_per_replica": 2, "spares": 1})
+    assert "cannot be mended" in world.settle().settle().state.ended.cause
+
+
+def test_with_nvlink_the_other_replicas_train_on_and_the_user_is_told_once():
+    world = Racks(mesh={"replicas": 2, "hosts_per_replica": 2}).settle().lose("h1")
+    assert (len(world.running()), world.state.ending, world.count(ev.HostsWanted)) == (1, None, 0)
+    assert sum("cannot be mended" in getattr(e, "message", "") for e in world.journal) == 1
+
+
+def test_with_nvlink_a_suspect_is_not_traded_for_a_spare_of_another_domain():
+    world = Racks(elsewhere=["h3"], mesh={"hosts_per_replica": 2, "spares": 1}).settle()
+    for _ in range(4):
+        world.step(replica := world.state.replicas[0])
+        world.crash(replica)
+        world.settle()
+    assert world.count(ev.HostSuspected) >= 1
+    assert (replica.phase, replica.hosts) == ("running", ["h1", "h2"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_nvlink_and_a_job_for_each_replica_a_replica_moves_to_a_new_job_as_a_whole(seed):
+    mesh = {"replicas": 2, "hosts_per_replica": 3, "spares": 1}
+    world = Racks(seed=seed, mesh=mesh, slurm={"jobs": "per-replica"}).settle()
+    for _ in range(2):
+        world.lose(world.state.replicas[0].hosts[0])
+        jobs = [{world.state.hosts[h].job for h in replica.hosts} for replica in world.running()]
+        assert list(map(len, jobs)) == [1, 1]
+    assert [job.size for job in world.state.jobs.values()] == [3, 3, 1, 3, 3]
+    assert sum(job.size for job in world.state.jobs.values() if job.live) <= 7
