@@ -23,9 +23,9 @@ class OtherClusterError(AllocationError):
 class JobRequest(Struct, frozen=True):
     """Run `host_script` with bash on each of `hosts` hosts, in the allocator's folder.
 
-    The script finds its host's name in MESHCTL_HOST and the job's id in MESHCTL_JOB. It shows that
-    it came up by creating `hosts/JOB.HOST.json`. If it fails, the allocator writes its status to
-    `hosts/JOB.HOST.exit`.
+    The script finds its host's name in MESHCTL_HOST and the job's id in MESHCTL_JOB. It creates
+    `hosts/JOB.HOST.begun` at once, and `hosts/JOB.HOST.json` when it has come up. If it fails, the
+    allocator writes its status to `hosts/JOB.HOST.exit`.
     """
 
     name: str
@@ -55,6 +55,8 @@ class JobStatus(Struct, frozen=True):
     end: JobEnd = "unknown"
     closing: bool = False  # it is over, but still holds its hosts; an unknown `end` may yet be read
     forgotten: bool = False  # the scheduler has no such job, or has given its id to another
+    in_prolog: bool = False  # the site is still preparing some of its hosts
+    failed_prologs: tuple[str, ...] = ()  # the hosts where that failed, which ended the job
 
 
 class Allocator(Protocol):
@@ -73,11 +75,15 @@ class Allocator(Protocol):
     def jobs(self) -> dict[str, int]:
         """The jobs that hold hosts or wait for them, even if `submit` never returned.
 
-        Each comes with its number of hosts, or 0 if that is unknown.
+        Each comes with its number of hosts, or 0 if that is unknown. One whose hosts the scheduler
+        is taking back counts as gone: a site's epilog can take minutes, and nothing hurries it.
         """
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         """The status of all `jobs`, from one query."""
+
+    def may_be_in_prolog(self, job: str) -> bool:
+        """Whether the site's own preparations may be why a host has not begun its script."""
 
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
         """Ask for the jobs to end. Safe to repeat."""

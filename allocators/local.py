@@ -83,6 +83,9 @@ class LocalAllocator:
         except OSError as error:
             raise AllocationError(f"cannot read {self._folder}: {error.strerror}") from None
 
+    def may_be_in_prolog(self, job: str) -> bool:
+        return False
+
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
         for job, process in self._processes().items() if jobs else ():
             if job not in jobs:

@@ -21,6 +21,7 @@ def host_script(plan: Plan, agent_module: str) -> str:
     """The bash that each host runs, in the run folder: the user's `setup`, then the agent."""
     lines = [
         "export MESHCTL_RUN_DIR=$PWD",
+        ': >"hosts/$MESHCTL_JOB.$MESHCTL_HOST.begun"',
         'exec >>"logs/agent.$MESHCTL_HOST.log" 2>&1',
         """meshctl_log() { TZ=UTC printf '%(%FT%T)T.000Z %s\\n' -1 "$*"; }""",
         f"cd {shlex.quote(plan.workdir)} || exit",

@@ -178,6 +178,8 @@ class Training:
     def __init__(self, site, *, steps=10**6, step_time=0.05, timeout=5, healing=False, **sections):
         self.site = site
         self.mesh = {"replicas": 2, **sections.pop("mesh", {})}
+        if sections.get("slurm", {}).get("jobs") == "per-replica":
+            self.mesh.setdefault("procs_per_host", 1)  # such jobs hold their nodes' four GPUs
         shutil.copy(PROGRAMS / "ft_trainer.py", site.folder)
         command = f"python ft_trainer.py {steps} {step_time} --log-dir commits --timeout {timeout}"
         command += " --rdma-transport" * healing

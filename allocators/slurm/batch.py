@@ -14,6 +14,7 @@ from meshctl import hostlist
 from meshctl.allocators import JobRequest, JobStatus, Submission
 from meshctl.allocators.slurm import job_output, queries, states, tasks
 from meshctl.allocators.slurm.cluster import HomeCluster
+from meshctl.allocators.slurm.prolog import Prologs
 from meshctl.allocators.slurm.queries import ControllerAwayError
 from meshctl.config.sbatch_options import Options, overriding_variables
 from meshctl.errors import AllocationError
@@ -28,6 +29,7 @@ class BatchAllocator:
     def __init__(self, folder: Path, options: Options, srun: Sequence[str] = ()) -> None:
         self._folder, self._options, self._srun = folder, options, srun
         self._cluster = HomeCluster(folder)
+        self._prologs = Prologs(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
         from meshctl.allocators.slurm import script  # submitit is slow to import
@@ -95,11 +97,23 @@ class BatchAllocator:
         if not all(seen.forgotten for seen in found.values()):
             self._cluster.confirm()
         self._cluster.require()
-        return {job: self._with_its_end(job, seen) for job, seen in found.items()}
+        return {job: self._explained(job, seen) for job, seen in found.items()}
+
+    def may_be_in_prolog(self, job: str) -> bool:
+        return self._prologs.may_hold(job, self.status([job])[job])
+
+    def _explained(self, job: str, seen: JobStatus) -> JobStatus:
+        if seen.phase != "ended":
+            return self._prologs.pending_if_held(job, seen)
+        return self._prologs.failed_if_so(job, self._with_its_end(job, seen), self._hosts_in)
+
+    def _hosts_in(self, job: str) -> Sequence[str]:
+        """As its script noted them."""
+        return hostlist.expand((self._folder / "jobs" / f"{job}.nodes").read_text().strip())
 
     def _with_its_end(self, job: str, seen: JobStatus) -> JobStatus:
         is_inferred = seen.closing and seen.end == "node-failure"
-        if seen.phase != "ended" or not (seen.end == "unknown" or is_inferred):
+        if not (seen.end == "unknown" or is_inferred):
             return seen
         state = job_output.state_in(self._folder / "jobs" / f"{job}.out", job)
         return replace(seen, state=state, end=states.end_of(state)) if state else seen

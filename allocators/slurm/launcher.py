@@ -3,13 +3,14 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from meshctl.allocators import bash
 
 MAX_STEPS = 128
 _RESTART_AFTER_SECONDS = 10
 _MAX_RESTARTS = 100
+_GAVE_UP_AFTER_SECONDS = 8  # srun waits MessageTimeout plus BatchStartTimeout for a node: 20 s
 _INHERITED = re.compile(
     r"(SLURM_(?!CONF$|CONF_SERVER$|JWT$)|SLURMD_|SRUN_|SUBMITIT_|PMIX?_)"
     r"|(CUDA_VISIBLE_DEVICES|ROCR_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK)$"
@@ -39,30 +40,36 @@ def naming_its_host(script: str) -> str:
     return f"export MESHCTL_HOST=$SLURMD_NODENAME\n{script}"
 
 
-def with_srun(
-    script: str, hosts: str, options: Sequence[str], gpus: Mapping[str, int] | None = None
-) -> str:
-    """Start `script` as job steps on the hosts that the shell expression `hosts` lists."""
+def with_srun(script: str, hosts: str, options: Sequence[str], counting_gpus: str) -> str:
+    """Start `script` as job steps on the hosts that the shell expression `hosts` lists.
+
+    `counting_gpus` is bash that fills the array `gpus`, where steps must ask for them.
+    """
     srun = shlex.join(
         ["srun", "--overlap", "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--export=ALL"]
     )
     flags = shlex.join(["--cpu-bind=none", "--mpi=none", "--input=none", *options])
-    table = ""
-    if gpus:
-        counts = " ".join(f"[{shlex.quote(host)}]={count}" for host, count in gpus.items())
-        table, flags = f"declare -A gpus=({counts})\n", f"--gpus=$((${{gpus[$1]:-0}} * $#)) {flags}"
     return f"""\
-{bash.holding(naming_its_host(script))}{table}
+{bash.holding(naming_its_host(script))}
+declare -A gpus=()
+{counting_gpus}
 # A step dies as a whole when one of its nodes reboots, so each node gets its own,
 # up to {MAX_STEPS} steps. A step that had come up is started again if it fails.
 step() {{
-    local IFS=, tries status host
+    local IFS=, tries status host since count=0 wanted=()
+    for host; do count=$((count + ${{gpus[$host]:-0}})); done
+    ((${{#gpus[@]}} == 0)) || wanted=("--gpus=$count")
     for ((tries = 0; tries < {_MAX_RESTARTS}; tries++)); do
+        since=$SECONDS
         {srun} \\
-            {flags} \\
+            "${{wanted[@]}}" {flags} \\
             --nodes=$# --ntasks=$# --ntasks-per-node=1 --nodelist="$*" \\
             bash -c "$host_script" && return
         status=$?
+        # srun gives up on a node that is in a long prolog.
+        if ((SECONDS - since >= {_GAVE_UP_AFTER_SECONDS})) && [[ ! -e ended ]]; then
+            for host; do [[ -e hosts/$MESHCTL_JOB.$host.begun ]] || continue 2; done
+        fi
         for host; do echo "$status" >"hosts/$MESHCTL_JOB.$host.exit"; done
         [[ -e hosts/$MESHCTL_JOB.$1.json && ! -e ended ]] || return
         sleep {_RESTART_AFTER_SECONDS}

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -41,6 +41,13 @@ class Partition(Struct, frozen=True):
     hosts: tuple[str, ...]  # those that can take jobs
     gpus_per_node: int
     max_seconds: float
+
+
+class Node(Struct, frozen=True):
+    name: str
+    gpus: int
+    is_shared: bool  # jobs hold a part of it
+    reason: str  # why it is drained or down
 
 
 class ControllerAwayError(AllocationError):
@@ -141,10 +148,15 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
     if state in states.ENDED or state in states.CLOSING:
         closing = state in states.CLOSING
         state = states.behind_closing(state, reason, rest[0] if rest else "") if closing else state
-        return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=closing)
+        # While it closes, the list shrinks to the nodes that are not yet clean.
+        held = () if closing else tuple(hostlist.expand(nodes))
+        return job, JobStatus(
+            "ended", state, reason, held, end=states.end_of(state), closing=closing
+        )
     hosts = tuple(hostlist.expand(nodes))
     used = (_seconds(rest[1]) or 0) if rest[2:] else None
-    return job, JobStatus("running", state, "", hosts, _seconds(left), used)
+    in_prolog = reason == states.PROLOG
+    return job, JobStatus("running", state, "", hosts, _seconds(left), used, in_prolog=in_prolog)
 
 
 def _seconds(field: str) -> float | None:
@@ -157,26 +169,23 @@ def _seconds(field: str) -> float | None:
 
 def jobs_in(folder: Path) -> dict[str, int]:
     """This user's live jobs that were started in `folder`, and their numbers of nodes."""
-    rows = _rows(run("squeue", "--me", "-aho", "%i|%D|%Z"))
+    rows = _rows(run("squeue", "--me", "-aho", "%i|%D|%T|%Z"))
     ours = (row.split("|") for row in rows if _ends_in(row, folder))
-    return {job: int(nodes) if nodes.isdecimal() else 0 for job, nodes, *_ in ours}
-
-
-def gpus_to_ask_for(job: str) -> dict[str, int]:
-    """The GPUs that a job holds on each host, unless a step gets just those unasked.
-
-    A step copies its job's request, which is right only if that was for each node.
-    """
-    shown = run("scontrol", "--details", "show", "job", job)
-    if re.search(r"TresPerNode=\S*gpu", shown):
-        return {}
-    held = re.findall(r"(?m)^ +Nodes=(\S+) .*GRES=(\S*)", shown)
     return {
-        host: count
-        for nodes, gres in held
-        if (count := sum(map(int, _GPU_COUNT.findall(gres))))
-        for host in hostlist.expand(nodes)
+        job: int(nodes) if nodes.isdecimal() else 0
+        for job, nodes, state, *_ in ours
+        if state not in states.CLOSING
     }
+
+
+def describe_nodes(names: Iterable[str]) -> list[Node]:
+    """Those that SLURM knows."""
+    rows = _rows(run("sinfo", "-ahN", f"--nodes={hostlist.fold(names)}", "-o", "%N|%t|%G|%E"))
+    fields = (row.split("|", 3) for row in dict.fromkeys(rows))  # a row for each partition
+    return [
+        Node(name, sum(map(int, _GPU_COUNT.findall(gres))), state.startswith("mix"), reason)
+        for name, state, gres, reason in fields
+    ]
 
 
 def cluster_name() -> str:

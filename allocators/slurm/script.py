@@ -11,7 +11,7 @@ import submitit
 
 from meshctl import hostlist
 from meshctl.allocators import JobRequest
-from meshctl.allocators.slurm import launcher, queries
+from meshctl.allocators.slurm import gpus, launcher, queries
 from meshctl.config.sbatch_options import FIRST_JOBS_ONLY, Options, overriding_variables
 from meshctl.errors import AllocationError
 
@@ -61,8 +61,10 @@ def write(folder: Path, request: JobRequest, options: Options, srun: Sequence[st
     # From 22.05 to 23.11, srun does not inherit this from sbatch.
     cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
     hosts = '$(scontrol show hostnames "$SLURM_JOB_NODELIST")'
-    steps = launcher.with_srun(request.host_script, hosts, [*cpus, *srun])
-    script = executor._make_submission_file_text(f"export MESHCTL_JOB=$SLURM_JOB_ID\n{steps}", "")
+    counting = gpus.counting_in_new_job(options, srun)
+    steps = launcher.with_srun(request.host_script, hosts, [*cpus, *srun], counting)
+    own = 'export MESHCTL_JOB=$SLURM_JOB_ID\necho "$SLURM_JOB_NODELIST" >"jobs/$MESHCTL_JOB.nodes"'
+    script = executor._make_submission_file_text(f"{own}\n{steps}", "")
     # submitit always asks for its requeue signal.
     return re.sub(r"(?m)^#SBATCH --signal=.*\n", "", script, count=1)
 

@@ -6,6 +6,7 @@ from meshctl.allocators import JobEnd
 
 WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
 WAITING |= {"SPECIAL_EXIT", "EXPEDITING"}
+PROLOG = "Prolog"  # the reason of a job that is RUNNING
 CLOSING = {"COMPLETING", "STAGE_OUT"}
 ENDED: dict[str, JobEnd] = {
     "COMPLETED": "completed",
@@ -21,6 +22,7 @@ _BEHIND_REASON = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL", "NonZeroExitC
 _HOPELESS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|DependencyNeverSatisfied|BadConstraints|MaxMemPerLimit"
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|QOSMin|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?$"
+    r"|launch.fail.*requeued.held"  # after a prolog, by PrologFlags=ForceRequeueOnFail
 )
 
 

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from meshctl import text
 from meshctl.allocators import JobRequest, JobStatus, Submission
 from meshctl.allocators.local import LocalAllocator
-from meshctl.allocators.slurm import launcher, queries, tasks
+from meshctl.allocators.slurm import gpus, launcher, queries, tasks
 from meshctl.allocators.slurm.cluster import HomeCluster
+from meshctl.allocators.slurm.prolog import Prologs
 from meshctl.errors import AllocationError, ConfigError
 
 
@@ -39,6 +40,7 @@ class StepAllocator(LocalAllocator):
         super().__init__(folder)
         self._job, self._srun = job, srun
         self._cluster = HomeCluster(folder)
+        self._prologs = Prologs(folder)
 
     def prepare(self, request: JobRequest) -> Submission:
         available = hosts_of(self._job)
@@ -50,9 +52,9 @@ class StepAllocator(LocalAllocator):
         excluded_last = sorted(available, key=lambda host: host in request.exclude)
         hosts = tuple(excluded_last[: request.hosts])
         options = [f"--jobid={self._job}", *self._srun]
-        gpus = queries.gpus_to_ask_for(self._job)
+        counting = gpus.counting_in(self._job, self._srun)
         script = launcher.restoring_the_jobs_variables(self._job) + request.host_script
-        steps = launcher.with_srun(script, shlex.join(hosts), options, gpus)
+        steps = launcher.with_srun(script, shlex.join(hosts), options, counting)
         return Submission(f"#!/bin/bash\n\n{steps}\n", request.hosts, hosts)
 
     def submit(self, submission: Submission) -> str:
@@ -65,9 +67,25 @@ class StepAllocator(LocalAllocator):
             ended = JobStatus("ended", outer.state, end=outer.end, forgotten=outer.forgotten)
             # While the allocation closes and our steps with it, its end may yet be read.
             live = self._processes() if outer.closing and outer.end == "unknown" else {}
-            return {job: replace(ended, closing=job in live) for job in jobs}
+            return {
+                job: self._prologs.failed_if_so(
+                    job, replace(ended, closing=job in live), self._hosts_in
+                )
+                for job in jobs
+            }
         own = super().status(jobs)
-        return {job: replace(own[job], seconds_left=outer.seconds_left) for job in jobs}
+        return {
+            job: self._prologs.pending_if_held(
+                job, replace(own[job], seconds_left=outer.seconds_left, in_prolog=outer.in_prolog)
+            )
+            for job in jobs
+        }
+
+    def may_be_in_prolog(self, job: str) -> bool:
+        return self._prologs.may_hold(job, self.status([job])[job])
+
+    def _hosts_in(self, job: str) -> Sequence[str]:
+        return self._record(job).hosts
 
     def _outer(self) -> JobStatus:
         self._cluster.require()

@@ -1,15 +1,19 @@
 """The plan of a run that only checks a fabric."""
 
+import logging
 import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from meshctl import hostlist
-from meshctl.allocators.slurm import steps
+from meshctl.allocators.slurm import gpus, queries, steps
 from meshctl.config.load import load
 from meshctl.config.spec import Plan
-from meshctl.errors import ConfigError
+from meshctl.errors import AllocationError, ConfigError
+from meshctl.process_log import tolerate
+
+log = logging.getLogger(__name__)
 
 _NAME = "rdma-check"
 _START_SECONDS, _START_SECONDS_PER_HOST = 45, 0.25
@@ -47,4 +51,28 @@ def make(
         "mesh": {"hosts_per_replica": count},
         "recovery": {"start_timeout": _START_SECONDS + count * _START_SECONDS_PER_HOST},
     }
-    return replace(load(settings, overrides), check_only=True, full_check=full)
+    plan = replace(load(settings, overrides), check_only=True, full_check=full)
+    return plan if nodes is None else _with_the_gpus(plan, nodes)
+
+
+def _with_the_gpus(plan: Plan, nodes: str) -> Plan:
+    """Nodes with GPUs are taken whole, with the CPUs and memory that testing those needs."""
+    slurm = plan.config.slurm
+    if gpus.are_requested(slurm.options) or "exclusive" in slurm.options:
+        return plan
+    found = []
+    with tolerate(log, f"tell whether {nodes} have GPUs", AllocationError):
+        found = queries.describe_nodes(hostlist.expand(nodes))
+    counts = {node.gpus for node in found}
+    if not any(counts):
+        return plan
+    if shared := [node.name for node in found if node.is_shared]:
+        notice = (
+            f"leaving the GPUs out, as other jobs use {hostlist.fold(shared)}; "
+            "add --set slurm.exclusive=true to wait for them"
+        )
+        return replace(plan, notices=(*plan.notices, notice))
+    options = {**slurm.options, "exclusive": True}
+    if len(counts) == 1:  # some sites refuse a job that does not name its GPUs
+        options["gpus-per-node"] = str(counts.pop())
+    return replace(plan, config=replace(plan.config, slurm=replace(slurm, options=options)))

@@ -48,6 +48,9 @@ def ending(folder: RunFolder, state: State, last: Mapping[str, JobStatus]) -> ev
     cause, code = in_words(last), AllocationError.exit_code
     if _decisive(last)[1].end in ("cancelled", "time-limit"):
         return ev.Ending("stopped", code, cause)
+    if any(seen.failed_prologs for seen in last.values()):
+        hint = "SLURM has drained the node, as `sinfo -R` shows; run again, and tell the site"
+        return ev.Ending("failed", code, cause, hint)
     detail = host_logs(folder)
     if not state.supervisor and (failed := _failed_script(folder)):
         cause = failed
@@ -59,9 +62,10 @@ def ending(folder: RunFolder, state: State, last: Mapping[str, JobStatus]) -> ev
 
 
 def _decisive(last: Mapping[str, JobStatus]) -> tuple[str, JobStatus]:
-    """A cancelled job, since that is what the user wanted, or else the newest."""
+    """A cancelled job, since that is what the user wanted, or else the newest that explains."""
     cancelled = [item for item in last.items() if item[1].end == "cancelled"]
-    return (cancelled or list(last.items()))[-1]
+    unprepared = [item for item in last.items() if item[1].failed_prologs]
+    return (cancelled or unprepared or list(last.items()))[-1]
 
 
 def _failed_script(folder: RunFolder) -> str | None:

@@ -22,6 +22,7 @@ from meshctl.store.records import Host
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.policy import liveness
+from meshctl.supervisor.start_clock import StartClock
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Discovery:
     ) -> None:
         self._context, self._heartbeats, self._on_early_agent = context, heartbeats, on_early_agent
         self._timeout = context.config.recovery.host_timeout
+        self._start_clock = StartClock(context)
         self._joining: set[str] = set()
         self._troubles: dict[str, _Trouble] = {}
         self._told: set[str] = set()
@@ -104,7 +106,7 @@ class Discovery:
             view = liveness.NewcomerView(
                 name,
                 context.config.recovery.start_timeout,
-                max(context.state.jobs[record.job].started_at or 0, self._disk_back_at()),
+                max(self._start_clock.since(record, files), self._disk_back_at()),
                 announced=announcement.name in files,
                 failed_with=await future.in_thread(logs.tail, output) if failed else None,
                 problem=trouble.problem if trouble else "",

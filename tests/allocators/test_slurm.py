@@ -53,6 +53,23 @@ def test_per_replica_jobs_keep_apart_and_spares_get_their_own(tmp_path):
     assert all("--exclusive" in job for job in jobs)
 
 
+def test_srun_options_reach_the_agents_steps_and_not_sbatch(tmp_path):
+    option = "--network=single_node_vni,job_vni"
+    (script,) = scripts(tmp_path, slurm={"srun": [option]})
+    assert option in script.partition("srun --overlap")[2].partition("bash -c")[0]
+    assert option not in directives(script)
+
+
+def test_blocks_count_as_switches(monkeypatch):
+    shown = (
+        "BlockName=rack1 BlockIndex=0 Nodes=a[1-2] BlockSize=2\n"
+        "BlockName=rack2 BlockIndex=1 Nodes=a3 BlockSize=2\n"
+        "AggregatedBlock=rack1,rack2 BlockIndex=2 Nodes=a[1-3] BlockSize=4\n"
+    )
+    monkeypatch.setattr(queries, "run", lambda *_: shown)
+    assert queries.switches() == {"a1": "rack1", "a2": "rack1", "a3": "rack2"}
+
+
 def test_setup_cannot_end_its_here_document_or_leak_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
     setup = ["true\nEND_OF_HOST_SCRIPT\n)", "export T=${TOKEN}"]
@@ -97,6 +114,8 @@ def test_every_time_format(text, seconds):
         ("7|PENDING||5:00|N/A|QOSMinGRES", ("pending", "PENDING", True)),
         ("7|PENDING||5:00|N/A|AccountNotAllowed", ("pending", "PENDING", True)),
         ("7|PENDING||5:00|N/A|AssocMaxJobsLimit", ("pending", "PENDING", False)),
+        ("7|PENDING||5:00|N/A|launch failed requeued held", ("pending", "PENDING", True)),
+        ("7|PENDING||5:00|N/A|JobHeldUser", ("pending", "PENDING", False)),
         ("7|CONFIGURING|n1|5:00|N/A|None", ("pending", "CONFIGURING", False)),
         ("7|SUSPENDED|n1|5:00|N/A|None", ("running", "SUSPENDED", False)),
         ("7|SOME_NEW_STATE|n1|NOT_SET|N/A|None", ("running", "SOME_NEW_STATE", False)),

@@ -71,7 +71,9 @@ class LabSite(Site):
         self.lab = lab
 
     def jobs(self):
-        return self.run("squeue", "-ho", "%i").stdout.split()
+        """Those that are not over. One in its epilog is."""
+        rows = map(str.split, self.run("squeue", "-ho", "%i %T").stdout.splitlines())
+        return [job for job, state in rows if state != "COMPLETING"]
 
     def close(self):
         with contextlib.suppress(AssertionError):
@@ -125,6 +127,19 @@ class SlurmLab(Lab):
             drained = self("exec", "sinfo", "-hNp", "batch", "-t", "drain", "-o", "%N").split()
             for node in drained:
                 self("exec", "--root", "scontrol", "update", f"node={node}", "state=resume")
+
+    @contextlib.contextmanager
+    def configured(self, line):
+        """With one more line in slurm.conf, such as "PrologFlags=Alloc"."""
+        conf = self.dir / "etc" / "slurm" / "slurm.conf"
+        before = conf.read_text()
+        try:
+            conf.write_text(f"{before}{line}\n")
+            self("exec", "--root", "scontrol", "reconfigure")
+            yield
+        finally:
+            conf.write_text(before)
+            self("exec", "--root", "scontrol", "reconfigure")
 
     def held_in(self, kind, *nodes):
         """A "prolog" or "epilog" that lasts until the block is left."""
