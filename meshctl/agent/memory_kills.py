@@ -51,7 +51,7 @@ def explain_the_agents_death(where: HostArgs) -> None:
             atomic.replace(last_words.alarm(*place), msgspec.json.encode(alarm))
 
 
-def _alarm(victims: str, now: memory.Memory) -> Alarm:
+def _alarm(victims: str, now: memory.MemoryUse) -> Alarm:
     """Without a limit the count may be the whole host's, and the victim a stranger."""
     limit = f"limit {text.size(now.limit)}" if now.limit else "no limit but the host's"
     peak = f", peak {text.size(now.peak)}" if now.peak else ""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ _STALL_SECONDS = 5  # for a path to answer
 _PROMPT_SECONDS = 0.2  # that a failure's verdict waits for a path that has only just stalled
 _MEMORY_SECONDS = 2  # and for the cgroup's files, on a host that is short of memory
 _QUIET_SECONDS = 600  # before an alarm that repeats is told again
+_PROMPT_SPELLS = 2  # of a path's trouble, whose end is told at once
 _MAX_ALARMS = 32
 
 
@@ -41,6 +43,8 @@ class Alarms:
         self._clock, self._changed = clock, changed
         self._entries: dict[object, _Entry] = {}  # in the order of their numbers
         self._count = 0
+        self._spells: Counter[str] = Counter()  # of trouble, by path
+        self._untold_ends: set[str] = set()  # paths that were last told to be in trouble
 
     def latest(self) -> list[Raised]:
         now = self._clock()
@@ -55,14 +59,24 @@ class Alarms:
             self._tell(key, alarm)
 
     def note_path(self, path: str, trouble: paths.Trouble | None) -> None:
-        """A path's alarm stands until a look finds the path well."""
-        entry = self._entries.get(path)
-        standing = entry.raised.alarm if entry and not entry.raised.is_over else None
-        if trouble and not (standing and standing.code == trouble.code):
+        """A path's alarm stands until a look finds the path well.
+
+        Of a path that keeps coming and going, that is told only once it has stayed well.
+        """
+        now, entry = self._clock(), self._entries.get(path)
+        standing = entry if entry and path in self._untold_ends else None
+        if trouble and standing and standing.raised.alarm.code == trouble.code:
+            standing.raised, standing.seen_at = replace(standing.raised, is_over=False), now
+        elif trouble:
+            self._spells[path] += 1
+            self._untold_ends.add(path)
             self._tell(path, Alarm(trouble.code, "warn", trouble.message), path)
-        elif standing and not trouble:
-            again = "has room again" if standing.code == "disk-full" else "answers again"
-            self._tell(path, replace(standing, message=f"{path} {again}"), path, is_over=True)
+        elif standing:
+            standing.raised, alarm = replace(standing.raised, is_over=True), standing.raised.alarm
+            if self._spells[path] <= _PROMPT_SPELLS or now - standing.seen_at >= _QUIET_SECONDS:
+                self._untold_ends.remove(path)
+                again = "has room again" if alarm.code == "disk-full" else "answers again"
+                self._tell(path, replace(alarm, message=f"{path} {again}"), path, is_over=True)
 
     def end_the_quiet(self) -> None:
         """New workers start, and what befalls them is news."""

@@ -14,7 +14,7 @@ from msgspec import Struct
 _UNLIMITED = 1 << 62  # version 1 writes a number near 2**63 where version 2 writes "max"
 
 
-class Memory(Struct, frozen=True):
+class MemoryUse(Struct, frozen=True):
     """In bytes. `usage` and `peak` are of the cgroup that has the limit, or else of our own."""
 
     limit: int | None = None
@@ -41,11 +41,11 @@ _V1 = _Names(
 _V2 = _Names("memory.max", "memory.current", "memory.peak", "memory.events", "")
 
 
-def read(proc: Path = Path("/proc")) -> Memory:
+def read(proc: Path = Path("/proc")) -> MemoryUse:
     """It reads only /proc and the cgroup file system, and never raises."""
     names, cgroups = _cgroups(proc)
     if not cgroups:
-        return Memory(kills=_kills(proc, names, cgroups))
+        return MemoryUse(kills=_kills(proc, names, cgroups))
     limits = {each: _number(each / names.limit) or _UNLIMITED for each in cgroups}
     # Of equal limits the outermost is reached first, as it counts the other steps too.
     tightest = min(reversed(cgroups), key=limits.__getitem__)
@@ -54,7 +54,7 @@ def read(proc: Path = Path("/proc")) -> Memory:
     # Version 1 also tells of a limit above the part of the tree that a container shows.
     limit = min(limits[tightest], stat.get("hierarchical_memory_limit", _UNLIMITED))
     cache = sum(stat.get(f"{names.subtree}{age}_file", 0) for age in ("active", "inactive"))
-    return Memory(
+    return MemoryUse(
         limit if limit < _UNLIMITED else None,
         None if usage is None else max(0, usage - cache),
         _number(shown / names.peak),

@@ -98,7 +98,7 @@ class ProcState(Struct, frozen=True, omit_defaults=True):
 class Raised(Struct, frozen=True, omit_defaults=True):
     number: int  # counts an agent's alarms from 1
     alarm: Alarm
-    ago: float = 0  # since it was last seen; for a path, first
+    ago: float = 0  # since it was last seen
     path: str = ""  # if it is about one. It then stands until another takes its place
     is_over: bool = False  # that path is well again
 

@@ -39,11 +39,13 @@ def test_version_2_has_the_limit_on_the_job_and_the_kills_in_the_task(tmp_path):
         f"{task}/memory.current": MIB,
         f"{task}/memory.events": "oom 0\noom_kill 2",
     }
-    assert memory.read(tree(tmp_path, files)) == memory.Memory(300 * MIB, 150 * MIB, 299 * MIB, 2)
+    assert memory.read(tree(tmp_path, files)) == memory.MemoryUse(
+        300 * MIB, 150 * MIB, 299 * MIB, 2
+    )
 
 
 def test_without_cgroups_there_is_no_limit_and_the_kills_are_the_hosts(tmp_path):
-    assert memory.read(tree(tmp_path, {"proc/vmstat": "oom_kill 4"})) == memory.Memory(kills=4)
+    assert memory.read(tree(tmp_path, {"proc/vmstat": "oom_kill 4"})) == memory.MemoryUse(kills=4)
 
 
 def test_a_flood_is_told_once_and_crowds_out_nothing_that_matters():
@@ -57,6 +59,21 @@ def test_a_flood_is_told_once_and_crowds_out_nothing_that_matters():
     for xid in range(200, 300):
         raised.add(Alarm("xid", "warn", "odd", "a", xid))
     assert [each.number for each in raised.latest()] == [1, 2, *range(74, 104)]
+
+
+def test_a_path_that_comes_and_goes_is_told_to_be_well_once_it_stays_so():
+    now = 0
+    raised = Alarms(lambda: now, lambda: None)
+    for _ in range(100):
+        for trouble in (Trouble("path-stalled", "no answer"), None):
+            now += 10
+            raised.note_path("/data", trouble)
+            assert raised.latest()[0].is_over == (trouble is None)
+    assert raised.latest()[0].number == 5
+    now += 600
+    raised.note_path("/data", None)
+    (last,) = raised.latest()
+    assert (last.number, last.alarm.message) == (6, "/data answers again")
 
 
 KILL = Raised(1, Alarm("memory-kill", "script", "killed"))

@@ -13,7 +13,6 @@ import meshctl
 
 
 def hog():
-    Path("/proc/self/oom_score_adj").write_text("1000")
     held = []
     while True:
         held.append(b"x" * (16 << 20))
