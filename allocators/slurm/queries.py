@@ -43,7 +43,7 @@ class Partition(Struct, frozen=True):
     max_seconds: float
 
 
-class Node(Struct, frozen=True):
+class SlurmNode(Struct, frozen=True):
     name: str
     gpus: int
     is_shared: bool  # jobs hold a part of it
@@ -178,12 +178,12 @@ def jobs_in(folder: Path) -> dict[str, int]:
     }
 
 
-def describe_nodes(names: Iterable[str]) -> list[Node]:
+def describe_nodes(names: Iterable[str]) -> list[SlurmNode]:
     """Those that SLURM knows."""
     rows = _rows(run("sinfo", "-ahN", f"--nodes={hostlist.fold(names)}", "-o", "%N|%t|%G|%E"))
     fields = (row.split("|", 3) for row in dict.fromkeys(rows))  # a row for each partition
     return [
-        Node(name, sum(map(int, _GPU_COUNT.findall(gres))), state.startswith("mix"), reason)
+        SlurmNode(name, sum(map(int, _GPU_COUNT.findall(gres))), state.startswith("mix"), reason)
         for name, state, gres, reason in fields
     ]
 
