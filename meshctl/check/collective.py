@@ -1,21 +1,17 @@
 """The collective stage of a check: a real all_reduce, and a search for whoever breaks it."""
 
 import asyncio
-import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshctl import hostlist, text
 from meshctl.check import backend
 from meshctl.check.all_reduce import AllReduce, Success
-from meshctl.check.backend import Capabilities
 from meshctl.check.stage import Outcome, Subjects
-from meshctl.errors import ConfigError, MeshError
+from meshctl.errors import ConfigError
 from meshctl.health import culprits
 from meshctl.health.culprits import Conclusion, Group
 from meshctl.rdma.host.findings import Finding, Severity, finding
-from meshctl.remote.interpreter import IMPORT_SECONDS, gist
 from meshctl.worker.compat import nccl_log
 
 _GPU_SECONDS = 60  # more for NCCL, which sets up each GPU and each adapter
@@ -37,8 +33,7 @@ async def check(subjects: Subjects, background: Background) -> Outcome:
     wanted = background.backend or (config.trainer.backend if config.trainer else "auto")
     if wanted == "mpi":
         return _untested(subjects, "an all_reduce under mpirun is not tested")
-    subjects.progress("starting torch")
-    able, unable, start_seconds = await _ask_all(subjects)
+    able, unable, start_seconds = await subjects.ask_torch(hosts)
     if not any(each.backends.keys() - {"mpi"} for each in able.values()):
         why = next(iter(unable.values()), "the workers' Python has no torch.distributed")
         return _untested(subjects, why)
@@ -73,39 +68,6 @@ def _untested(subjects: Subjects, why: str) -> Outcome:
     was_asked_for = subjects.plan.config.health.collective == "on"
     found = [finding("untested", "warn", message, fix=fix)] if was_asked_for else []
     return Outcome(why, found, tested=False)
-
-
-async def _ask_all(subjects: Subjects) -> tuple[dict[str, Capabilities], dict[str, str], float]:
-    """What each host's torch can do, or why it has not told; and how long that took.
-
-    An import can take minutes from a slow disk, so a host is stuck only beside those that are done.
-    """
-    began, able, unable = time.monotonic(), {}, {}
-    asking = {
-        asyncio.create_task(backend.ask(host, subjects.interpreter)): host.name
-        for host in subjects.hosts
-    }
-    waiting, deadline = set(asking), math.inf
-    try:
-        while waiting and (left := deadline - time.monotonic()) > 0:
-            done, waiting = await asyncio.wait(
-                waiting, timeout=min(left, IMPORT_SECONDS), return_when="FIRST_COMPLETED"
-            )
-            for task in done:
-                try:
-                    able[asking[task]] = task.result()
-                except MeshError as error:
-                    unable[asking[task]] = f"torch does not load: {gist(error)}"
-                seconds = time.monotonic() - began
-            if deadline == math.inf and able and len(able) >= len(waiting):
-                deadline = time.monotonic() + 2 * seconds + subjects.timeout
-    finally:
-        for task in waiting:
-            task.cancel()
-        await asyncio.gather(*waiting, return_exceptions=True)
-    late = f"torch did not load within {text.duration(time.monotonic() - began)}"
-    unable |= {asking[task]: f"{late}, as it did on the other hosts" for task in waiting}
-    return {name: able[name] for name in asking.values() if name in able}, unable, seconds
 
 
 class _Trials:

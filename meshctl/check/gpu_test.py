@@ -1,13 +1,11 @@
 """Running `meshctl.worker.gpu_test` with the workers' own torch, one process for each GPU."""
 
 import asyncio
-import dataclasses
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from meshctl import text
-from meshctl.check import collective
 from meshctl.check.stage import Outcome, Subjects
 from meshctl.errors import MeshError
 from meshctl.health import gpu_trials
@@ -23,9 +21,7 @@ _SECONDS_PER_GPU = 10  # the driver makes a host's CUDA contexts one at a time
 async def run(subjects: Subjects, gpus: Sequence[PlacedGpu]) -> Outcome:
     names = {each.hosts[0] for each in gpus}
     hosts = {host.name: host for host in subjects.hosts if host.name in names}
-    subjects.progress("starting torch")
-    asked = dataclasses.replace(subjects, hosts=list(hosts.values()))
-    able, unable, start_seconds = await collective._ask_all(asked)
+    able, unable, start_seconds = await subjects.ask_torch(list(hosts.values()))
     with_cuda = {name for name, each in able.items() if each.gpus}
     unable |= {
         name: "the workers' torch sees no GPU" if each.backends else "the workers have no torch"

@@ -1,8 +1,9 @@
 """What each stage of a check is given, and what it returns."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from meshctl.check.torches import TorchAnswers, Torches
 from meshctl.config.spec import Plan
 from meshctl.rdma.analysis.results import Collective
 from meshctl.rdma.host.findings import Finding
@@ -17,11 +18,16 @@ class Subjects:
     busy: Collection[str]  # the run's own processes work there, so a stage may only look
     interpreter: Interpreter
     progress: Callable[[str], None]
+    _torches: Torches = field(default_factory=Torches)
 
     @property
     def timeout(self) -> float:
         """For an answer that a sound host gives at once."""
         return max(3 * self.plan.config.recovery.host_timeout, 20)
+
+    async def ask_torch(self, hosts: Sequence[RemoteHost]) -> TorchAnswers:
+        self.progress("starting torch")
+        return await self._torches.of(hosts, self.interpreter, self.timeout)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,65 @@
+"""Loading the workers' torch on each host, once in a check, to learn what it can do there."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshctl import text
+from meshctl.check import backend
+from meshctl.check.backend import Capabilities
+from meshctl.errors import MeshError
+from meshctl.remote.host import RemoteHost
+from meshctl.remote.interpreter import IMPORT_SECONDS, Interpreter, gist
+
+
+class TorchAnswers(NamedTuple):
+    able: dict[str, Capabilities]
+    unable: dict[str, str]  # with the reason
+    seconds: float  # that the slowest took to load it
+
+
+class Torches:
+    def __init__(self) -> None:
+        self._answers: dict[str, Capabilities | str] = {}
+        self._seconds = 0.0
+
+    async def of(
+        self, hosts: Sequence[RemoteHost], interpreter: Interpreter, grace: float
+    ) -> TorchAnswers:
+        await self._ask([h for h in hosts if h.name not in self._answers], interpreter, grace)
+        answers = {host.name: self._answers[host.name] for host in hosts}
+        return TorchAnswers(
+            {name: each for name, each in answers.items() if not isinstance(each, str)},
+            {name: each for name, each in answers.items() if isinstance(each, str)},
+            self._seconds,
+        )
+
+    async def _ask(self, hosts: list[RemoteHost], interpreter: Interpreter, grace: float) -> None:
+        """On a slow disk it takes minutes, so a host is stuck only beside those that are done."""
+        began, deadline, loaded = time.monotonic(), math.inf, 0
+        asking = {asyncio.create_task(backend.ask(host, interpreter)): host.name for host in hosts}
+        waiting = set(asking)
+        try:
+            while waiting and (left := deadline - time.monotonic()) > 0:
+                done, waiting = await asyncio.wait(
+                    waiting, timeout=min(left, IMPORT_SECONDS), return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in done:
+                    try:
+                        self._answers[asking[task]] = task.result()
+                    except MeshError as error:
+                        self._answers[asking[task]] = f"torch does not load: {gist(error)}"
+                    else:
+                        loaded += 1
+                        self._seconds = max(self._seconds, time.monotonic() - began)
+                if deadline == math.inf and loaded and loaded >= len(waiting):
+                    deadline = time.monotonic() + 2 * self._seconds + grace
+        finally:
+            for task in waiting:
+                task.cancel()
+            await asyncio.gather(*waiting, return_exceptions=True)
+        waited = text.duration(time.monotonic() - began)
+        for task in waiting:
+            self._answers[asking[task]] = f"torch did not load within {waited}, as it did on others"
