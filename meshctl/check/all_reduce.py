@@ -9,7 +9,7 @@ from msgspec import Struct
 from meshctl import text
 from meshctl.errors import MeshError
 from meshctl.future import together
-from meshctl.rdma.analysis.results import Collective
+from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.remote import protocol
 from meshctl.remote.host import Proc, RemoteHost
 from meshctl.remote.interpreter import Interpreter, dismiss, gist, result_of
@@ -28,7 +28,7 @@ class _RankResult(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Success:
-    collective: Collective
+    collective: CollectiveResult
     transports: Mapping[str, set[str]]  # of each host
 
 
@@ -82,7 +82,9 @@ class AllReduce:
         ranks, seconds = len(results), max(each.seconds for each in results)
         bits = 8 * results[0].bytes * 2 * (ranks - 1) / ranks
         gbps = float(f"{bits / seconds / 1e9:.3g}") if bits else None
-        return Success(Collective(self.backend, names, list(transports), ranks, gbps), transports)
+        return Success(
+            CollectiveResult(self.backend, names, list(transports), ranks, gbps), transports
+        )
 
 
 async def _result(proc: Proc) -> _RankResult:

@@ -1,15 +1,14 @@
-"""Running a fabric check on live hosts: survey, probe what the planner asks for, and report."""
+"""The fabric stage of a check: survey, probe what the planner asks for, and report."""
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from meshctl.check import nccl_settings, socket_interfaces
 from meshctl.check.link_probes import LinkProbes
-from meshctl.config.spec import Config
+from meshctl.check.stage import Subjects
 from meshctl.errors import ConfigError, MeshError
 from meshctl.rdma.analysis import crossings, diagnose, fleet, planner, slow_rails
 from meshctl.rdma.analysis.results import HostResult, Report
@@ -20,46 +19,24 @@ from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing import prober
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
-from meshctl.remote.interpreter import Interpreter
 
-Progress = Callable[[str], None]
 T = TypeVar("T")
 
 
-async def check(
-    hosts: Sequence[RemoteHost],
-    config: Config,
-    *,
-    absent: Mapping[str, str],
-    switches: Mapping[str, str],
-    full: bool,
-    progress: Progress,
-    interpreter: Interpreter | None = None,
-) -> Report:
-    """Check `hosts`. `absent` gives the reason for each further host that could not take part.
-
-    Without the workers' `interpreter`, their NCCL and its plugins are unknown.
-    """
-    run = _Check({host.name: host for host in hosts}, config, switches, full, progress)
+async def check(subjects: Subjects, switches: Mapping[str, str], *, full: bool) -> Report:
+    """The report of this stage alone."""
     try:
-        return await run.report(absent, interpreter)
+        return await _Check(subjects, switches, full).report()
     finally:
-        dismissals = (host.call(protocol.DismissProber(), host.timeout) for host in hosts)
+        dismissals = (host.call(protocol.DismissProber(), host.timeout) for host in subjects.hosts)
         await asyncio.gather(*dismissals, return_exceptions=True)
 
 
 class _Check:
-    def __init__(
-        self,
-        hosts: Mapping[str, RemoteHost],
-        config: Config,
-        switches: Mapping[str, str],
-        full: bool,
-        progress: Progress,
-    ) -> None:
-        self._hosts, self._config, self._switches = hosts, config, switches
-        self._full, self._progress = full, progress
-        self._timeout = max(3 * config.recovery.host_timeout, 20)
+    def __init__(self, subjects: Subjects, switches: Mapping[str, str], full: bool) -> None:
+        self._hosts = {host.name: host for host in subjects.hosts}
+        self._subjects, self._config, self._switches = subjects, subjects.plan.config, switches
+        self._full, self._progress, self._timeout = full, subjects.progress, subjects.timeout
         self._surveys: dict[str, Survey] = {}
         self._rails: list[fleet.Rail] = []
         self._found: list[Finding] = []
@@ -67,10 +44,8 @@ class _Check:
         self._interfaces: dict[str, str] = {}  # for NCCL, where it is not the agent's
         self._rounds = 0
 
-    async def report(self, absent: Mapping[str, str], interpreter: Interpreter | None) -> Report:
-        start, rdma = time.monotonic(), self._config.rdma
-        for host, reason in absent.items():
-            self._found.append(finding("host-timeout", "fail", reason, hosts=[host]))
+    async def report(self) -> Report:
+        rdma = self._config.rdma
         self._progress("surveying the hosts")
         surveys = await asyncio.gather(*map(self._survey, self._hosts.values()))
         self._surveys = {name: s for name, s in zip(self._hosts, surveys, strict=True) if s}
@@ -85,17 +60,17 @@ class _Check:
             evidence = await self._investigate([list(self._surveys)], verbs=False)
             self._found += self._without_verbs(bool(lined.rails))
         installed = {}
-        if interpreter and (lined.rails or rdma.mode == "off"):
+        if lined.rails or rdma.mode == "off":
             installed = await nccl_settings.look(
-                self._hosts, self._working(), interpreter, 2 * self._timeout
+                self._hosts, self._working(), self._subjects.interpreter, 2 * self._timeout
             )
-        lone = len(self._hosts) + len(absent) == self._config.mesh.replicas == 1
+        lone = self._subjects.plan.hosts == 1
         networks = nccl_settings.Networks(self._config, self._surveys, lined, installed, lone)
         self._found += networks.findings()
         await self._choose_interfaces()
 
         found = findings.merged(self._found)
-        blamed: dict[str, list[Finding]] = {name: [] for name in (*self._hosts, *absent)}
+        blamed: dict[str, list[Finding]] = {name: [] for name in self._hosts}
         for item in found:
             for host in item.hosts:
                 blamed[host].append(item)
@@ -110,7 +85,6 @@ class _Check:
             links=[link for rail in evidence for link in rail.links.values()],
             crossings=self._crossed.probes,
             rounds=self._rounds,
-            seconds=round(time.monotonic() - start, 2),
         )
 
     async def _survey(self, host: RemoteHost) -> Survey | None:

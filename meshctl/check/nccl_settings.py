@@ -29,15 +29,12 @@ async def look(
     timeout: float,
 ) -> dict[str, Installation]:
     """For the surveyed hosts that have GPUs. One that gives no answer is left out, as unknown."""
-    found = {}
-
-    async def cold(_: RemoteHost) -> bool:
-        return False  # a fork server would have to import torch first
+    found, cold = {}, interpreter.cold()  # a fork server would have to import torch first
 
     async def ask(name: str) -> None:
         wanted = surveys[name].settings.get("NCCL_NET_PLUGIN", "")
         with tolerate(log, f"look at NCCL on {name}", MeshError, msgspec.DecodeError):
-            found[name] = await dataclasses.replace(interpreter, warm_up=cold).run(
+            found[name] = await cold.run(
                 hosts[name], "meshctl.worker.nccl_libraries", Installation, timeout, [wanted]
             )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from meshctl.check.torches import TorchAnswers, Torches
 from meshctl.config.spec import Plan
-from meshctl.rdma.analysis.results import Collective
+from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.rdma.host.findings import Finding
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.interpreter import Interpreter
@@ -36,4 +36,4 @@ class Outcome:
     findings: Sequence[Finding] = ()
     tested: bool = True
     occupied: Collection[str] = ()  # hosts on whose GPUs others work, so later stages keep off
-    collective: Collective | None = None
+    collective: CollectiveResult | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshctl import text
 from meshctl.check import collective, fabric, gpus, host
 from meshctl.check.stage import Outcome, Subjects
-from meshctl.rdma.analysis.results import HostResult, Report, Stage
+from meshctl.rdma.analysis.results import HostResult, Report, StageResult
 from meshctl.rdma.host import findings
 from meshctl.rdma.host.findings import Finding, StageName, finding
 
@@ -71,11 +71,11 @@ class _Sheet:
             collective=self._outcomes["collective"][0].collective,
         )
 
-    def _stage(self, name: StageName, found: Sequence[Finding]) -> Stage:
+    def _stage(self, name: StageName, found: Sequence[Finding]) -> StageResult:
         outcome, seconds = self._outcomes[name]
         verdict = findings.verdict(each for each in found if each.stage == name)
         is_known = outcome.tested or verdict == "fail"
-        return Stage(name, verdict if is_known else "untested", outcome.summary, seconds)
+        return StageResult(name, verdict if is_known else "untested", outcome.summary, seconds)
 
 
 def _judged(result: HostResult, found: Sequence[Finding]) -> HostResult:
@@ -90,14 +90,7 @@ async def check(subjects: Subjects, scope: Scope) -> Report:
     sheet.enter("host", await host.check(subjects))
     of_gpus = await gpus.check(sheet.without(sheet.silent()))
     sheet.enter("gpu", of_gpus)
-    probed = await fabric.check(
-        sheet.without(sheet.silent()).hosts,
-        subjects.plan.config,
-        absent={},
-        switches=scope.switches,
-        full=scope.full,
-        progress=subjects.progress,
-    )
+    probed = await fabric.check(sheet.without(sheet.silent()), scope.switches, full=scope.full)
     sheet.enter("fabric", _of_the_fabric(probed))
     idle = sheet.without({*sheet.failed(), *subjects.busy, *of_gpus.occupied})
     if why := _why_no_collective(subjects, idle):

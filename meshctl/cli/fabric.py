@@ -33,7 +33,7 @@ def rdma_check(
     as_json: bool,
     html: str | None,
 ) -> int:
-    """Prove a fabric with real traffic, and name what is wrong.
+    """Check hosts, GPUs, the fabric and a collective, and name what is wrong.
 
     With no target, it checks the surrounding SLURM allocation, or else this machine.
     """
@@ -77,6 +77,7 @@ def devices(sysfs: str | None, wanted: str | None, as_json: bool) -> None:
     from meshctl.config import values
     from meshctl.rdma.host import findings, nccl, survey
     from meshctl.report import fabric, terminal
+    from meshctl.worker import nccl_libraries
 
     try:
         wanted = values.device_filter(wanted) if wanted else None
@@ -93,7 +94,7 @@ def devices(sysfs: str | None, wanted: str | None, as_json: bool) -> None:
     if not host.ports:
         fix = f"if there should be one, {findings.FIXES['no-device']}"
         found.append(findings.finding("no-device", "info", "there is no RDMA device", fix=fix))
-    env = nccl.fabric_env(host.selected)
+    env = nccl.fabric_env(host.selected, None if sysfs else nccl_libraries.version())
     if as_json:
         document = {"ports": host.ports, "gpus": host.gpus, "memlock": host.memlock}
         options.print_json({"version": 1, **document, "findings": found, "env": env})

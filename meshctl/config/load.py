@@ -46,7 +46,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in _contradictions(config, base):
+    for key, message in _contradictions(config):
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -62,16 +62,19 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         base=str(base),
         groups=spec.replica_groups(config.mesh),
         overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
-        notices=(*notices, *_doubts_about_notify(config, base)),
+        notices=(*notices, *_doubts_about_commands(config, base)),
         sets_hang_timeout=hang_timeout is not None and hang_timeout.value is not None,
     )
 
 
-def _doubts_about_notify(config: spec.Config, base: Path) -> list[str]:
-    """No error, as the run is worth more than its pager. A bare name may be on the nodes' PATH."""
-    paths = (word for word in config.notify[:1] if os.sep in word)
-    missing = (path for path in paths if not shutil.which(base / path))
-    return [f"notify: {path} is no executable file; check it, or chmod +x" for path in missing]
+def _doubts_about_commands(config: spec.Config, base: Path) -> list[str]:
+    """No error, as the nodes may have what this host lacks, and a bare name on their PATH."""
+    commands = {"notify": config.notify, "health.command": config.health.command}
+    return [
+        f"{key}: {words[0]} is no executable file; check it, or chmod +x"
+        for key, words in commands.items()
+        if words and os.sep in words[0] and not shutil.which(base / words[0])
+    ]
 
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
@@ -91,7 +94,7 @@ def _absolute(path: str, base: Path) -> str:
     return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
 
 
-def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
+def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
@@ -99,10 +102,6 @@ def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
     listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
     excluded = set(hostlist.expand(str(slurm.options.get("exclude", ""))))
     port = config.trainer.env.get("MASTER_PORT") if config.trainer else None
-    site_check = config.health.command[0] if config.health.command else ""
-    is_beside_the_config = (
-        os.sep in site_check[1:] and site_check[0] != os.sep
-    )  # not the nodes' own
     rules = [
         (
             hosts > limit,
@@ -133,11 +132,6 @@ def _contradictions(config: spec.Config, base: Path) -> list[tuple[str, str]]:
             config.trainer and not Path(config.trainer.workdir).is_dir(),
             "trainer.workdir",
             f"the workdir {config.trainer and config.trainer.workdir} is not a folder",
-        ),
-        (
-            is_beside_the_config and not shutil.which(base / site_check),
-            "health.command",
-            f"{site_check} is no executable file in {base}; check it, or chmod +x",
         ),
         (
             on_slurm and slurm.allocation == "current",

@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import msgspec
@@ -36,6 +36,12 @@ class Interpreter:
     env: Callable[[RemoteHost], dict[str, str]]
     warm_up: Callable[[RemoteHost], Awaitable[bool]]  # true if a fork server may be used
     procs: Callable[[RemoteHost], int] = lambda host: len(host.gpus) or 1  # how many workers
+
+    def cold(self) -> "Interpreter":
+        async def stay_cold(_: RemoteHost) -> bool:
+            return False
+
+        return replace(self, warm_up=stay_cold)
 
     @staticmethod
     def name(host: RemoteHost, module: str, local_rank: int = 0) -> Proc:

@@ -47,14 +47,14 @@ class HostResult(Struct, frozen=True):
     nccl: str | None = None  # the version that its workers would load
 
 
-class Stage(Struct, frozen=True):
+class StageResult(Struct, frozen=True):
     name: StageName
     verdict: Literal["pass", "warn", "fail", "untested"]
     summary: str  # what was tested, or why nothing was
     seconds: float = 0
 
 
-class Collective(Struct, frozen=True):
+class CollectiveResult(Struct, frozen=True):
     """The all_reduce that the most hosts completed together."""
 
     backend: str
@@ -73,8 +73,8 @@ class Report(Struct, frozen=True, kw_only=True):
     links: list[Link]
     rounds: int = 0
     seconds: float = 0
-    stages: list[Stage] = field(default_factory=list)
-    collective: Collective | None = None
+    stages: list[StageResult] = field(default_factory=list)
+    collective: CollectiveResult | None = None
     crossings: list[Crossing] = field(default_factory=list)
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """Staging GPU memory through pinned host memory."""
 
+import contextlib
 from typing import Any
 
 from meshctl.rdma.buffers.memory import Memory, view_at
@@ -43,7 +44,10 @@ class Stage:
             on_host = self._hosts[slot][:length]
             source, target = (on_host, on_device) if upload else (on_device, on_host)
             memory.synchronize()
-            with module.stream(self._streams[device]):
+            # Leaving a stream restores this thread's device's, which would give GPU 0 a context.
+            is_cuda = device.type == "cuda"
+            on_its_gpu = torch.cuda.device(device) if is_cuda else contextlib.nullcontext()
+            with on_its_gpu, module.stream(self._streams[device]):
                 target.copy_(source, non_blocking=True)
                 done = module.Event()
                 done.record(self._streams[device])

@@ -77,7 +77,9 @@ class Memory:
             raise ConfigError("the tensor has no dense memory of its own; pass its local tensor")
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             raise ConfigError("the tensor is not contiguous; pass tensor.contiguous()")
-        self.tensor = tensor.detach()
+        # Not detach(), which shares autograd's count of changes. torchft heals during a forward
+        # pass, whose backward pass would then refuse to run.
+        self.tensor = tensor.data
         self.address, self.nbytes, self.writable = tensor.data_ptr(), tensor.nbytes, True
         self.on_device = is_on_device(tensor)
         self.mark_produced()

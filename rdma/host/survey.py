@@ -33,7 +33,7 @@ class Survey(Struct, frozen=True, kw_only=True):
 
 def has_drivers() -> bool:
     """Whether a survey would call into a driver, which may block for ever if it is sick."""
-    return inventory.has_adapters() or gpus.DRIVER.exists()
+    return inventory.has_adapters() or gpus.may_have_nvml()
 
 
 def this_host(devices: str | None, overrides: Mapping[str, str], *, rdma: bool = True) -> Survey:

@@ -5,7 +5,7 @@ import pytest
 
 from meshctl.check.all_reduce import Success
 from meshctl.check.collective import judge_transports
-from meshctl.rdma.analysis.results import Collective
+from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.worker.compat import nccl_log
 from tests.site import eventually, supervisor_on
 
@@ -46,7 +46,7 @@ def test_the_transport_is_that_of_nccls_channels(log, expected):
     ],
 )
 def test_sockets_fail_under_require(mode, over_verbs, expected):
-    done = Collective("nccl", ["IB", "Socket"], ["a", "b"], 16)
+    done = CollectiveResult("nccl", ["IB", "Socket"], ["a", "b"], 16)
     success = Success(done, {"a": {"IB"}, "b": {"Socket"}})
     found = list(judge_transports(success, mode, over_verbs=over_verbs))
     assert [(each.severity, each.hosts) for each in found] == [(s, ("b",)) for s in expected]

@@ -51,9 +51,9 @@ def test_a_site_check_that_hangs_or_is_missing_fails(local, command, message):
     local.assert_nothing_left()
 
 
-def test_a_site_check_that_is_not_beside_the_config_is_refused_before_any_job(local):
+def test_a_site_check_that_is_not_beside_the_config_is_pointed_out_before_any_job(local):
     config = local.config(health={"command": "./site-chek"})
-    assert "./site-chek is no executable file" in local.cli("up", config, status=2).stderr
+    assert "./site-chek is no executable file" in local.cli("up", config, "--dry-run").stderr
 
 
 def test_a_check_of_a_live_run_tells_the_site_check_and_leaves_the_workers_hosts_alone(local):

@@ -146,14 +146,10 @@ class Launcher:
                 with tolerate(log, f"ask {python.path} for its backends", ProgramError):
                     if (theirs := await backend.ask(host, interpreter)).backends:
                         return theirs
-                interpreter = dataclasses.replace(interpreter, python="", warm_up=_stay_cold)
+                interpreter = dataclasses.replace(interpreter.cold(), python="")
             return await backend.ask(host, interpreter)
         except ProgramError as error:
             raise ConfigError(f"torch does not load on {host.name}:\n{error}") from None
         except SupervisionError as error:
             log.warning("choosing the backend without %s: %s", host.name, error)
             return None
-
-
-async def _stay_cold(host: RemoteHost) -> bool:
-    return False

@@ -173,6 +173,8 @@ def test_device_memory_at_either_end(shared_job, device):
             peer(make, 7, near)
             peer(lambda kept, buffer: buffer.write_from(kept["tensor"]).get(), buffer)
             assert owner(holds, 7)
+            if far:  # or healing would break the backward pass that is under way
+                assert owner(lambda kept: kept["tensor"]._version) == 0
 
 
 @pytest.mark.slow
