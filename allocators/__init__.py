@@ -75,8 +75,7 @@ class Allocator(Protocol):
     def jobs(self) -> dict[str, int]:
         """The jobs that hold hosts or wait for them, even if `submit` never returned.
 
-        Each comes with its number of hosts, or 0 if that is unknown. One whose hosts the scheduler
-        is taking back counts as gone: a site's epilog can take minutes, and nothing hurries it.
+        Each comes with its number of hosts, or 0 if that is unknown.
         """
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:

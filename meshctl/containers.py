@@ -42,13 +42,16 @@ def _pyxis(container: ContainerConfig, mounts: str) -> str:
     """pyxis puts a whole step into the image, where the agent could neither signal nor fork it.
 
     So a step only holds the container open while the keeper lives, and workers join its namespaces.
+    That step names the agent's GPUs, as it would else copy the job's request.
     """
     hold = (
         'trap "" USR1 USR2 HUP INT XCPU TERM; echo "$$ $(command -v "$1")"; '
         'while kill -0 "$0" 2>/dev/null; do sleep 1; done'
     )
     return f"""\
-exec {{holder}}< <(srun --overlap --nodes=1 --ntasks=1 --nodelist="$MESHCTL_HOST" \\
+exec {{holder}}< <(env -u SLURM_GPUS -u SLURM_GPUS_PER_TASK -u SLURM_GPUS_PER_SOCKET \\
+    srun --overlap --nodes=1 --ntasks=1 --nodelist="$MESHCTL_HOST" \\
+    ${{SLURM_GPUS_ON_NODE:+--gpus=$SLURM_GPUS_ON_NODE}} \\
     --mpi=none --cpu-bind=none --input=none \\
     {shlex.quote(f"--container-image={container.image}")} \\
     --container-mounts={mounts} \\

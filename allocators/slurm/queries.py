@@ -169,13 +169,9 @@ def _seconds(field: str) -> float | None:
 
 def jobs_in(folder: Path) -> dict[str, int]:
     """This user's live jobs that were started in `folder`, and their numbers of nodes."""
-    rows = _rows(run("squeue", "--me", "-aho", "%i|%D|%T|%Z"))
+    rows = _rows(run("squeue", "--me", "-aho", "%i|%D|%Z"))
     ours = (row.split("|") for row in rows if _ends_in(row, folder))
-    return {
-        job: int(nodes) if nodes.isdecimal() else 0
-        for job, nodes, state, *_ in ours
-        if state not in states.CLOSING
-    }
+    return {job: int(nodes) if nodes.isdecimal() else 0 for job, nodes, *_ in ours}
 
 
 def describe_nodes(names: Iterable[str]) -> list[SlurmNode]:

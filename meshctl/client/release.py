@@ -14,26 +14,23 @@ log = logging.getLogger(__name__)
 _CANCEL_AGAIN_SECONDS = 5
 _FORCE_AFTER_SECONDS = 20
 _RELEASE_SECONDS = 120
-_CLOSING_SECONDS = 5  # for a cancelled job's processes to go; an epilog looks the same
-_CLOSING_PAUSE = 0.25
+_CLOSING_SECONDS = 5  # then a job that is over counts as gone, as an epilog can take minutes
 
 
 def release(folder: RunFolder, allocator: Allocator, *, grace: float = 0) -> None:
     """Wait for the run's jobs to go, and cancel those that stay for over `grace` seconds."""
     start, pause = time.monotonic(), 0.05
     cancel_at, problem = start + grace, ""
-    cancelled: set[str] = set()
     while time.monotonic() < start + _RELEASE_SECONDS:
         try:
             left = list(allocator.jobs())
-            if not left:
-                _let_close(allocator, sorted(cancelled))
+            is_late = time.monotonic() > start + _CLOSING_SECONDS
+            if not left or (is_late and all(s.closing for s in allocator.status(left).values())):
                 return
             problem = f"job {', '.join(left)} has not ended"
             if time.monotonic() >= cancel_at:
                 log.info("cancelling job %s", ", ".join(left))
                 cancel_at = time.monotonic() + _CANCEL_AGAIN_SECONDS
-                cancelled.update(left)
                 allocator.cancel(left, force=time.monotonic() > start + _FORCE_AFTER_SECONDS)
         except OtherClusterError as error:
             raise go_there(folder, error) from None
@@ -45,15 +42,6 @@ def release(folder: RunFolder, allocator: Allocator, *, grace: float = 0) -> Non
     raise AllocationError(
         f"after {_RELEASE_SECONDS} s, {problem}; repeat `meshctl down {folder.id}`"
     )
-
-
-def _let_close(allocator: Allocator, jobs: list[str]) -> None:
-    deadline = time.monotonic() + _CLOSING_SECONDS
-    with tolerate(log, "see the cancelled jobs close", AllocationError):
-        while jobs and time.monotonic() < deadline:
-            jobs = [job for job, seen in allocator.status(jobs).items() if seen.closing]
-            if jobs:
-                time.sleep(_CLOSING_PAUSE)
 
 
 def release_damaged(folder: RunFolder) -> None:

@@ -88,7 +88,7 @@ def test_a_replacements_failing_prolog_is_not_taken_for_scancel(slurm):
     assert slurm.status()["state"] == "running"
 
 
-def test_nothing_waits_for_an_epilog(slurm):
+def test_nothing_waits_out_an_epilog(slurm):
     def states():
         return slurm.run("squeue", "-ho", "%T").stdout.split()
 

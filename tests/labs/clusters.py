@@ -71,9 +71,7 @@ class LabSite(Site):
         self.lab = lab
 
     def jobs(self):
-        """Those that are not over. One in its epilog is."""
-        rows = map(str.split, self.run("squeue", "-ho", "%i %T").stdout.splitlines())
-        return [job for job, state in rows if state != "COMPLETING"]
+        return self.run("squeue", "-ho", "%i").stdout.split()
 
     def close(self):
         with contextlib.suppress(AssertionError):
