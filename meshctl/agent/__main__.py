@@ -61,6 +61,11 @@ def _log_death(code: int) -> None:
 
     process_log.start()
     logging.getLogger("meshctl.keeper").error("the agent %s", system.describe_exit(code))
+    if code == -signal.SIGKILL:
+        from meshctl.agent import memory_kills
+        from meshctl.remote.arguments import HostArgs
+
+        memory_kills.explain_the_agents_death(HostArgs.from_environment())
 
 
 def main() -> int:

@@ -21,7 +21,7 @@ _TIMED_OUT = 124
 _MAX_QUOTED = 300
 
 
-async def check(subjects: Subjects) -> Outcome:
+async def check(subjects: Subjects, *, is_training: bool) -> Outcome:
     health = subjects.plan.config.health
     readings: dict[str, HostReading] = {}
     offsets: dict[str, Offset] = {}
@@ -42,7 +42,7 @@ async def check(subjects: Subjects) -> Outcome:
 
     subjects.progress("reading the hosts")
     await asyncio.gather(*map(examine, subjects.hosts))
-    found += host_rules.judge_paths(readings, health.paths, is_training=bool(subjects.busy))
+    found += host_rules.judge_paths(readings, health.paths, is_training=is_training)
     found += host_rules.judge_idle({n: r for n, r in readings.items() if n not in subjects.busy})
     found += host_rules.judge_clocks(offsets)
     if not readings:

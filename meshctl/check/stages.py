@@ -19,6 +19,7 @@ class Scope:
     absent: Mapping[str, str]  # further hosts, each with the reason why it cannot take part
     switches: Mapping[str, str]
     full: bool
+    is_ready: bool  # the mesh is in use
     backend: str | None  # that the run's workers have been given
     collective_has_worked: bool
 
@@ -87,7 +88,7 @@ def _judged(result: HostResult, found: Sequence[Finding]) -> HostResult:
 async def check(subjects: Subjects, scope: Scope) -> Report:
     """One stage at a time, so that none disturbs another's measurements."""
     sheet = _Sheet(subjects, scope.absent)
-    sheet.enter("host", await host.check(subjects))
+    sheet.enter("host", await host.check(subjects, is_training=scope.is_ready))
     of_gpus = await gpus.check(sheet.without(sheet.silent()))
     sheet.enter("gpu", of_gpus)
     probed = await fabric.check(sheet.without(sheet.silent()), scope.switches, full=scope.full)

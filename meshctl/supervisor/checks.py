@@ -79,6 +79,7 @@ class Checks:
             },
             switches={name: records[name].switch or "" for name in names if records[name].switch},
             full=full,
+            is_ready=context.state.ready,
             backend=context.state.backend,
             collective_has_worked=self._collective_has_worked,
         )

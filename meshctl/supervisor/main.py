@@ -48,13 +48,10 @@ class Supervisor:
         self._scheduler = Scheduler(context)
         self._heartbeats = Heartbeats(context, self._welcome, self._scheduler.ask_soon)
         self._discovery = Discovery(context, self._heartbeats, self._scheduler.ask_soon)
-        self._training = Training(context, self._heartbeats) if context.state.replicas else None
-        self._python = (
-            self._training.launcher.workers_python
-            if self._training
-            else WorkersPython(context, self._heartbeats)
-        )
-        self._checks = Checks(context, self._heartbeats, self._python.interpreter())
+        self._python = python = WorkersPython(context, self._heartbeats)
+        self._checks = Checks(context, self._heartbeats, python.interpreter())
+        has_trainer = bool(context.state.replicas)
+        self._training = Training(context, self._heartbeats, python) if has_trainer else None
         self._disk = Disk(context, self._heartbeats, self._stop)
 
     async def run(self, arguments: SupervisorArgs, handover: Handover) -> str:

@@ -32,6 +32,20 @@ def test_a_memory_kill_is_named_and_costs_no_host_and_a_plain_sigkill_is_not_one
     run.assert_no_host_is_blamed()
 
 
+def test_an_agent_that_is_killed_for_memory_is_explained_by_its_keeper(slurm):
+    run = Watched(slurm, mesh={"spares": 1}, slurm={"mem": "400M"})
+    (host,), spare = run.hosts, run.spare()
+    (agent,) = slurm.events("host_joined", host=host)
+    slurm.lab("exec", "--on", host, "choom", "--pid", agent["agent_pid"], "--adjust", 1000)
+
+    run.order("hog")
+
+    assert "limit 400 MiB" in slurm.wait_event("alarm", host=host, number=0)["message"]
+    assert run.wait_for_a_start() == [spare]
+    assert slurm.json("why")["last_failure"]["cause"] == "memory"
+    assert run.history() == []
+
+
 def test_a_full_disk_moves_the_replica_only_if_other_hosts_have_room(slurm):
     with small_disks(slurm, "data") as fill:
         run = Watched(slurm, mesh=TWO_AND_A_SPARE)

@@ -30,11 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class Launcher:
-    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
+    def __init__(self, context: Context, heartbeats: Heartbeats, python: WorkersPython) -> None:
         assert context.config.trainer
         self._context, self._heartbeats, self._trainer = context, heartbeats, context.config.trainer
-        self._python = self.workers_python = WorkersPython(context, heartbeats)
-        self.python, self.saw_torch = self._python.path, self._python.saw_torch
+        self._python = python
 
     async def prepare(self) -> None:
         """Have every host ready, so that the replicas start together, and choose the backend."""

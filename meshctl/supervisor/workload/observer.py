@@ -17,11 +17,12 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import causes, failures, inquiry, launch, news
+from meshctl.supervisor.workload import causes, failures, inquiry, news
 from meshctl.supervisor.workload.evidence import Evidence
 from meshctl.supervisor.workload.hangs import Hangs
 from meshctl.supervisor.workload.losses import Losses
 from meshctl.supervisor.workload.progress import ProgressRecorder
+from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,8 @@ _RETRY_SECONDS = 0.05
 
 
 class Observer:
-    def __init__(self, context: Context, heartbeats: Heartbeats, launcher: launch.Launcher) -> None:
-        self._context, self._heartbeats, self._launcher = context, heartbeats, launcher
+    def __init__(self, context: Context, heartbeats: Heartbeats, python: WorkersPython) -> None:
+        self._context, self._heartbeats, self._python = context, heartbeats, python
         self._judging: set[int] = set()
         self._evidence = Evidence(context, heartbeats)
         self._hangs = Hangs(context, heartbeats, self._evidence, self._judge)
@@ -90,7 +91,7 @@ class Observer:
 
     def _observe(self, replica: Replica, workers: dict[int, ProcState]) -> None:
         if any(worker.uses_torch for worker in workers.values()):
-            self._launcher.saw_torch()
+            self._python.saw_torch()
         for worker in workers.values():
             for warning in worker.warnings:
                 self._context.notify(warning)

@@ -20,6 +20,7 @@ from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.workload import launch
 from meshctl.supervisor.workload.observer import Observer
+from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.quorum import Quorum
 from meshctl.worker.lighthouse import Settings
 
@@ -31,10 +32,10 @@ _NAMED_FILES = 5
 
 
 class Training:
-    def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
-        self._context, self._heartbeats = context, heartbeats
-        self.launcher = launch.Launcher(context, heartbeats)
-        self.observer = Observer(context, heartbeats, self.launcher)
+    def __init__(self, context: Context, heartbeats: Heartbeats, python: WorkersPython) -> None:
+        self._context, self._heartbeats, self._python = context, heartbeats, python
+        self.launcher = launch.Launcher(context, heartbeats, python)
+        self.observer = Observer(context, heartbeats, python)
         self.quorum = Quorum(context, heartbeats)
         self._starting: dict[int, asyncio.Task[None]] = {}
         self._looking: asyncio.Task[None] | None = None  # at the code
@@ -124,7 +125,7 @@ class Training:
 
     async def _start_lighthouse(self, host: RemoteHost, settings: Settings) -> Proc:
         """The workers' own torchft if they have one, since its protocol changes by version."""
-        key, python = keys.lighthouse_key(self._context.state), self.launcher.python
+        key, python = keys.lighthouse_key(self._context.state), self._python.path
         if python and importlib.util.find_spec("torchft"):
             with tolerate(log, f"start a lighthouse with {python}", MeshError):
                 return await lighthouse.start(host, key, settings, python)
