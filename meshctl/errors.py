@@ -20,7 +20,7 @@ class AllocationError(MeshError):
 
 
 class FabricError(MeshError):
-    """The fabric failed its check, or a transfer over it failed."""
+    """The hosts failed their check, or a transfer over the fabric failed."""
 
     exit_code = 4
 

@@ -77,7 +77,7 @@ class ProcMesh(Mesh[Proc]):
 
 
 class HostMesh(Mesh[RemoteHost]):
-    """Hosts that passed the fabric check."""
+    """Hosts that passed the check."""
 
     @property
     def names(self) -> list[str]:

@@ -181,6 +181,7 @@ class Checked(Event, frozen=True, tag="checked"):
     passed: dict[str, HostSettings] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     requested: bool = False  # by a user, so it changes nothing
+    failed_stages: list[str] = field(default_factory=list)
 
 
 class Placed(Event, frozen=True, tag="placed"):

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from meshctl import future
 from meshctl.check import stages
@@ -48,7 +49,7 @@ class Checks:
             }
             if state.ready and self._fell_silent(names, began):
                 failed = {}  # the trouble may not be theirs, so they are checked again
-            context.record(ev.Checked(number, report.verdict, report.transport, passed, failed))
+            context.record(replace(_checked(number, report), passed=passed, failed=failed))
         # When every host fails, the config or the site is at fault, and not the hosts.
         some_pass = any(result.verdict != "fail" for result in report.hosts)
         if some_pass and not context.plan.on_one_machine:
@@ -60,9 +61,7 @@ class Checks:
         names = [name for name, host in state.hosts.items() if state.jobs[host.job].live]
         async with self._turn:
             number, report = await self._run(names, full=full)
-            self._context.record(
-                ev.Checked(number, report.verdict, report.transport, requested=True)
-            )
+            self._context.record(replace(_checked(number, report), requested=True))
         return number
 
     async def _run(self, names: list[str], *, full: bool) -> tuple[int, results.Report]:
@@ -129,3 +128,8 @@ class Checks:
         nearest = [near(gpu) for gpu in (agent.gpus if agent else [])]
         domains = (gpu.health.nvlink_domain for gpu in result.gpus if gpu.health)
         return ev.HostSettings(result.env, result.rails, nearest, next(filter(None, domains), None))
+
+
+def _checked(number: int, report: results.Report) -> ev.Checked:
+    failed: list[str] = [stage.name for stage in report.stages if stage.verdict == "fail"]
+    return ev.Checked(number, report.verdict, report.transport, failed_stages=failed)

@@ -38,6 +38,7 @@ def test_a_site_check_fails_its_host_in_its_own_words(local):
     assert (found["code"], found["stage"], found["hosts"]) == ("site-check", "host", ["local1"])
     assert found["message"] == "./site-check exited with status 3: fan 3 <b>"
     assert (stages(report)["host"], stages(report)["fabric"]) == ("fail", "pass")
+    assert local.status("mesh.check")["cause"] == "the host check failed"
     assert "fan 3 &lt;b&gt;" in (local.folder / "page.html").read_text()
 
 

@@ -22,7 +22,7 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
         return
     if plan.check_only:
         if state.check and state.check.verdict == "fail":
-            yield ev.Ending("failed", FabricError.exit_code, "the fabric check failed")
+            yield ev.Ending("failed", FabricError.exit_code, _check_failed(state))
         elif state.check:
             yield ev.Ending("succeeded", 0)
         return
@@ -33,11 +33,16 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
         cause = reasons(bad) or "the jobs ended before their hosts came up"
         left = f"{supply(state)} of the {text.count(needed, 'host')} needed are left"
         if excluded:
-            cause = f"the fabric check failed: {cause}"
+            cause = f"{_check_failed(state)}: {cause}"
         error = FabricError if excluded else AllocationError
         yield ev.Ending("failed", error.exit_code, cause, left + _log_of(bad))
     elif sum(map(state.is_whole, state.groups)) >= plan.min_groups and not any(swap(state, now)):
         yield ev.Ready()
+
+
+def _check_failed(state: State) -> str:
+    stages = " and ".join(state.check.failed_stages if state.check else ())
+    return f"the {stages} check failed" if stages else "the check failed"
 
 
 def reasons(hosts: list[Host]) -> str:
