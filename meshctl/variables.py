@@ -22,7 +22,7 @@ AGENT = "MESHCTL_AGENT"  # its own module, which a supervisor runs on the hosts 
 GPUS = "MESHCTL_GPUS"  # all of this machine's, where several hosts divide them
 
 # Set for health.command.
-BUSY = "MESHCTL_BUSY"  # 1 if the run's own processes work on this host, else 0
+BUSY = "MESHCTL_BUSY"  # set if the run's own processes work on this host
 
 # Set for one worker or actor process.
 BACKEND = "MESHCTL_BACKEND"  # for init_process_group

@@ -150,4 +150,8 @@ class BatchAllocator:
 
     def warnings(self) -> list[str]:
         ignored = overriding_variables(self._options) & set(os.environ)
-        return [f"ignoring {name}, as the config decides that" for name in sorted(ignored)]
+        advice = {"SBATCH_GPUS": "; ask for GPUs with slurm.gpus_per_node"}
+        return [
+            f"ignoring {name}, as the config decides that{advice.get(name, '')}"
+            for name in sorted(ignored)
+        ]

@@ -70,7 +70,8 @@ class Alarms:
         elif trouble:
             self._spells[path] += 1
             self._untold_ends.add(path)
-            self._tell(path, Alarm(trouble.code, "warn", trouble.message), path)
+            recurs = ", on and off" if self._spells[path] > _PROMPT_SPELLS else ""
+            self._tell(path, Alarm(trouble.code, "warn", trouble.message + recurs), path)
         elif standing:
             standing.raised, alarm = replace(standing.raised, is_over=True), standing.raised.alarm
             if self._spells[path] <= _PROMPT_SPELLS or now - standing.seen_at >= _QUIET_SECONDS:

@@ -56,7 +56,7 @@ async def _site_check(host: RemoteHost, subjects: Subjects) -> str | None:
     plan = subjects.plan
     command, timeout = plan.config.health.command, plan.config.recovery.start_timeout
     name = shlex.join(command)[:_MAX_QUOTED]
-    env = {variables.BUSY: str(int(host.name in subjects.busy))}
+    env = {variables.BUSY: "1"} if host.name in subjects.busy else {}
     try:
         done = await host.call(
             protocol.Execute(list(command), plan.base, env, timeout), timeout + subjects.timeout
@@ -64,7 +64,7 @@ async def _site_check(host: RemoteHost, subjects: Subjects) -> str | None:
     except SupervisionError:
         raise
     except MeshError as error:
-        return f"{name} cannot be started: {error}"
+        return f"{name}: {error}"
     if not done.exit_code:
         return None
     ending = f"exited with status {done.exit_code}"

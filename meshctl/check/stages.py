@@ -17,6 +17,7 @@ from meshctl.rdma.host.findings import Finding, StageName, finding
 @dataclasses.dataclass(frozen=True)
 class Scope:
     absent: Mapping[str, str]  # further hosts, each with the reason why it cannot take part
+    unfit: Mapping[str, str]  # hosts with a fatal GPU alarm, which may have left no other trace
     switches: Mapping[str, str]
     full: bool
     is_ready: bool  # the mesh is in use
@@ -27,15 +28,19 @@ class Scope:
 class _Sheet:
     """The stages' outcomes as they come."""
 
-    def __init__(self, subjects: Subjects, absent: Mapping[str, str]) -> None:
+    def __init__(self, subjects: Subjects, scope: Scope) -> None:
         self._subjects = subjects
         self._began = self._last = time.monotonic()
         self._outcomes: dict[StageName, tuple[Outcome, float]] = {}
         self._found = [
             replace(finding("host-timeout", "fail", reason, hosts=[name]), stage="host")
-            for name, reason in absent.items()
+            for name, reason in scope.absent.items()
         ]
-        self._names = [*(each.name for each in subjects.hosts), *absent]
+        self._found += [
+            replace(finding("gpu-reset", "fail", f"earlier, {alarm}", hosts=[name]), stage="gpu")
+            for name, alarm in scope.unfit.items()
+        ]
+        self._names = [*(each.name for each in subjects.hosts), *scope.absent]
 
     def enter(self, name: StageName, outcome: Outcome) -> None:
         now = time.monotonic()
@@ -87,7 +92,7 @@ def _judged(result: HostResult, found: Sequence[Finding]) -> HostResult:
 
 async def check(subjects: Subjects, scope: Scope) -> Report:
     """One stage at a time, so that none disturbs another's measurements."""
-    sheet = _Sheet(subjects, scope.absent)
+    sheet = _Sheet(subjects, scope)
     sheet.enter("host", await host.check(subjects, is_training=scope.is_ready))
     of_gpus = await gpus.check(sheet.without(sheet.silent()))
     sheet.enter("gpu", of_gpus)

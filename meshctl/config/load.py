@@ -62,7 +62,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         base=str(base),
         groups=spec.replica_groups(config.mesh),
         overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
-        notices=(*notices, *_doubts_about_commands(config, base)),
+        notices=(*notices, *_doubts_about_commands(config, base), *_doubts_about_paths(config)),
         sets_hang_timeout=hang_timeout is not None and hang_timeout.value is not None,
     )
 
@@ -77,17 +77,34 @@ def _doubts_about_commands(config: spec.Config, base: Path) -> list[str]:
     ]
 
 
+def _doubts_about_paths(config: spec.Config) -> list[str]:
+    """Only of the user's own folders, as asking a stalled mount would hang."""
+    workdir = config.trainer.workdir if config.trainer else ""
+    own = (path for path in map(Path, config.health.paths) if str(path.parent) == workdir)
+    entries = os.listdir(workdir) if workdir and config.health.paths else []  # noqa: PTH208
+    return [
+        f"health.paths: {path} does not exist; make it, as a host that lacks it fails the check"
+        for path in own
+        if path.name not in entries
+    ]
+
+
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
     if config.trainer:
         workdir = _absolute(config.trainer.workdir, base)
         config = replace(config, trainer=replace(config.trainer, workdir=workdir))
     paths = tuple(_absolute(path, base) for path in config.health.paths if path)
-    config = replace(config, health=replace(config.health, paths=paths))
+    health = replace(config.health, paths=paths, command=_from_home(config.health.command))
+    config = replace(config, health=health, notify=_from_home(config.notify))
     if config.mesh.replicas > 1 and config.lighthouse is None:
         config = replace(config, lighthouse=spec.LighthouseConfig())
     if config.slurm.allocation == "current" and "SLURM_JOB_ID" in os.environ:
         config = replace(config, slurm=replace(config.slurm, allocation=os.environ["SLURM_JOB_ID"]))
     return config
+
+
+def _from_home(command: tuple[str, ...]) -> tuple[str, ...]:
+    return (*map(os.path.expanduser, command[:1]), *command[1:])
 
 
 def _absolute(path: str, base: Path) -> str:

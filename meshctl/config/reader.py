@@ -103,6 +103,8 @@ class Reader:
             return {name: _variable(name, child) for name, child in variables.items()}
         if typing.get_origin(kind) is tuple:
             items = node.value if isinstance(node.value, list) else [node]
+            if parse:
+                return tuple(_parsed(parse, item, path) for item in items)
             # The shell that runs `setup` expands its variables, on the host.
             return tuple(_text(item, path, expand=path != "setup") for item in items)
         if path == "rdma.devices" and isinstance(node.value, list):

@@ -48,7 +48,7 @@ class RdmaConfig(Section, frozen=True):
 
 class HealthConfig(Section, frozen=True):
     command: Annotated[tuple[str, ...], "run on each host at every check; non-zero fails it"] = ()
-    paths: Annotated[tuple[str, ...], "must answer on each host, and have room"] = ()
+    paths: Annotated[tuple[str, ...], values.path, "must answer on each host, and have room"] = ()
     gpu_test: Annotated[bool, "a few seconds of arithmetic and memory patterns on each GPU"] = True
     collective: Annotated[
         Literal["auto", "on", "off"], "a real all_reduce; auto: where there are GPUs"

@@ -133,3 +133,18 @@ def device_filter(value: str) -> str:
     if not re.fullmatch(rf"\^?=?{entry}(,{entry})*,?", value, flags=re.ASCII):
         raise ValueError("expected NCCL_IB_HCA's syntax, such as =mlx5_0,mlx5_1:1 or ^mlx5_bond")
     return value
+
+
+def path(value: str) -> str:
+    """One path of a file system, refusing what would be taken literally though not meant so."""
+    mistakes = {
+        r"^\w+://": "only a mounted file system can be checked",
+        r"\$\w": "write a variable as ${NAME}",
+        r"\{run_dir\}": "the run's folder is checked anyway, so leave it out",
+        r"[*?]": "patterns are not expanded; name the folder above",
+        r",\s*[/~.]": "give several paths as a list, such as [/data, /scratch]",
+    }
+    for pattern, fix in mistakes.items():
+        if re.search(pattern, value):
+            raise ValueError(fix)
+    return value

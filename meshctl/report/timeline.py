@@ -299,7 +299,8 @@ def _add_context(failures: Sequence[Failure], events: Sequence[ev.Event]) -> Non
         elif isinstance(event, ev.HostAlarm) and not event.is_over:
             for failure in _near(event, failures):
                 if failure.host == event.host and failure.cause_code == "unknown":
-                    failure.context.append(f"near it, {event.message}")
+                    when = "later" if event.time > (failure.noticed or failure.began) else "earlier"
+                    failure.context.append(f"{when}, {event.message}")
         elif isinstance(event, ev.Injected):
             later = (f for f in failures if (f.noticed or f.began) >= event.time)
             first = min(later, key=lambda f: f.noticed or f.began, default=None)

@@ -76,6 +76,11 @@ class Checks:
                 for name in names
                 if name not in self._heartbeats.members
             },
+            unfit={
+                name: alarm.message
+                for name, alarm in context.state.unfit.items()
+                if name in present and not records[name].usable
+            },
             switches={name: records[name].switch or "" for name in names if records[name].switch},
             full=full,
             is_ready=context.state.ready,

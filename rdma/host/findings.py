@@ -55,7 +55,7 @@ FIXES = {
     "gpu-test-failed": "read the host's gpu-test log, and look for Xid errors in dmesg",
     "disk-full": "delete files there, or raise the quota",
     "path-stalled": "check the mount and its server; remount it, or reboot the host",
-    "path-missing": "mount it on this host, or correct health.paths",
+    "path-missing": "make it, mount it on this host, or correct health.paths",
     "small-shm": "clear or enlarge /dev/shm; in Docker, --shm-size",
     "low-memory": "end what an earlier job has left on this host",
     "stray-load": "end those processes, or ask for whole nodes with slurm.exclusive",

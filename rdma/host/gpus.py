@@ -1,6 +1,7 @@
 """A host's GPUs: their health by NVML, their nearest NICs, and whether GPUDirect RDMA is viable."""
 
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -58,7 +59,8 @@ def granted() -> list[str]:
     for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         if name in os.environ:
             listed = (gpu.strip() for gpu in os.environ[name].split(","))
-            return [gpu for gpu in listed if gpu not in ("", "-1", "NoDevFiles")]
+            valid = itertools.takewhile(lambda gpu: gpu != "-1", listed)  # CUDA stops there
+            return [gpu for gpu in valid if gpu not in ("", "NoDevFiles")]
     if "SLURM_JOB_ID" in os.environ:
         return []
     return [str(index) for index in range(len(files.names(DRIVER / "gpus")))]

@@ -44,7 +44,7 @@ def test_a_site_check_fails_its_host_in_its_own_words(local):
 
 @pytest.mark.parametrize(
     ("command", "message"),
-    [("sleep 600", "sleep 600 ran out of time"), ("no-such-check", "cannot be started")],
+    [("sleep 600", "sleep 600 ran out of time"), ("no-such-check", "could not start")],
 )
 def test_a_site_check_that_hangs_or_is_missing_fails(local, command, message):
     config = local.config(health={"command": command}, recovery={"start_timeout": 8})
@@ -58,14 +58,14 @@ def test_a_site_check_that_is_not_beside_the_config_is_pointed_out_before_any_jo
 
 
 def test_a_check_of_a_live_run_tells_the_site_check_and_leaves_the_workers_hosts_alone(local):
-    health = {"command": script(local, 'echo "$MESHCTL_BUSY" >> told'), "collective": "on"}
+    health = {"command": script(local, 'echo "${MESHCTL_BUSY-unset}" >> told'), "collective": "on"}
     bare = local.folder / "bare"
     local.run(sys.executable, "-m", "venv", "--without-pip", bare)
     command = [f"{bare}/bin/python", "-c", "import time; time.sleep(600)"]
     local.cli("up", local.config(health=health, trainer={"command": command}), "--detach")
     local.wait_event("replica_started")
     report = local.json("rdma-check", "--run", "mesh")
-    assert (local.folder / "told").read_text().split() == ["0", "1"]
+    assert (local.folder / "told").read_text().split() == ["unset", "1"]
     assert report["stages"][-1]["summary"] == "every host is at work, or has failed"
     first = (local.run_dir() / "checks" / "1.json").read_text()
     assert "no all_reduce was tried: the workers' Python has no torch.distributed" in first

@@ -202,3 +202,32 @@ def test_no_damage_to_a_config_gives_a_traceback(tmp_path_factory, data):
 def test_overrides_are_kept_for_ls_without_their_secrets():
     given = ["trainer.env.LR=0.1", "trainer.env.HF_TOKEN=hush"]
     assert load({}, given, ["true"]).overrides == (given[0], "trainer.env.HF_TOKEN=...")
+
+
+@pytest.mark.parametrize(
+    ("paths", "fix"),
+    [
+        ("[s3://bucket/x]", "mounted file system"),
+        ("[$HOME]", "${NAME}"),
+        ("['{run_dir}/ckpt']", "checked anyway"),
+        ("[data/*]", "name the folder above"),
+        ("/tmp, /var", "as a list"),
+    ],
+)
+def test_a_health_path_that_cannot_be_meant_literally_is_refused(read, paths, fix):
+    with pytest.raises(ConfigError) as refusal:
+        read(f"health:\n  paths: {paths}\n")
+    assert fix in str(refusal.value)
+
+
+def test_health_takes_the_home_folder_and_points_out_a_folder_yet_to_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    (tmp_path / "data").mkdir()
+    health = {"command": "~/check ~", "paths": [f"{tmp_path}/data", f"{tmp_path}/new", "~/x"]}
+    plan = load({"health": health, "trainer": {"command": "true", "workdir": str(tmp_path)}})
+    assert (plan.config.health.command, plan.config.health.paths[2]) == (
+        ("/home/me/check", "~"),
+        "/home/me/x",
+    )
+    (notice,) = (each for each in plan.notices if each.startswith("health.paths"))
+    assert f"{tmp_path}/new does not exist" in notice

@@ -50,6 +50,8 @@ def test_each_class_of_xid_gets_its_response(local, nvml, run):
     assert causes == ["script", "gpu-contained", "gpu"]
     assert "Xid 92" in local.cli("status").stdout
     assert "Xid 79" in local.json("why")["last_failure"]["summary"]
+    (found, *_) = local.json("rdma-check", "--run", "mesh", status=4)["findings"]
+    assert (found["hosts"], "Xid 79" in found["message"]) == (home, True)
     metrics = local.cli("metrics").stdout
     assert 'meshctl_alarms_total{code="xid",run="mesh"} 4.0' in metrics
     assert 'meshctl_explained_failures_total{cause="gpu",run="mesh"} 1.0' in metrics

@@ -70,6 +70,7 @@ def test_a_path_that_comes_and_goes_is_told_to_be_well_once_it_stays_so():
             raised.note_path("/data", trouble)
             assert raised.latest()[0].is_over == (trouble is None)
     assert raised.latest()[0].number == 5
+    assert raised.latest()[0].alarm.message == "no answer, on and off"
     now += 600
     raised.note_path("/data", None)
     (last,) = raised.latest()
@@ -82,7 +83,7 @@ CLEANUP = Raised(1, Alarm("xid", "script", "cleanup", "a", 45))
 STALL = Raised(1, Alarm("path-stalled", "warn", "/data does not answer"), path="/data")
 FULL = Raised(1, Alarm("disk-full", "warn", "/data is full"), path="/data")
 KILLED = ev.ReplicaFailed(0, "signal", "a", 0, "was killed", since=100, exit_code=-9)
-RAISED = ev.ReplicaFailed(0, "exit", "a", 0, "raised", since=100, error="ValueError")
+RAISED = ev.ReplicaFailed(0, "exit", "a", 0, "raised", since=100, error="RuntimeError")
 TIMED_OUT = replace(RAISED, error="RuntimeError: Timed out waiting")
 
 
@@ -97,6 +98,7 @@ TIMED_OUT = replace(RAISED, error="RuntimeError: Timed out waiting")
         (KILLED, ("a", CLEANUP, 100), None),
         (KILLED, ("a", FULL, 0), None),
         (RAISED, ("a", FULL, 0), ("local-disk", "a")),
+        (replace(RAISED, error="KeyError: 'lr'"), ("a", FULL, 0), None),
         (RAISED, ("a", replace(FULL, is_over=True), 99), None),
         (RAISED, ("a", STALL, 90), None),
         (TIMED_OUT, ("b", FULL, 90), None),
@@ -199,6 +201,16 @@ def test_an_error_of_every_replica_counts_only_where_it_stands_out():
     for _ in range(3):
         fail(world, world.state.replicas[0])
     assert world.count(ev.HostSuspected) == 1
+
+
+def test_a_script_that_fills_each_disk_as_it_starts_moves_only_once():
+    world = World(cluster=4, mesh={"spares": 3}).settle()
+    while not world.state.ending:
+        (host,) = world.running()[0].hosts
+        world.record(ev.HostAlarm(host, "disk-full", "warn", "full", path="/tmp", number=1))
+        world.record(replace(RAISED, host=host, since=0, cause="local-disk"))
+        world.settle()
+    assert world.count(ev.Swapped) == 1
 
 
 def test_a_memory_kill_at_every_start_ends_the_run():

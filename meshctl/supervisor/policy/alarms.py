@@ -104,7 +104,9 @@ def leave_bad_disks(state: State, now: float) -> Iterator[ev.Event]:
     for replica in state.replicas:
         failure = replica.last_failure
         is_due = failure and failure.cause == "local-disk" and failure.time >= replica.started_at
-        if replica.phase != "idle" or not is_due:
+        # A script that fills each host's disk as it starts would else go through all the spares.
+        tried = {each.host for each in replica.startup_failures if each.cause == "local-disk"}
+        if replica.phase != "idle" or not is_due or len(tried) > 1:
             continue
         members = [state.hosts[name] for name in state.groups[replica.group]]
         for host in (member for member in members if member.troubled_paths):

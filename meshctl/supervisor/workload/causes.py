@@ -1,5 +1,6 @@
 """Which of the hosts' alarms explains a failure. Pure."""
 
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,8 +18,12 @@ from meshctl.supervisor.workload import failures
 _RELATED_SECONDS = 15
 _SURENESS: tuple[ev.Cause, ...] = ("gpu", "memory", "gpu-contained", "script", "disk")
 _OF_A_GPU: dict[str, ev.Cause] = {"leave": "gpu", "restart": "gpu-contained", "script": "script"}
+# torch raises RuntimeError for a failed write, and other libraries have errors of their own.
+_NOT_OF_FILES = re.compile(
+    r"(Key|Index|Type|Value|Name|Attribute|Assertion|ZeroDivision|NotImplemented)Error\b"
+)
 _MORE_MEMORY = "Ask for more with slurm.mem, or use fewer workers or data loaders."
-_NOT_MEMORY = "No kill for lack of memory was seen, so another process probably sent that SIGKILL."
+_NOT_MEMORY = "No kill for lack of memory was seen."
 
 
 class Clue(NamedTuple):
@@ -66,7 +71,8 @@ def _fits(clue: Clue, failure: ev.ReplicaFailed, replica: Replica) -> bool:
         case "disk" if alarm.code == "path-stalled":
             return _has_waited(failure)
         case "disk":
-            return failure.kind != "hang" and clue.host == failure.host
+            is_a_bug = _NOT_OF_FILES.match(failure.error) and "[Errno " not in failure.detail
+            return failure.kind != "hang" and clue.host == failure.host and not is_a_bug
         case "script":  # a GPU reports some of these when a hung worker is killed
             return is_recent and failure.kind != "hang"
         case "gpu-contained":
