@@ -68,15 +68,21 @@ def run(figures):
     for phase in ("detect", "manager", "quorum", "first_commit"):
         figures.show(f"Part of the rejoin, up to: {phase}", ("meshctl", phase))
 
-    for seat in (False, True):
+    power_offs(figures)
+
+
+def power_offs(figures, tries=3):
+    for seat in (False, True) * tries:
         with SlurmLab(4) as lab, contextlib.closing(lab.site()) as site:
             setup = supervisor_on("node1")
-            training = Training(site, timeout=5, mesh={"spares": 1}, setup=setup).start()
-            began = time.monotonic()
+            training = Training(site, timeout=60, mesh={"spares": 1}, setup=setup).start()
+            began = time.time()
             lab.power_off("node1" if seat else "node2")
             site.wait_event("host_lost")
             training.wait_full_strength()
             who = "the supervisor's host" if seat else "a worker's host"
-            figures.add(who, s=time.monotonic() - began)
+            figures.add(who, s=time.time() - began, stall=training.longest_pause(began))
             training.assert_consistent()
-        figures.show("Power-off to full strength", (who, "s"), target="10 + 5 + 3 or less")
+    for who in ("a worker's host", "the supervisor's host"):
+        figures.show("Power-off to full strength", (who, "s"), target="18 or less")
+        figures.show("Survivors' stall after a power-off", (who, "stall"), target="11.5 or less")

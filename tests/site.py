@@ -175,14 +175,16 @@ class Site:
 class Training:
     """A detached run of ft_trainer.py, which logs a hash of its weights at every commit."""
 
-    def __init__(self, site, *, steps=10**6, step_time=0.05, timeout=5, healing=False, **sections):
+    def __init__(
+        self, site, *, steps=10**6, step_time=0.05, timeout=5, healing=False, ddp=False, **sections
+    ):
         self.site = site
         self.mesh = {"replicas": 2, **sections.pop("mesh", {})}
         if sections.get("slurm", {}).get("jobs") == "per-replica":
             self.mesh.setdefault("procs_per_host", 1)  # such jobs hold their nodes' four GPUs
         shutil.copy(PROGRAMS / "ft_trainer.py", site.folder)
         command = f"python ft_trainer.py {steps} {step_time} --log-dir commits --timeout {timeout}"
-        command += " --rdma-transport" * healing
+        command += " --rdma-transport" * healing + " --ddp-wrapper" * ddp
         trainer = {"command": command, **sections.pop("trainer", {})}
         self.config = site.config(mesh=self.mesh, trainer=trainer, **sections)
         self._read = defaultdict(int)

@@ -86,6 +86,12 @@ class Processes:
         if process and process.lines:
             process.lines.tell(line)
 
+    def tell_of_lost(self, replica_ids: list[str]) -> None:
+        """So that no worker goes on waiting for one of those in a collective."""
+        for process in self._table.values():
+            if process.supervised and (pid := process.watched(self._clock())):
+                process.reports.tell_of_lost(pid, replica_ids)
+
     def reserve(self, key: str, port: int = 0) -> int:
         try:
             listener = wire.listening_socket(loopback=self._loopback, port=port)

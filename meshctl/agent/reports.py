@@ -58,9 +58,16 @@ class ReportSocket:
 
     def ask(self, pid: int) -> None:
         """Have the watcher in that process report a sight."""
+        self._send(pid, [])
+
+    def tell_of_lost(self, pid: int, replica_ids: list[str]) -> None:
+        if replica_ids:
+            self._send(pid, replica_ids)
+
+    def _send(self, pid: int, lines: list[str]) -> None:
         name = self.address.partition(":")[0]
         with contextlib.suppress(OSError):  # it has gone, or has not read the last questions
-            self._socket.sendto(self.token.encode(), address_of(name, pid))
+            self._socket.sendto("\n".join([self.token, *lines]).encode(), address_of(name, pid))
 
     def _is_open(self) -> bool:
         return self._socket.fileno() >= 0

@@ -72,6 +72,7 @@ class Agent:
         quiet_after = max(_QUIET_SECONDS, lighthouse.heartbeat_timeout if lighthouse else 0)
         self._relay = Relay(self._changed, quiet_after)
         self._membership: tuple[str, protocol.QuorumMembership] | None = None
+        self._lost_replicas: list[str] = []
         self._to_keeper = to_keeper
         self._lease_until: float | None = None  # as the keeper knows it
         self._revision = 0
@@ -202,6 +203,9 @@ class Agent:
         self._membership = request.membership
         self._call_the_roll()
         self._ports.choose(request.watch)
+        if request.lost_replicas != self._lost_replicas:
+            self._lost_replicas = request.lost_replicas
+            self._processes.tell_of_lost(request.lost_replicas)
         return self._relay_port
 
     async def _poll(self, request: protocol.Poll) -> protocol.HostState:

@@ -166,6 +166,7 @@ class Configure(Request[int], frozen=True):
     membership: tuple[str, QuorumMembership] | None = None  # with the lighthouse's key, on its host
     supervisor: Address | None = None  # for clients
     some_are_missing: bool = False  # of the run's hosts; told only to voters
+    lost_replicas: list[str] = field(default_factory=list)  # the latest, by torchft's ids
 
 
 class Poll(Request[HostState], frozen=True):

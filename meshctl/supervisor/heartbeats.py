@@ -113,7 +113,11 @@ class Heartbeats:
                     context.record(outcome)
             self._on_doubt()
 
-    def configure(self, membership: tuple[str, protocol.QuorumMembership] | None) -> None:
+    def configure(
+        self,
+        membership: tuple[str, protocol.QuorumMembership] | None,
+        lost_replicas: Sequence[str] = (),
+    ) -> None:
         """Keep each member's heartbeat going and its configuration current."""
         context, state, now = self._context, self._context.state, time.monotonic()
         lighthouse, lighthouse_host = None, None
@@ -137,6 +141,7 @@ class Heartbeats:
                 membership if name == lighthouse_host else None,
                 state.supervisor_address,
                 is_voter and self.roster.some_are_missing,
+                list(lost_replicas),
             )
             member.tend(wanted, now, is_voter=is_voter)
 

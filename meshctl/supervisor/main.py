@@ -103,7 +103,10 @@ class Supervisor:
         self._discovery.review()
         if self._may_decide():
             actions.settle(context.state, time.time, self)
-        heartbeats.configure(training.quorum.membership() if training else None)
+        if training:
+            heartbeats.configure(training.quorum.membership(), training.quorum.lost())
+        else:
+            heartbeats.configure(None)
         context.flush()
         context.changed.clear()
         context.bell.ring()

@@ -100,7 +100,7 @@ class Trainer:
 
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         flat = nn.utils.parameters_to_vector(gradients)
-        # Not torchft's DDP wrapper: on gloo, it makes the survivors of a failure crash too.
+        # Not torchft's DDP wrapper: without meshctl's patch, a peer's death crashes it on gloo.
         self.manager.allreduce(flat).wait()  # across the replica groups
         dist.all_reduce(flat)  # and within this one
         nn.utils.vector_to_parameters(flat / dist.get_world_size(), gradients)

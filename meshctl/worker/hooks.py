@@ -39,9 +39,10 @@ def patch_launcher_on_import() -> None:
 
 def patch_torchft_on_import() -> None:
     def patch() -> None:
-        from meshctl.worker.compat import torchft
+        from meshctl.worker.compat import survivors, torchft
 
         torchft.patch_worker()
+        survivors.patch()
 
     when_imported("torchft", patch)
 

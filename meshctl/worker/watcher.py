@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType, ModuleType
 
 from meshctl import variables
@@ -14,6 +14,7 @@ from meshctl.worker import reports
 
 BEAT_SECONDS = 0.5
 
+_MAX_QUESTION = 1 << 16
 _MAX_FRAMES = 100
 _MAX_THREADS, _MAX_OTHER_FRAMES = 16, 20  # besides the one that trains; an answer is one datagram
 # Public package names, which tests/worker/test_compat.py holds against real waits.
@@ -23,6 +24,7 @@ _STREAM_PACKAGES = ("torch.cuda", "torch.accelerator")  # where NCCL's waits are
 _WRAPPERS = (f"{__package__}.compat", "torch._compile", "torch._dynamo.eval_frame")  # of waits
 
 at_each_beat: list[Callable[[], None]] = []
+on_lost_replicas: list[Callable[[Collection[str]], None]] = []  # each takes torchft's ids
 training_thread: int | None = None  # the one that takes the steps, once there are any
 has_stepped = False  # since the last beat
 _pid: int | None = None  # a forked child inherits this, but not the thread
@@ -54,7 +56,11 @@ def _watch(collectives: ModuleType) -> None:
         for duty in at_each_beat:
             duty()
         try:
-            if questions.recv(len(token) + 1) == token.encode():
+            given, *lost = questions.recv(_MAX_QUESTION).decode(errors="replace").split("\n")
+            if given == token and lost:
+                for tell in on_lost_replicas:
+                    tell(lost)
+            elif given == token:
                 reports.send("sight", {**_stacks(), **collectives.standing()}, retry=True)
         except TimeoutError:
             pass

@@ -21,7 +21,7 @@ from tests.gpu import machine
 from tests.gpu.scenarios import DEVICE_VARIABLE, SCENARIOS
 
 ROOT = Path(__file__).resolve().parents[2]
-BUDGET_SECONDS = 460
+BUDGET_SECONDS = 470
 
 _IMPORT_SECONDS = 120  # torch, from a cold disk
 _RESERVED_SECONDS = 20  # for each later scenario, so that a few that hang do not use up its time

@@ -13,10 +13,10 @@ pytestmark = pytest.mark.slow
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 RESTARTS = 2
-KILLS = 3
+KILLS = 10
 REJOIN_SECONDS = 40  # twice gpu_replica.py's collective timeout
 # NCCL's watchdog ends a process a minute after the error that it saw.
-SECONDS_AFTER_KILLS = {"cuda": 70, "cpu": 3}
+SECONDS_AFTER_KILLS = {"cuda": 120, "cpu": 3}
 # These stages have scenarios of their own, so that a fault in them does not hide all others.
 UNCHECKED = {"gpu_test": False, "collective": "off"}
 

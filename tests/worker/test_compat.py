@@ -136,12 +136,23 @@ MODEL = {
             def _abort_process_group(): pass
     """,
     "torchft-0.2.9.dist-info/METADATA": "Name: torchft\nVersion: 0.2.9\n",
-    "torchft/__init__.py": "from torchft.manager import Manager",
+    "torchft/__init__.py": """
+        from torchft.manager import Manager
+        class ProcessGroupGloo:
+            def configure(self, store_addr): pass
+        class ProcessGroupNCCL:
+            def configure(self, store_addr): pass
+        class DistributedDataParallel:
+            def _comm_hook(state, bucket): pass
+    """,
     "torchft/manager.py": """
         import logging, socket
         class Group:
             def abort(self): pass
+        class Client:
+            def _quorum(self): pass
         class Manager:
+            _client = Client()
             def __init__(self, port=0, hostname=socket.gethostname(), retries=0):
                 self._pg, self.advertised = Group(), locals().get("hostname")
             def current_step(self): return 5
@@ -213,6 +224,9 @@ def test_a_newer_release_that_still_fits_is_patched_in_silence(tmp_path, old, ne
         ("{socket.gethostname()}", "elsewhere", ["healing address"]),
         ("import logging,", "__name__ = 'moved'; import logging,", ["flight recorder noise"]),
         ("self._pg", "self._group", ["abort communicator"]),
+        ("def configure", "def connect", ["free survivors"]),
+        ("def _quorum", "def _join", ["free survivors"]),
+        ("_comm_hook", "_hook", ["DDP errors"]),
     ],
 )
 def test_a_changed_release_gives_a_warning_and_the_script_runs(tmp_path, old, new, names):

@@ -81,6 +81,10 @@ def _defaults(plan: Plan, procs: int) -> dict[str, str]:
     if procs > 1 or (plan.on_one_machine and plan.hosts > 1):
         defaults["OMP_NUM_THREADS"] = "1"
     if plan.config.lighthouse:
+        # After an error in any group, NCCL's watchdog sleeps for four times this, which holds up
+        # the next group. And where dumps are on, its monitor ends the process 8 minutes later.
+        defaults["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "10"
+        defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
         # Survivors must outwait a hung peer and a silent host, or their state dies with them.
         recovery = plan.config.recovery
         deadlock = timeouts.DEADLOCK_TIMEOUTS * (recovery.hang_timeout or _USUAL_HANG_SECONDS)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections import deque
 
 from meshctl.remote.protocol import ProcState, QuorumMembership
 from meshctl.store import events as ev
@@ -14,12 +15,16 @@ from meshctl.supervisor.policy import copies
 from meshctl.supervisor.policy.copies import ReplicaView
 from meshctl.supervisor.workload import news
 
+_REMEMBERED = 64  # lost replicas; one matters only until the next quorum
+
 
 class Quorum:
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         self._context, self._heartbeats = context, heartbeats
         self._frontier = copies.Frontier()
         self._makeweights = copies.Makeweights(context.plan.join_timeout)
+        self._ids: dict[tuple[int, int], str] = {}  # torchft's, by replica and incarnation
+        self._lost: deque[str] = deque(maxlen=_REMEMBERED)
 
     def replicas(self) -> dict[int, ReplicaView]:
         """Those that may be running, and have lost no worker."""
@@ -50,6 +55,8 @@ class Quorum:
         others = list(views.values())
         for index, view in views.items():
             replica, member = context.state.replicas[index], members.get(view.hosts[0])
+            if view.torchft_id:
+                self._ids[index, replica.incarnation] = view.torchft_id
             step = max((worker.step or 0 for worker in workers[index].values()), default=0)
             if replica.behind_at is not None:
                 if step > replica.behind_at:
@@ -77,6 +84,22 @@ class Quorum:
         wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
         ids = [*wanted.ids, *self._makeweights.ids(everyone, time.monotonic())]
         return keys.lighthouse_key(state), QuorumMembership(ids, wanted.hold)
+
+    def lost(self) -> list[str]:
+        """The ids of replicas that can take part in no further collective."""
+        for index, incarnation in list(self._ids):
+            replica = self._context.state.replicas[index]
+            if incarnation != replica.incarnation or self._is_beyond_stepping(replica):
+                self._lost.append(self._ids.pop((index, incarnation)))
+        return list(self._lost)
+
+    def _is_beyond_stepping(self, replica: Replica) -> bool:
+        """One that is being stopped may take a last step, and one that has finished has done so."""
+        if not replica.live:
+            return replica.phase == "idle"
+        workers = news.workers(self._heartbeats, replica).values()
+        has_its_hosts = all(name in self._heartbeats.members for name in replica.hosts)
+        return not has_its_hosts or any(worker.failed_for is not None for worker in workers)
 
     def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:
         seen = news.host(self._heartbeats, replica.hosts[0]) if 0 in workers else None

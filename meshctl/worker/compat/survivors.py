@@ -1,0 +1,214 @@
+"""Keeping a torchft replica alive, and moving, when a peer dies in the middle of a step.
+
+The agent tells which replicas are lost. A process group that has one of them is cut, which fails
+its collectives, so that Manager discards the step. Nothing is raised in the script.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from meshctl.worker import watcher
+from meshctl.worker.compat import sockets
+from meshctl.worker.compat.patch import Patch, expect
+from meshctl.worker.compat.torchft import TORCHFT
+
+FREE_SURVIVORS = Patch(
+    TORCHFT,
+    "free survivors",
+    loss="when a replica dies, the others may wait out their collective's timeout",
+    workaround="give the process group a short timeout",
+)
+DDP_ERRORS = Patch(
+    TORCHFT,
+    "DDP errors",
+    loss="when a replica dies, torchft's DistributedDataParallel may raise in the others",
+    workaround="average gradients with manager.allreduce(tensor).wait()",
+)
+
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_LOOK_SECONDS, _DIAL_SECONDS = 0.02, 0.5
+_STORE_SECONDS = 30  # for a silent host to be given up, with the default host_timeout
+
+
+class _Connected(NamedTuple):
+    members: Collection[str]
+    cut: Callable[[Any], None]  # takes torchft's group
+
+
+_lost: Collection[str] = ()
+_connected: "weakref.WeakKeyDictionary[Any, _Connected]" = weakref.WeakKeyDictionary()
+_cutting = threading.Lock()  # a group is not configured anew while it is being cut
+_latest = threading.local()  # `members` of the quorum that this thread has got
+
+
+def patch() -> None:
+    """Call it once torchft has been imported."""
+    torchft = sys.modules["torchft"]
+    with FREE_SURVIVORS.guard():
+        _note_members(torchft.Manager)
+        _follow(torchft.ProcessGroupGloo, _connecting_gloo)
+        _follow(torchft.ProcessGroupNCCL, _connecting_nccl)
+        watcher.on_lost_replicas.append(_lose)
+    with DDP_ERRORS.guard():
+        _swallow_errors(torchft.DistributedDataParallel)
+
+
+def _lose(ids: Collection[str]) -> None:
+    """In a thread of its own, as NCCL's abort can block."""
+    global _lost
+    _lost = ids
+    threading.Thread(target=_cut_the_broken, name="meshctl-survivors", daemon=True).start()
+
+
+def _cut_the_broken() -> None:
+    with FREE_SURVIVORS.guard(), _cutting:
+        for group, connected in list(_connected.items()):
+            if _has_lost_one(connected.members):
+                del _connected[group]
+                connected.cut(group)
+
+
+def _has_lost_one(members: Collection[str]) -> bool:
+    return not set(members).isdisjoint(_lost)
+
+
+class _NotingClient:
+    """Stands in for a Manager's client, which is Rust's and cannot be patched."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def _quorum(self, *args: Any, **kwargs: Any) -> Any:
+        quorum = self._client._quorum(*args, **kwargs)
+        with FREE_SURVIVORS.guard():
+            _latest.members = quorum.replica_ids
+        return quorum
+
+
+def _note_members(manager_class: Any) -> None:
+    original = manager_class.__init__
+
+    @functools.wraps(original)
+    def construct(manager: Any, *args: Any, **kwargs: Any) -> None:
+        original(manager, *args, **kwargs)
+        with FREE_SURVIVORS.guard():
+            expect(hasattr(manager._client, "_quorum"), "Manager's client has no _quorum")
+            manager._client = _NotingClient(manager._client)
+
+    manager_class.__init__ = construct
+
+
+def _follow(group_class: Any, connecting: Any) -> None:
+    """Manager configures its group in the thread that has got the quorum, and catches errors."""
+    original = group_class.configure
+    takes = list(inspect.signature(original).parameters)
+    expect(takes[1:2] == ["store_addr"], f"{group_class.__name__}.configure takes {takes}")
+
+    @functools.wraps(original)
+    def configure(group: Any, store_addr: str, *args: Any, **kwargs: Any) -> Any:
+        members = getattr(_latest, "members", ())
+        with _cutting:
+            _connected.pop(group, None)
+        with _meeting(members, store_addr), connecting() as cut:
+            if _has_lost_one(members):  # it asked for this quorum just before it died
+                group.abort(errored=False)  # as configuring does first, so the old one is not used
+                raise RuntimeError("a replica of this quorum is lost")
+            configured = original(group, store_addr, *args, **kwargs)
+        with _cutting:
+            _connected[group] = _Connected(members, cut)
+        _cut_the_broken()
+        return configured
+
+    group_class.configure = configure
+
+
+@contextlib.contextmanager
+def _meeting(members: Collection[str], store_addr: str) -> Iterator[None]:
+    """The members meet in the store of one of them, and would wait there for one that is lost."""
+    has_met = threading.Event()
+
+    def give_up_if_lost(port: int, before: Collection[int]) -> None:
+        while not has_met.wait(_LOOK_SECONDS):
+            if _has_lost_one(members):
+                sockets.cut_new_clients(port, before)
+
+    with FREE_SURVIVORS.guard():
+        host, _, port = store_addr.partition("/")[0].rpartition(":")
+        _await_store((host.strip("[]"), int(port)), members)
+        arguments = int(port), sockets.open_files()
+        threading.Thread(None, give_up_if_lost, "meshctl-meeting", arguments, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_met.set()
+
+
+def _await_store(address: tuple[str, int], members: Collection[str]) -> None:
+    """Nothing ends torch's own tries to reach a store that has gone with its replica."""
+    deadline = time.monotonic() + _STORE_SECONDS
+    while not _has_lost_one(members) and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(address, _DIAL_SECONDS):
+            return
+        time.sleep(_LOOK_SECONDS)
+
+
+@contextlib.contextmanager
+def _connecting_gloo() -> Iterator[Callable[[Any], None]]:
+    before, known_by = None, set[int]()
+    with FREE_SURVIVORS.guard():
+        before = sockets.open_files()
+    yield lambda _: sockets.cut_gloo_group(known_by)
+    if before is not None:
+        with FREE_SURVIVORS.guard():
+            known_by.update(sockets.of_new_gloo_group(before))
+
+
+@contextlib.contextmanager
+def _connecting_nccl() -> Iterator[Callable[[Any], None]]:
+    """torch's watchdog must leave this group's errors alone, and reads that when it is made.
+
+    In modes 1 and 3 it ends the process. In mode 2 it aborts without torchft's knowledge, which
+    would commit the garbage. The script's other groups keep their mode.
+    """
+    usual = os.environ.get(_ERROR_HANDLING)
+    os.environ[_ERROR_HANDLING] = "0"
+    try:
+        yield lambda group: group.abort()
+    finally:
+        if usual is None:
+            del os.environ[_ERROR_HANDLING]
+        else:
+            os.environ[_ERROR_HANDLING] = usual
+
+
+def _swallow_errors(ddp_class: Any) -> None:
+    """After an error, 0.2's hook looks for a future that Manager has not made."""
+    original = ddp_class._comm_hook
+    expect(inspect.isfunction(original), "DistributedDataParallel has no _comm_hook")
+
+    @functools.wraps(original)  # DDP checks a hook's signature
+    def hook(state: Any, bucket: Any) -> Any:
+        try:
+            return original(state, bucket)
+        except (AssertionError, AttributeError):
+            if not state.errored():
+                raise
+        gradients = bucket.buffer()  # which are void, as the step will be discarded
+        devices = [] if gradients.is_cpu else [gradients.device]
+        done = sys.modules["torch"].futures.Future(devices=devices)
+        done.set_result(gradients)
+        return done
+
+    ddp_class._comm_hook = staticmethod(hook)
