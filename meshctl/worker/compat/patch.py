@@ -28,9 +28,14 @@ class Upstream:
     """A library, and the (major, minor) releases of it that pyproject.toml allows."""
 
     def __init__(
-        self, name: str, *, oldest: tuple[int, int], below: tuple[int, int] | None = None
+        self,
+        name: str,
+        *,
+        oldest: tuple[int, int],
+        below: tuple[int, int] | None = None,
+        nightly: str = "",
     ) -> None:
-        self.name = name
+        self.name, self.nightly = name, nightly  # the one that is tested too
         self._oldest, self._below = oldest, below
         self._version_checked = False
 
@@ -56,6 +61,8 @@ class Upstream:
         numbers = re.match(r"(\d+)\.(\d+)", version)
         if not numbers:
             return False
+        if version == self.nightly:
+            return True
         release = int(numbers[1]), int(numbers[2])
         return release >= self._oldest and (self._below is None or release < self._below)
 

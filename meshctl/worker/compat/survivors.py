@@ -7,6 +7,7 @@ its collectives, so that Manager discards the step. Nothing is raised in the scr
 import contextlib
 import functools
 import inspect
+import json
 import os
 import socket
 import sys
@@ -112,30 +113,32 @@ def _note_members(manager_class: Any) -> None:
 
 def _follow(group_class: Any, connecting: Any) -> None:
     """Manager configures its group in the thread that has got the quorum, and catches errors."""
-    original = group_class.configure
+    # 0.2 is given the store's address. Later releases find it in their options.
+    name = "configure" if hasattr(group_class, "configure") else "reconfigure"
+    original = getattr(group_class, name)
     takes = list(inspect.signature(original).parameters)
-    expect(takes[1:2] == ["store_addr"], f"{group_class.__name__}.configure takes {takes}")
+    expect(takes[1:2] in (["store_addr"], ["opts"]), f"{group_class.__name__}.{name} takes {takes}")
 
     @functools.wraps(original)
-    def configure(group: Any, store_addr: str, *args: Any, **kwargs: Any) -> Any:
+    def configure(group: Any, where: Any, *args: Any, **kwargs: Any) -> Any:
         members = getattr(_latest, "members", ())
         with _cutting:
             _connected.pop(group, None)
-        with _meeting(members, store_addr), connecting() as cut:
+        with _meeting(members, where), connecting() as cut:
             if _has_lost_one(members):  # it asked for this quorum just before it died
                 group.abort(errored=False)  # as configuring does first, so the old one is not used
                 raise RuntimeError("a replica of this quorum is lost")
-            configured = original(group, store_addr, *args, **kwargs)
+            configured = original(group, where, *args, **kwargs)
         with _cutting:
             _connected[group] = _Connected(members, cut)
         _cut_the_broken()
         return configured
 
-    group_class.configure = configure
+    setattr(group_class, name, configure)
 
 
 @contextlib.contextmanager
-def _meeting(members: Collection[str], store_addr: str) -> Iterator[None]:
+def _meeting(members: Collection[str], where: Any) -> Iterator[None]:
     """The members meet in the store of one of them, and would wait there for one that is lost."""
     has_met = threading.Event()
 
@@ -145,6 +148,7 @@ def _meeting(members: Collection[str], store_addr: str) -> Iterator[None]:
                 sockets.cut_new_clients(port, before)
 
     with FREE_SURVIVORS.guard():
+        store_addr = where if isinstance(where, str) else json.loads(where.handles[0])["store"]
         host, _, port = store_addr.partition("/")[0].rpartition(":")
         _await_store((host.strip("[]"), int(port)), members)
         arguments = int(port), sockets.open_files()

@@ -25,7 +25,7 @@ from meshctl import variables
 from meshctl.worker import own_address, proxies, steps, watcher
 from meshctl.worker.compat.patch import Patch, Upstream, expect
 
-TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3))
+TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3), nightly="2026.10.26")
 
 COMMIT_LOG = Patch(
     TORCHFT,
@@ -50,6 +50,11 @@ HEALING_ADDRESS = Patch(
     "healing address",
     loss="a healing replica must find this one by its host name, and not by the checked address",
     workaround="give Manager checkpoint_transport=meshctl.RDMATransport()",
+)
+GROUP_STORE_ADDRESS = Patch(
+    TORCHFT,
+    "group store address",
+    loss="peers must find this replica's group by its host name, and not by the checked address",
 )
 HEALING_PROXY = Patch(
     TORCHFT,
@@ -114,6 +119,8 @@ def patch_worker() -> None:
         _set_manager_address(own_address())
     with HEALING_ADDRESS.guard():
         _set_healing_address(own_address())
+    with GROUP_STORE_ADDRESS.guard():
+        _set_group_store_address(own_address())
     if proxies.bypassing([], os.environ):
         with HEALING_PROXY.guard():
             _heal_without_proxy()
@@ -218,6 +225,29 @@ def _set_healing_address(address: str) -> None:
         return url
 
     HTTPTransport.address = checked_url
+
+
+def _set_group_store_address(address: str) -> None:
+    """After 0.2, each process group serves a store of its own, under gethostname()."""
+    group_class: Any = getattr(sys.modules.get("torchft.process_group"), "ProcessGroup", None)
+    if group_class is None or "get_reconfigure_handle" not in vars(group_class):
+        return
+    original = group_class.get_reconfigure_handle
+
+    @functools.wraps(original)
+    def checked_handle(group: Any) -> Any:
+        with GROUP_STORE_ADDRESS.guard():
+            if group._rendezvous_store is None:  # whose server dials itself by the name it is given
+                group._rendezvous_store = sys.modules["torch.distributed"].TCPStore(
+                    address.strip("[]"), 0, is_master=True, wait_for_workers=False
+                )
+        handle = original(group)
+        with GROUP_STORE_ADDRESS.guard():
+            handle = handle.replace(f'"{socket.gethostname()}:', f'"{address}:', 1)
+            expect(f'"{address}:' in handle, "a group's handle does not hold the host name")
+        return handle
+
+    group_class.get_reconfigure_handle = checked_handle
 
 
 def _heal_without_proxy() -> None:
@@ -325,6 +355,10 @@ def skip_quorum_ids(coordination: Any, url: str, *, count: int, min_replicas: in
         )
         try:
             client = coordination.ManagerClient(manager.address(), _REQUEST_TIMEOUT)
+            takes = inspect.signature(client._quorum).parameters
+            handle = (
+                {"reconfigure_handle": ""} if "reconfigure_handle" in takes else {}
+            )  # after 0.2
             for _ in range(count):
                 quorum = client._quorum(
                     group_rank=0,
@@ -334,6 +368,7 @@ def skip_quorum_ids(coordination: Any, url: str, *, count: int, min_replicas: in
                     timeout=_REQUEST_TIMEOUT,
                     commit_failures=1,
                     init_sync=False,
+                    **handle,
                 )
             return int(quorum.quorum_id)
         finally:
