@@ -35,6 +35,8 @@ async def read_last_words(context: Context, job: str, host: str) -> None:
         await asyncio.sleep(pause)
         with tolerate(log, f"read {path}", OSError, msgspec.DecodeError, level=logging.DEBUG):
             alarm = msgspec.json.decode(await future.in_thread(path.read_bytes), type=Alarm)
+            # Or a later supervisor, or the end of the host's next agent, would bring it up again.
+            await future.in_thread(path.unlink)
             if not context.state.ended:
                 context.record(as_event(host, Raised(0, alarm)))
             return

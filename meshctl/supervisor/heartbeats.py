@@ -79,6 +79,9 @@ class Heartbeats:
         for name in self.roster.members:
             record = context.state.hosts[name]
             self._connect(RemoteHost.of(record, context.folder, self._timeout, context.epoch))
+        for record in context.state.hosts.values():  # the last supervisor may have died with one
+            if record.loss == "agent-gone":
+                context.spawn(alarms.read_last_words(context, record.job, record.name))
 
     def add(self, record: Host, host: RemoteHost) -> None:
         self.roster.add(record.name, time.monotonic())

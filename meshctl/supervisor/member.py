@@ -140,7 +140,7 @@ class Member:
         self._record_alarms(seen)
         if self.seen is None or seen.revision != self.seen.revision or was_overdue:
             context.changed.set()
-        self.seen, self.seen_at = seen, now
+        self.seen, self.seen_at, self.view.draining = seen, now, seen.draining
         self.view.vouches = {host: now - age for host, age in seen.vouched.items()}
 
     def _record_alarms(self, seen: protocol.HostState) -> None:

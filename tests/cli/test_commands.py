@@ -197,3 +197,18 @@ def test_run_names_complete(local):
     (local.home / "runs" / "llama").mkdir(parents=True)
     env = {"_MESHCTL_COMPLETE": "bash_complete", "COMP_WORDS": "meshctl down ll", "COMP_CWORD": "2"}
     assert local.cli(env=env).stdout == "plain,llama\n"
+
+
+def test_a_host_that_the_scheduler_takes_back_gives_its_workers_time_to_save(local):
+    trainer = {"command": ["sh", "-c", "trap '' TERM; touch ready; sleep 600"]}
+    mesh, recovery = {"hosts_per_replica": 2}, {"checkpoint_time": 77}
+    local.cli("up", local.config(mesh=mesh, trainer=trainer, recovery=recovery), "--detach")
+    eventually((local.folder / "ready").exists)
+    local.wait_event("replica_started")
+    supervisor = local.status()["supervisor"]["host"]
+    (agent,) = (each for each in local.events("host_joined") if each["host"] != supervisor)
+
+    os.kill(agent["agent_pid"], signal.SIGTERM)
+
+    assert local.wait_event("host_lost")["kind"] == "reclaimed"
+    assert local.wait_event("replica_stopping")["grace"] == 77

@@ -8,7 +8,7 @@ import pytest
 from tests.health.watched import Watched
 from tests.labs.disks import SharedDisk, small_disks
 from tests.labs.nvml import Nvml
-from tests.site import eventually
+from tests.site import eventually, supervisor_on
 
 TWO_AND_A_SPARE = {"hosts_per_replica": 2, "spares": 1}
 
@@ -33,7 +33,9 @@ def test_a_memory_kill_is_named_and_costs_no_host_and_a_plain_sigkill_is_not_one
 
 
 def test_an_agent_that_is_killed_for_memory_is_explained_by_its_keeper(slurm):
-    run = Watched(slurm, mesh={"spares": 1}, slurm={"mem": "400M"})
+    """The supervisor goes with it, so its successor must read what the keeper has left."""
+    setup = supervisor_on("node1")
+    run = Watched(slurm, mesh={"spares": 1}, slurm={"mem": "400M"}, setup=setup)
     (host,), spare = run.hosts, run.spare()
     (agent,) = slurm.events("host_joined", host=host)
     slurm.lab("exec", "--on", host, "choom", "--pid", agent["agent_pid"], "--adjust", 1000)
