@@ -145,8 +145,9 @@ def test_survivors_go_on_once_a_powered_off_host_is_given_up(slurm):
         recovery={"host_timeout": 4},
         setup=supervisor_on("node1"),
     ).start()
-    slurm.lab.power_off("node2")
+    victim = next(w for w in slurm.status()["workers"] if w["host"] != "node1")
+    slurm.lab.power_off(victim["host"])
     slurm.wait_event("host_lost")
     training.wait_full_strength()
-    assert restarts(slurm) == [0, 1, 0]
+    assert restarts(slurm) == [replica == victim["replica"] for replica in range(3)]
     training.finish()
