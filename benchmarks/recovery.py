@@ -35,8 +35,7 @@ def job(who, *, replicas=3, heartbeat=1000):
     """With `heartbeat` None, torchrun's lighthouse keeps all of torchft's defaults."""
     with local_site() as site:
         tuning = [f"--heartbeat-ms={heartbeat}", "--tick-ms=20"] if heartbeat else []
-        # A short collective timeout, as gloo now and then leaves a survivor waiting for all of it.
-        flags = [str(site.folder / "out"), f"--replicas={replicas}", "--timeout=10", *tuning]
+        flags = [str(site.folder / "out"), f"--replicas={replicas}", *tuning]
         args = baseline_torchrun.parser().parse_args(flags)
         baseline_torchrun.BIN = peer_environment("torch") / "bin"
         yield UnderMeshctl(args, site) if who == "meshctl" else baseline_torchrun.Job(args)
@@ -60,7 +59,7 @@ def run(figures):
                     running.stop()
                 assert running.diverged_steps() == 0
     rejoin = "SIGKILL to the victim's next commit, s"
-    figures.show(rejoin, ("meshctl", "rejoin"), ("torchrun", "rejoin"), "0.4 or less")
+    figures.show(rejoin, ("meshctl", "rejoin"), ("torchrun", "rejoin"), "0.1 or less")
     figures.show(rejoin, ("meshctl at 300ms", "rejoin"), ("torchrun", "rejoin"), "0.15")
     figures.show(
         "Survivors' stall, s", ("meshctl", "stall"), ("torchft's defaults", "stall"), "0.3 or less"
@@ -68,10 +67,25 @@ def run(figures):
     for phase in ("detect", "manager", "quorum", "first_commit"):
         figures.show(f"Part of the rejoin, up to: {phase}", ("meshctl", phase))
 
+    many_kills(figures)
     power_offs(figures)
 
 
-def power_offs(figures, tries=3):
+def many_kills(figures, kills=100):
+    with job("meshctl") as running:
+        try:
+            running.start()
+            for kill in range(kills):
+                figures.add("many kills", **running.kill_and_measure(kill % 3))
+        finally:
+            running.stop()
+        assert running.diverged_steps() == 0
+    figures.show(
+        "Rejoin, s", ("many kills", "rejoin"), target="the worst within 3 times the median"
+    )
+
+
+def power_offs(figures, tries=2):
     for seat in (False, True) * tries:
         with SlurmLab(4) as lab, contextlib.closing(lab.site()) as site:
             setup = supervisor_on("node1")

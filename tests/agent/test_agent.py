@@ -123,7 +123,10 @@ def test_workers_and_their_daemons_die_with_their_agent(local):
         return [process for process in local.processes() if process.name() == "sleep"]
 
     eventually(lambda: len(sleepers()) == 2)
-    psutil.Process(local.status()["hosts"][0]["agent_pid"]).kill()
+    status = local.status()
+    # Or it may ask for another host, in the moment before the keeper kills it.
+    psutil.Process(status["supervisor"]["pid"]).suspend()
+    psutil.Process(status["hosts"][0]["agent_pid"]).kill()
 
     local.assert_nothing_left()
     assert local.status()["state"] == "failed"
