@@ -15,6 +15,7 @@ from meshctl.diagnosis.records import Source
 from meshctl.diagnosis.results import Culprit, Diagnosis
 from meshctl.errors import INTERRUPTED
 from meshctl.health.alarms import Response
+from meshctl.store.revisions import Revision
 
 VERSION = 2
 _LAST_WORDS_SECONDS = 60  # by which a keeper's alarm may follow the loss of its host
@@ -356,10 +357,14 @@ class ReplicaFailed(Event, frozen=True, tag="replica_failed"):
 
 
 class ReplicaStopping(Event, frozen=True, tag="replica_stopping"):
-    """Decision: SIGTERM, then SIGKILL after `grace` seconds."""
+    """Decision: SIGTERM, then SIGKILL after `grace` seconds.
+
+    With `between_steps` those seconds are for leaving the quorum, so that it discards no step.
+    """
 
     replica: int
     grace: float
+    between_steps: bool = False
 
 
 class ReplicaStopped(Event, frozen=True, tag="replica_stopped"):
@@ -391,6 +396,31 @@ class Injected(Event, frozen=True, tag="injected"):
 
 class Notice(Event, frozen=True, tag="notice"):
     message: str
+
+
+# Updates
+
+
+class UpdateStarted(Event, frozen=True, tag="update_started"):
+    number: int  # counts from 1
+    revision: Revision
+    rolling: bool  # one replica at a time, as against all together
+
+
+class UpdateFailed(Event, frozen=True, tag="update_failed"):
+    """Decision: go back to the revision before."""
+
+    number: int
+    reason: str
+    detail: str = ""
+
+
+class UpdateEnded(Event, frozen=True, tag="update_ended"):
+    """Decision: every replica is on the new revision, or back on the old one."""
+
+    number: int
+    succeeded: bool
+    remark: str = ""
 
 
 # The end

@@ -141,6 +141,15 @@ def _of_training(event: ev.Event) -> Remark | None:
 
 def _of_run(event: ev.Event) -> Remark:
     match event:
+        case ev.UpdateStarted():
+            how = "one replica at a time" if event.rolling else "all workers stop, and start again"
+            return Remark("update", f"update {event.number}: {how}")
+        case ev.UpdateFailed():
+            return Remark("update", f"update {event.number} is taken back: {event.reason}", "fail")
+        case ev.UpdateEnded():
+            how = "is done" if event.succeeded else "has been taken back"
+            message = "; ".join(filter(None, (f"update {event.number} {how}", event.remark)))
+            return Remark("update", message, "" if event.succeeded else "warn")
         case ev.Notice():
             return Remark("note", event.message, "warn")
         case ev.Ended():

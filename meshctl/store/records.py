@@ -110,6 +110,7 @@ class Replica:
     joined_at: float = 0
     stall: ev.Stalled | None = None  # that it is in
     behind_at: int | None = None  # the step at which the quorum left it, until it joins again
+    leaves_between_steps: bool = False  # of its latest stop
     failures: int = 0  # since it last made sustained progress
     furthest_failure: int = -1  # the highest step at which it has failed
     last_failure: ev.ReplicaFailed | None = None

@@ -7,6 +7,7 @@ from meshctl.config.spec import Plan
 from meshctl.diagnosis.records import INFERRED
 from meshctl.store import events as ev
 from meshctl.store.records import Host, Job, Replica
+from meshctl.store.updates import Updates
 from meshctl.wire import Address
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class State:
         self.replaced_by: dict[str, str] = {}
         names = plan.groups if plan.config.trainer and not plan.check_only else ()
         self.replicas = [Replica(index, name) for index, name in enumerate(names)]
+        self.updates = Updates(self.replicas)
         self.supervisor: ev.SupervisorStarted | None = None
         self.submitting = True  # jobs are being submitted, so not all are known yet
         self.refusals: list[ev.HostsRefused] = []  # in a row
@@ -84,6 +86,7 @@ class State:
             self._apply_to_jobs(event)
             self._apply_to_hosts(event)
             self._apply_to_replicas(event)
+            self.updates.apply(event)
         except (LookupError, ValueError) as error:
             log.warning("the journal lacks what %s refers to: %r", ev.in_brief(event), error)
 
@@ -273,7 +276,8 @@ class State:
             case ev.ReplicaFailed():
                 self._fail(self.replicas[event.replica], event)
             case ev.ReplicaStopping():
-                self.replicas[event.replica].phase = "stopping"
+                replica = self.replicas[event.replica]
+                replica.phase, replica.leaves_between_steps = "stopping", event.between_steps
             case ev.ReplicaStopped():
                 self.replicas[event.replica].phase = "idle"
             case ev.ReplicaFinished():
@@ -299,6 +303,8 @@ class State:
 
     def _fail(self, replica: Replica, event: ev.ReplicaFailed) -> None:
         replica.phase, replica.last_failure = "failed", event
+        if self.updates.is_to_blame(event):
+            return
         if replica.has_progressed(event.since or event.time):
             replica.failures = self.resubmissions = 0
         replica.failures += 1

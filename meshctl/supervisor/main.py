@@ -16,6 +16,7 @@ from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, HostArgs, SupervisorArgs
 from meshctl.remote.readings import Read, Readings
+from meshctl.remote.updates import Update
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
@@ -27,6 +28,7 @@ from meshctl.supervisor.disk import Disk
 from meshctl.supervisor.heartbeats import Heartbeats
 from meshctl.supervisor.member import Member
 from meshctl.supervisor.scheduler import Scheduler
+from meshctl.supervisor.workload import updates
 from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.training import Training
 
@@ -207,6 +209,7 @@ class Supervisor:
             protocol.Exclude: self._exclude,
             protocol.Inject: lambda r: inject.inject(context, self._heartbeats, r),
             protocol.Steps: lambda _: self._read(with_ranks=False).progress.steps,
+            Update: lambda r: updates.request(context, r),
             Read: lambda r: self._read(with_ranks=r.with_ranks),
             **({protocol.Why: lambda _: training.observer.why()} if training else {}),
         }

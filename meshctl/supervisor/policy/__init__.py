@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from meshctl.store import events as ev
 from meshctl.store.state import State
-from meshctl.supervisor.policy import alarms, endings, hosts, jobs, replicas
+from meshctl.supervisor.policy import alarms, endings, hosts, jobs, replicas, updates
 from meshctl.supervisor.policy.endings import cancelled_job
 from meshctl.supervisor.policy.jobs import shortfall
 
@@ -41,6 +41,7 @@ def _rules(state: State) -> list[Rule]:
         return [endings.cancelled, replicas.stop_broken, endings.finish]
     return [
         endings.cancelled,
+        updates.judge,
         replicas.stop_broken,
         endings.script_is_broken,
         endings.restarts_used_up,
@@ -51,6 +52,7 @@ def _rules(state: State) -> list[Rule]:
         alarms.leave_bad_disks,
         replicas.suspect,
         replicas.leave_slow_hosts,
+        updates.roll,
         hosts.check,
         hosts.swap,
         replicas.lighthouse,
