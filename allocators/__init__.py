@@ -87,6 +87,9 @@ class Allocator(Protocol):
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
         """Ask for the jobs to end. Safe to repeat."""
 
+    def exclude_only(self, job: str, hosts: Sequence[str]) -> None:
+        """Replace the `exclude` of a queued job's request. It keeps its place in the queue."""
+
     def ping_command(self) -> list[str]:
         """A cheap command that exits 0 only if the controller answers, or [] if there is none."""
 

@@ -96,6 +96,9 @@ class LocalAllocator:
                 _kill_descendants(process)
             system.signal_group(process.pid, signal.SIGKILL if force else signal.SIGTERM)
 
+    def exclude_only(self, job: str, hosts: Sequence[str]) -> None:
+        """No job is ever queued."""
+
     def ping_command(self) -> list[str]:
         return []
 

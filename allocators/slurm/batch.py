@@ -129,6 +129,12 @@ class BatchAllocator:
             if not re.search("already complet|Invalid job id", str(error)):
                 raise
 
+    def exclude_only(self, job: str, hosts: Sequence[str]) -> None:
+        if job in self.jobs():
+            excluded = {*hostlist.expand(str(self._options.get("exclude", ""))), *hosts}
+            change = f"ExcNodeList={hostlist.fold(excluded)}"
+            queries.run("scontrol", "update", f"JobId={job}", change)
+
     def ping_command(self) -> list[str]:
         return list(queries.PING)
 

@@ -1,5 +1,6 @@
 """Turning a file or a dict into a run's plan, checked as a whole before anything is submitted."""
 
+import math
 import os
 import re
 import shutil
@@ -8,8 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl import hostlist, variables
-from meshctl.config import document, images, launchers, spec, values
+from meshctl import hostlist, text, variables
+from meshctl.config import document, images, launchers, sbatch_options, spec, values
 from meshctl.config.document import Node
 from meshctl.config.reader import Reader
 from meshctl.errors import ConfigError
@@ -46,7 +47,7 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in _contradictions(config):
+    for key, message in (*_contradictions(config), *_obstacles_to_overlap(config)):
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -56,13 +57,14 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         config, notices = launchers.adapt(config)
     except ValueError as error:
         raise reader.nodes["trainer.command"].error(str(error)) from None
+    doubts = *_doubts_about_commands(config, base), *_doubts_about_paths(config)
     hang_timeout = reader.nodes.get("recovery.hang_timeout")
     return spec.Plan(
         config=config,
         base=str(base),
         groups=spec.replica_groups(config.mesh),
         overrides=tuple(_SECRET.sub(r"\1=...", each) for each in overrides),
-        notices=(*notices, *_doubts_about_commands(config, base), *_doubts_about_paths(config)),
+        notices=(*notices, *doubts, *_doubts_about_overlap(config)),
         sets_hang_timeout=hang_timeout is not None and hang_timeout.value is not None,
     )
 
@@ -87,6 +89,49 @@ def _doubts_about_paths(config: spec.Config) -> list[str]:
         for path in own
         if path.name not in entries
     ]
+
+
+def _time_limit(config: spec.Config) -> float:
+    """Infinite if the config does not say."""
+    return sbatch_options.parse_time(str(config.slurm.options.get("time", ""))) or math.inf
+
+
+def _doubts_about_overlap(config: spec.Config) -> list[str]:
+    if (config.recovery.overlap or 0) < _time_limit(config):
+        return []
+    return [
+        "recovery.overlap is no shorter than slurm.time, so the next allocation is asked for when "
+        "half of each job's time to train has passed"
+    ]
+
+
+def _obstacles_to_overlap(config: spec.Config) -> list[tuple[str, str]]:
+    slurm, recovery = config.slurm, config.recovery
+    if not recovery.overlap:
+        return []
+    warning = sbatch_options.parse_signal(str(slurm.options.get("signal", "")))
+    saver, to_save = "checkpoint_time", min(recovery.checkpoint_time, _time_limit(config) / 2)
+    if warning:
+        saver, to_save = "slurm.signal", warning.seconds
+    if slurm.allocation != "new":
+        problem = "overlap submits new jobs, so it needs `slurm.allocation: new`"
+    elif not recovery.resubmit:
+        problem = (
+            "overlap moves the run into further allocations; set recovery.resubmit to how many"
+        )
+    elif pinned := sorted(slurm.options.keys() & {"nodelist", "nodefile"}):
+        problem = (
+            f"overlap needs other hosts than the run has, which slurm.{pinned[0]} rules out; "
+            "use a constraint, or remove one of them"
+        )
+    elif recovery.overlap <= to_save:
+        problem = (
+            f"{saver} has the workers save {text.duration(to_save)} before the limit, which "
+            "leaves no time to move; make overlap longer than that"
+        )
+    else:
+        return []
+    return [("recovery.overlap", problem)]
 
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:

@@ -89,6 +89,11 @@ class RecoveryConfig(Section, frozen=True):
         float | None, values.duration_or_off, "silence of the run's owner that ends the run; or off"
     ] = 3600.0
     resubmit: Annotated[Count, "new allocations to carry on in after the time limit"] = 0
+    overlap: Annotated[
+        float | None,
+        values.duration_or_off,
+        "ask for the next allocation this long before the limit, and move into it; or off",
+    ] = None
     stragglers: Annotated[
         Literal["report", "replace", "off"], "replace also swaps a slow host for a spare"
     ] = "report"

@@ -20,6 +20,7 @@ Cause = Literal[
     "unknown",
     "shutdown",
     "recovery",
+    "moves",
     "startup",
     "spares",
 ]
@@ -32,6 +33,7 @@ CAUSES: dict[Cause, str] = {
     "unknown": "running, with no step seen",
     "shutdown": "after the last step",
     "recovery": "recovery",
+    "moves": "moving to the next allocation",
     "startup": "start-up and checks",
     "spares": "idle spares",
 }
@@ -135,7 +137,7 @@ def _stride(stint: Stint) -> int:
 
 
 class _Disturbances:
-    """The times at which a failure or a restart can hold up the replicas that have survived."""
+    """The times at which a failure, a restart or a move can hold up the other replicas."""
 
     def __init__(self, timeline: Timeline) -> None:
         windows = [
@@ -144,6 +146,7 @@ class _Disturbances:
             if failure.kind != "supervisor"
         ]
         windows += [(s.start, s.marks[0].time) for s in timeline.stints if s.is_restart and s.marks]
+        windows += [(when, when) for when in timeline.moves]
         windows.sort()
         self._starts = [start for start, _ in windows]
         self._ends = list(itertools.accumulate((end for _, end in windows), max))
@@ -170,7 +173,14 @@ def _changes(
         if change := _after_the_last_step(stint, timeline):
             yield change
         if stint.end is not None and (successor or stint.failure):
-            yield stint.end, "startup" if successor and not successor.is_restart else "recovery"
+            yield stint.end, _before(successor)
+
+
+def _before(stint: Stint | None) -> Cause:
+    """The cause of the wait for a replica's next stint."""
+    if stint and not stint.is_restart:
+        return "startup"
+    return "moves" if stint and stint.is_move else "recovery"
 
 
 def _while_training(
@@ -237,19 +247,28 @@ def _share_out(
     for job in timeline.allocations:
         changes[min(job.start, timeline.end)][None] += job.hosts
         changes[max(job.start, min(job.end or timeline.end, timeline.end))][None] -= job.hosts
+    doubled: Counter[float] = Counter()  # changes in the hosts that are held beside expiring ones
+    for job in (job for job in timeline.allocations if job.succeeds):
+        last_left = max(old.end or timeline.end for old in job.succeeds)
+        start = min(job.start, timeline.end)
+        doubled[start] += job.hosts
+        doubled[max(start, min(last_left, job.end or timeline.end, timeline.end))] -= job.hosts
     for span in (span for own in spans.values() for span in own):
         changes[span.start][span.cause] += hosts_per_replica
         changes[span.end][span.cause] -= hosts_per_replica
     ready_at = timeline.ready_at or timeline.end
     changes[ready_at][None] += 0
     seconds, hosts = dict.fromkeys(CAUSES, 0.0), Counter[Cause | None]()
-    for start, end in itertools.pairwise(sorted(changes)):
+    twice = 0
+    for start, end in itertools.pairwise(sorted({*changes, *doubled})):
         hosts.update(changes[start])
+        twice += doubled[start]
         left = max(0, hosts[None])
         for cause in CAUSES:
             taken = min(left, hosts[cause])
             seconds[cause] += taken * (end - start)
             left -= taken
         idle: Cause = "startup" if start < ready_at else "spares" if spans else "unknown"
-        seconds[idle] += left * (end - start)
+        seconds["moves"] += min(left, twice) * (end - start)
+        seconds[idle] += max(0, left - twice) * (end - start)
     return seconds

@@ -23,6 +23,8 @@ class Restarts:
             match event:
                 case ev.ReplicaFailed():
                     self._causes.setdefault(event.replica, ev.cause_of(event))
+                case ev.ReplicaMoving():
+                    self._causes.setdefault(event.replica, "it moved to the next allocation")
                 case ev.Renewing():
                     for replica in self._started:
                         self._causes.setdefault(replica, "the run moved to a new allocation")

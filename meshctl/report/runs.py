@@ -93,6 +93,8 @@ def one(status: Status) -> RenderableType:
     facts = {
         cause_label: status.cause,
         "stalled": status.stall,
+        "update": status.update,
+        "moving": getattr(status, "moving", ""),
         "rate": _rate(status.step_seconds) if status.step_seconds else None,
         "command": shlex.join(status.command),
         "overrides": " ".join(status.overrides),

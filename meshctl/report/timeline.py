@@ -46,6 +46,7 @@ class Stint:
     replica: int
     start: float
     is_restart: bool  # and not the first in its allocation
+    is_move: bool = False  # a restart by plan, in the next allocation
     running_at: float | None = None
     end: float | None = None
     source: Source = "script"
@@ -68,6 +69,7 @@ class Allocation:
     hosts: int
     start: float
     end: float | None = None
+    succeeds: list["Allocation"] = field(default_factory=list)  # expiring ones, held beside it
 
 
 @dataclass
@@ -80,6 +82,7 @@ class Timeline:
     stints: list[Stint] = field(default_factory=list)  # in the order of their starts
     failures: list[Failure] = field(default_factory=list)  # in the order in which they began
     warnings: list[ev.Event] = field(default_factory=list)  # stalls, stragglers, the loss, alarms
+    moves: list[float] = field(default_factory=list)  # when a replica or lighthouse left by plan
     numbers: dict[str, list[Reading]] = field(default_factory=dict)  # given to `progress`
 
     @property
@@ -115,6 +118,8 @@ class _Reader:
         self._jobs: dict[str, Allocation] = {}
         self._stints: dict[int, Stint] = {}  # each replica's latest
         self._have_started: set[int] = set()  # in this allocation
+        self._expiring: list[Allocation] = []
+        self._moving: set[int] = set()
         self._offsets: dict[int, int] = {}  # of counts that have begun anew, from an unknown step
         self._reached: dict[int, int] = {}
         self._open_failures: dict[str, list[Failure]] = {}
@@ -138,13 +143,18 @@ class _Reader:
             case ev.JobStarted() if event.job not in self._jobs:
                 is_dated = self.timeline.start <= event.since <= event.time
                 job = Allocation(len(event.hosts), event.since if is_dated else event.time)
+                job.succeeds = self._expiring = [old for old in self._expiring if old.end is None]
                 self.timeline.allocations.append(self._jobs.setdefault(event.job, job))
             case ev.JobEnded() | ev.JobReleased() if event.job in self._jobs:
                 self._jobs[event.job].end = self._jobs[event.job].end or event.time
+            case ev.OverlapStarted():
+                self._expiring = [*self._expiring, *filter(None, map(self._jobs.get, event.jobs))]
             case ev.Renewing():
                 self._have_started.clear()
-                for job in self._jobs.values():
-                    job.end = job.end or event.time
+                self._moving.clear()
+                for name, job in self._jobs.items():
+                    if name not in event.kept:
+                        job.end = job.end or event.time
             case ev.Ready():
                 self.timeline.ready_at = self.timeline.ready_at or event.time
 
@@ -154,7 +164,9 @@ class _Reader:
                 self._fail(Failure("lighthouse", "lighthouse", event.reason, event.time, None))
             case ev.LighthouseStarted():
                 self._recover("lighthouse", event.time)
-            case ev.SupervisorStarted() if event.epoch > 1:
+            case ev.LighthouseMoving() | ev.ReplicaMoving():
+                self.timeline.moves.append(event.time)
+            case ev.SupervisorStarted(planned=False) if event.epoch > 1:
                 cause = f"replaced, now on {event.host}"
                 self._fail(Failure("supervisor", "supervisor", cause, event.time, None))
 
@@ -162,6 +174,8 @@ class _Reader:
         if earlier := self._stints.get(event.replica):
             earlier.end = earlier.end or event.time
         stint = Stint(event.replica, event.time, event.replica in self._have_started)
+        stint.is_move = event.replica in self._moving
+        self._moving.discard(event.replica)
         self._stints[event.replica] = stint
         self._have_started.add(event.replica)
         self.timeline.stints.append(stint)
@@ -172,7 +186,10 @@ class _Reader:
                 stint.running_at = event.time
             case ev.ReplicaJoined():
                 self._join(event, stint)
+            case ev.ReplicaMoving():
+                self._moving.add(event.replica)
             case ev.ReplicaFailed():
+                self._moving.discard(event.replica)
                 stint.failure = failure = _replica_failure(event, stint.start)
                 stint.end = stint.end or event.time
                 stint.marks = [Mark(min(m.time, failure.began), m.step) for m in stint.marks]

@@ -21,6 +21,7 @@ _SYMBOLS: dict[Cause, tuple[str, str]] = {
     "recovery": ("x", "red"),
     "redone": ("r", "magenta"),
     "stalls": ("~", "yellow"),
+    "moves": (">", "cyan"),
     "startup": ("-", "yellow"),
     "productive": ("#", "green"),
     "unknown": ("?", "dim"),

@@ -96,23 +96,36 @@ class JobReleased(Event, frozen=True, tag="job_released"):
     job: str
 
 
+class OverlapStarted(Event, frozen=True, tag="overlap_started"):
+    """Decision: these jobs near their time limit, so ask for others and move into them."""
+
+    jobs: list[str]
+    ends_at: float
+
+
 class TimeWarned(Event, frozen=True, tag="time_warned"):
     """Decision: the workers get the signal that `slurm.signal` asks for."""
 
     ends_at: float
     signal: int
+    job: str = ""
+    early: bool = False  # as for `TimeUp`
 
 
 class TimeUp(Event, frozen=True, tag="time_up"):
     """Decision: the time limit is near, so the workers are to save and stop."""
 
     ends_at: float
+    job: str = ""
+    early: bool = False  # the next allocation is ready, so `ends_at` is before the job's limit
 
 
 class Renewing(Event, frozen=True, tag="renewing"):
     """Decision: carry on in a whole new allocation."""
 
     by_owner: bool = False  # the old one was taken away, and the supervisor with it
+    kept: list[str] = field(default_factory=list)  # its jobs that were asked for early
+    is_checked: bool = False  # enough of their hosts have passed already
 
 
 # Hosts
@@ -122,6 +135,13 @@ class SupervisorStarted(Event, frozen=True, tag="supervisor_started"):
     host: str
     pid: int
     port: int
+    planned: bool = False  # the last one made way for it
+
+
+class SupervisorMoving(Event, frozen=True, tag="supervisor_moving"):
+    """Decision: make way for one on a host that outlasts this."""
+
+    host: str
 
 
 class HostJoined(Event, frozen=True, tag="host_joined"):
@@ -251,6 +271,18 @@ class LighthouseStarted(Event, frozen=True, tag="lighthouse_started"):
 
 class LighthouseLost(Event, frozen=True, tag="lighthouse_lost"):
     reason: str
+
+
+class LighthouseMoving(Event, frozen=True, tag="lighthouse_moving"):
+    """Decision: stop the one on this host, so that the next starts elsewhere."""
+
+    host: str
+
+
+class ReplicaMoving(Event, frozen=True, tag="replica_moving"):
+    """Decision: it leaves a job that is about to end. Its next start is no restart."""
+
+    replica: int
 
 
 class ReplicaStarting(Event, frozen=True, tag="replica_starting"):

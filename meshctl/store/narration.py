@@ -34,12 +34,22 @@ def _of_jobs(event: ev.Event) -> Remark | None:
             return Remark("allocate", "asking for more hosts")
         case ev.HostsRefused():
             return Remark("allocate", f"no more hosts for now: {event.reason}", "warn")
+        case ev.OverlapStarted():
+            left, jobs = text.duration(event.ends_at - event.time), ", ".join(event.jobs)
+            return Remark("move", f"{left} to the time limit of job {jobs}: preparing to move")
+        case ev.TimeWarned(early=True):
+            name = system.signal_name(event.signal)
+            return Remark("move", f"the next allocation is ready: workers get {name}")
+        case ev.TimeUp(early=True):
+            return Remark("move", "the next allocation is ready: workers get SIGTERM")
         case ev.TimeWarned():
             left, name = text.duration(event.ends_at - event.time), system.signal_name(event.signal)
             return Remark("allocate", f"{left} to the time limit: workers get {name}", "warn")
         case ev.TimeUp():
             left = text.duration(event.ends_at - event.time)
             return Remark("allocate", f"{left} to the time limit: workers get SIGTERM", "warn")
+        case ev.Renewing() if event.kept:
+            return Remark("allocate", f"carrying on in job {', '.join(event.kept)}")
         case ev.Renewing():
             return Remark("allocate", "carrying on in a new allocation")
     return None
@@ -47,6 +57,10 @@ def _of_jobs(event: ev.Event) -> Remark | None:
 
 def _of_hosts(event: ev.Event) -> Remark | None:
     match event:
+        case ev.SupervisorMoving():
+            return Remark("move", f"the supervisor leaves {event.host}")
+        case ev.SupervisorStarted(planned=True):
+            return Remark("agents", f"supervisor on {event.host}")
         case ev.SupervisorStarted():
             first = event.epoch == 1
             what = "supervisor" if first else f"supervisor {event.epoch} took over"
@@ -96,6 +110,10 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", f"lighthouse on {event.host}")
         case ev.LighthouseLost():
             return Remark("train", f"lost the lighthouse: {event.reason}", "fail")
+        case ev.LighthouseMoving():
+            return Remark("move", f"the lighthouse leaves {event.host}")
+        case ev.ReplicaMoving():
+            return Remark("move", f"replica {event.replica} leaves for the next allocation")
         case ev.ReplicaStarted():
             hosts = hostlist.brief((worker.host for worker in event.workers), 30)
             workers = text.count(len(event.workers), "worker")

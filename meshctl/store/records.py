@@ -42,6 +42,8 @@ class Job:
     ends_at: float | None = None  # its time limit
     end: JobEnd | None = None
     released: bool = False  # we have no more use for it, whatever its phase
+    allocation: int = 0  # how many renewals the run had begun when it was submitted
+    expiring: bool = False  # its limit is near, and the run is moving out of it
 
     @property
     def live(self) -> bool:
@@ -60,6 +62,8 @@ class Host:
     reason: str = ""  # why it is excluded or lost; further lines hold the end of its log
     loss: ev.HostLoss | None = None  # how it was last lost, unless with its job
     reclaimed: bool = False  # the scheduler is taking it back, after a grace time
+    expiring: bool = False  # as its job is
+    checked_at: float = 0
     last_seen: float = 0  # of a lost host
     failed_at: list[float] = field(default_factory=list)  # its workers' recent failures
     suspect: bool = False  # workers kept failing here, or were slow, so a spare is preferred
@@ -82,6 +86,11 @@ class Host:
     @property
     def usable(self) -> bool:
         return self.health not in ("excluded", "lost")
+
+    @property
+    def was_left(self) -> bool:
+        """Whether it is gone with a job that the run has moved out of."""
+        return self.expiring and self.health == "lost" and self.loss is None
 
     @property
     def is_spare(self) -> bool:
@@ -111,6 +120,8 @@ class Replica:
     stall: ev.Stalled | None = None  # that it is in
     behind_at: int | None = None  # the step at which the quorum left it, until it joins again
     leaves_between_steps: bool = False  # of its latest stop
+    moving: bool = False  # to the next allocation, until it has started there
+    moves: int = 0
     failures: int = 0  # since it last made sustained progress
     furthest_failure: int = -1  # the highest step at which it has failed
     last_failure: ev.ReplicaFailed | None = None
@@ -125,6 +136,10 @@ class Replica:
     def active(self) -> bool:
         """Whether it is meant to be training."""
         return self.phase in ("starting", "running")
+
+    @property
+    def restarts(self) -> int:
+        return max(0, self.incarnation - self.moves)
 
     @property
     def holds_the_model(self) -> bool:

@@ -6,6 +6,7 @@ from collections import deque
 from meshctl.config.spec import Plan
 from meshctl.diagnosis.records import INFERRED
 from meshctl.store import events as ev
+from meshctl.store import revisions
 from meshctl.store.records import Host, Job, Replica
 from meshctl.store.updates import Updates
 from meshctl.wire import Address
@@ -28,7 +29,7 @@ class State:
         self.replaced_by: dict[str, str] = {}
         names = plan.groups if plan.config.trainer and not plan.check_only else ()
         self.replicas = [Replica(index, name) for index, name in enumerate(names)]
-        self.updates = Updates(self.replicas)
+        self.updates = Updates(self.replicas, revisions.first(plan))
         self.supervisor: ev.SupervisorStarted | None = None
         self.submitting = True  # jobs are being submitted, so not all are known yet
         self.refusals: list[ev.HostsRefused] = []  # in a row
@@ -55,6 +56,9 @@ class State:
         self.time_warned: ev.TimeWarned | None = None
         self.time_up: ev.TimeUp | None = None
         self.renewals = 0
+        self.supervisor_leaves = False  # by plan
+        self.moves_tried: set[type[ev.Event]] = set()  # since the jobs last changed
+        self.has_shared_a_host = False  # two of its jobs were given the same one
         self.resubmissions = 0  # by the owner, since the last sustained progress
         self.notices: set[str] = set()
         self.ending: ev.Ending | None = None
@@ -73,6 +77,14 @@ class State:
             return Address(host.agent.address, self.supervisor.port)
         return None
 
+    @property
+    def expiring_jobs(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.expiring and job.live]
+
+    def allocation_of(self, job: str) -> int:
+        """Version 1 names no job at a time limit, and has one allocation at a time."""
+        return self.jobs[job].allocation if job in self.jobs else self.renewals
+
     def has_workers(self, host: str) -> bool:
         return any(replica.live and host in replica.hosts for replica in self.replicas)
 
@@ -84,6 +96,7 @@ class State:
         try:
             self._apply_to_run(event)
             self._apply_to_jobs(event)
+            self._apply_to_moves(event)
             self._apply_to_hosts(event)
             self._apply_to_replicas(event)
             self.updates.apply(event)
@@ -128,7 +141,9 @@ class State:
     def _apply_to_jobs(self, event: ev.Event) -> None:
         match event:
             case ev.JobSubmitted():
-                self.jobs[event.job] = Job(event.job, event.size, submitted_at=event.time)
+                self.jobs[event.job] = Job(
+                    event.job, event.size, submitted_at=event.time, allocation=self.renewals
+                )
             case ev.HostsWanted():
                 self.submitting = True
             case ev.Queued():
@@ -137,7 +152,8 @@ class State:
                 self.submitting = False
                 self.refusals.append(event)
             case ev.JobStarted():
-                job = self.jobs.setdefault(event.job, Job(event.job, len(event.hosts)))
+                unknown = Job(event.job, len(event.hosts), allocation=self.renewals)
+                job = self.jobs.setdefault(event.job, unknown)
                 job.phase, job.started_at, self.refusals = "running", event.time, []
                 for name in event.hosts:
                     known = self.hosts.get(name)
@@ -145,6 +161,8 @@ class State:
                         group = known.group if known else None
                         self.hosts[name] = Host(name, job.id, event.switches.get(name), group=group)
                         self.unfit.pop(name, None)
+                    elif known.job != job.id and self.jobs[known.job].live:
+                        self.has_shared_a_host = True
             case ev.JobDeadline():
                 self.jobs[event.job].ends_at = event.ends_at
             case ev.JobEnded():
@@ -160,27 +178,70 @@ class State:
             case ev.TimeUp():
                 self.time_up = event
             case ev.Renewing():
-                for job in self.jobs.values():
-                    job.released = True
-                self.hosts, self.groups = {}, {name: [] for name in self.groups}
-                self.time_up = self.lighthouse = self.check = self.checking = self.backend = None
-                self.ready = self.model_in_memory = self.preparing = False
-                self.time_warned = self.finished = None
-                self.unfit = {}
-                for replica in self.replicas:
-                    replica.phase = "idle" if replica.phase == "finished" else replica.phase
-                self.submitting = True
-                if event.by_owner:
-                    self.supervisor = None  # so the next one waits until all jobs are recorded
-                    self.resubmissions += 1
-                else:
-                    self.renewals += 1
+                self._renew(event)
+
+    def _renew(self, event: ev.Renewing) -> None:
+        for job in self.jobs.values():
+            job.released |= job.id not in event.kept
+        self.hosts = {name: host for name, host in self.hosts.items() if host.job in event.kept}
+        self.groups = {name: [] for name in self.groups}
+        self.unfit = {name: alarm for name, alarm in self.unfit.items() if name in self.hosts}
+        for host in self.hosts.values():
+            host.group = None
+            if host.health == "good" and not event.is_checked:
+                host.health = "unchecked"
+        if event.by_owner:
+            self.supervisor = None  # so the next one waits until all jobs are recorded
+            self.resubmissions += 1
+        else:
+            ended = self.allocation_of(self.time_up.job if self.time_up else "")
+            self.renewals = max(self.renewals, ended + 1)
+        self.supervisor_leaves = bool(self.supervisor and self.supervisor.host not in self.hosts)
+        self.check = self.check if event.is_checked else None
+        self.time_up = self.lighthouse = self.checking = self.backend = None
+        self.ready = self.model_in_memory = self.preparing = False
+        self.time_warned = self.finished = None
+        for replica in self.replicas:
+            replica.phase = "idle" if replica.phase == "finished" else replica.phase
+        self.submitting = True
+
+    def _apply_to_moves(self, event: ev.Event) -> None:
+        match event:
+            case ev.OverlapStarted():
+                for job in (self.jobs[name] for name in event.jobs):
+                    job.expiring, self.renewals = True, max(self.renewals, job.allocation + 1)
+                self.hosts = {n: h for n, h in self.hosts.items() if h.group or not h.was_left}
+                self.unfit = {n: alarm for n, alarm in self.unfit.items() if n in self.hosts}
+                for host in self.hosts.values():
+                    host.expiring |= host.job in event.jobs
+                self.moves_tried.clear()
+            case ev.JobStarted():
+                self.moves_tried.clear()
+            case ev.JobEnded(kind="cancelled"):
+                # To cancel the next allocation is not to stop a run that has its last one still.
+                job = self.jobs[event.job]
+                job.released |= any(old.allocation < job.allocation for old in self.expiring_jobs)
+            case ev.LighthouseMoving():
+                self.lighthouse = None
+                self.moves_tried.add(type(event))
+            case ev.SupervisorMoving():
+                self.supervisor_leaves = True
+                self.moves_tried.add(type(event))
+            case ev.SupervisorStarted():
+                self.supervisor_leaves = False
+            case ev.ReplicaMoving():
+                self.replicas[event.replica].moving = True
+            case ev.ReplicaFailed():
+                self.replicas[event.replica].moving = False
+            case ev.ReplicaStarting():
+                replica = self.replicas[event.replica]
+                replica.moves, replica.moving = replica.moves + replica.moving, False
 
     def _lose_job(self, job: Job, reason: str, when: float) -> None:
         for host in self.hosts.values():
             if host.job == job.id and host.usable:
                 host.health, host.reason, host.last_seen = "lost", reason, when
-                host.reclaimed = job.end == "preempted"
+                host.reclaimed, host.loss = job.end == "preempted", None
                 self.last_loss = when
 
     def _apply_to_hosts(self, event: ev.Event) -> None:
@@ -215,9 +276,7 @@ class State:
                 if not event.requested:
                     self._apply_check(event)
             case ev.Placed():
-                self.groups[event.group] = list(event.hosts)
-                for name in event.hosts:
-                    hosts[name].group = event.group
+                self._place(event)
             case ev.Swapped():
                 self._swap(event)
 
@@ -226,11 +285,22 @@ class State:
         for name, settings in event.passed.items():
             host = self.hosts.get(name)
             if host and host.health == "unchecked":
-                host.health, host.settings = "good", settings
+                host.health, host.settings, host.checked_at = "good", settings, event.time
         for name, reason in event.failed.items():
             host = self.hosts.get(name)
             if host and host.usable:
                 host.health, host.reason, self.last_loss = "excluded", reason, event.time
+
+    def _place(self, event: ev.Placed) -> None:
+        for name in set(self.groups[event.group]) - set(event.hosts):
+            self.hosts[name].group = None
+        self.groups[event.group] = list(event.hosts)
+        overlap = self.plan.config.recovery.overlap
+        for host in (self.hosts[name] for name in event.hosts):
+            has_stood_by = overlap and not host.group and event.time - host.checked_at > overlap
+            if self.ready and has_stood_by:
+                host.health = "unchecked"
+            host.group = event.group
 
     def _swap(self, event: ev.Swapped) -> None:
         new, members = self.hosts[event.new], self.groups[event.group]

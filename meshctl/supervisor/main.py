@@ -12,6 +12,7 @@ from collections import Counter
 import msgspec
 
 from meshctl import entry, future, process_log, system, wire
+from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, HostArgs, SupervisorArgs
@@ -20,7 +21,7 @@ from meshctl.remote.updates import Update
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
-from meshctl.supervisor import actions, inject
+from meshctl.supervisor import actions, inject, keys
 from meshctl.supervisor.checks import Checks
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.discovery import Discovery
@@ -55,6 +56,7 @@ class Supervisor:
         has_trainer = bool(context.state.replicas)
         self._training = Training(context, self._heartbeats, python) if has_trainer else None
         self._disk = Disk(context, self._heartbeats, self._stop)
+        self._leaving_since: float | None = None
 
     async def run(self, arguments: SupervisorArgs, handover: Handover) -> str:
         """Returns why it has stopped."""
@@ -82,7 +84,8 @@ class Supervisor:
         await wire.serve(listener, context.folder.key, self._handlers())
         port = listener.getsockname()[1]
         if not context.state.ended:
-            context.record(ev.SupervisorStarted(context.host, os.getpid(), port))
+            planned = context.state.supervisor_leaves
+            context.record(ev.SupervisorStarted(context.host, os.getpid(), port, planned))
         if self._training:
             await self._python.read_script()
         heartbeats.resume(handover.voters, arguments.silent_host, arguments.silence)
@@ -101,6 +104,8 @@ class Supervisor:
             training.observer.observe()
             training.quorum.observe()
         replicas = list(training.quorum.replicas().values()) if training else []
+        expiring = {host.name for host in context.state.hosts.values() if host.expiring}
+        heartbeats.roster.voters.phase_out(expiring, enough=sum(context.plan.groups.values()))
         heartbeats.review(replicas, self._scheduler.gone)
         self._discovery.review()
         if self._may_decide():
@@ -114,11 +119,13 @@ class Supervisor:
         context.bell.ring()
 
     def _may_decide(self) -> bool:
-        """Not if we may be cut off, or have yet to learn that our own job has started."""
+        """Not if we may be cut off, have yet to learn that our job has started, or are going."""
         state = self._context.state
         own_job = state.jobs.get(self._context.job)
         is_behind = own_job is not None and own_job.live and own_job.phase == "pending"
-        return bool(state.ending) or (self._heartbeats.roster.mandate.may_act and not is_behind)
+        is_going = own_job is not None and own_job.released and state.submitting
+        may_act = self._heartbeats.roster.mandate.may_act
+        return bool(state.ending) or (may_act and not (is_behind or is_going))
 
     # The policy's `Actions`
 
@@ -145,6 +152,13 @@ class Supervisor:
         assert self._training
         self._context.spawn(self._training.start_lighthouse(host))
 
+    def stop_lighthouse(self, host: str) -> None:
+        async def stop(key: str) -> None:
+            with tolerate(log, f"stop the lighthouse on {host}", MeshError):
+                await self._heartbeats.host(host).stop([key], 0)
+
+        self._context.spawn(stop(keys.lighthouse_key(self._context.state)))
+
     def start_replica(self, index: int) -> None:
         assert self._training
         self._training.start(index)
@@ -169,9 +183,20 @@ class Supervisor:
             return None
         if why := self._heartbeats.roster.reason_to_resign(time.monotonic()):
             return why
+        if state.supervisor_leaves and job.live and self._is_ready_to_leave():
+            return "its job is about to end"
         reclaimed = host is not None and host.job == job.id and host.reclaimed
         successor_has_hosts = any(other.live for other in state.jobs.values())
         return "this host is going" if (reclaimed or not job.live) and successor_has_hosts else None
+
+    def _is_ready_to_leave(self) -> bool:
+        """Once the voters have moved, and every agent knows them and the lighthouse."""
+        roster, now = self._heartbeats.roster, time.monotonic()
+        self._leaving_since = self._leaving_since or now
+        is_late = now - self._leaving_since > self._context.config.recovery.host_timeout
+        all_know = all(view.is_configured for view in roster.members.values())
+        is_calm = all(r.phase in ("idle", "running") for r in self._context.state.replicas)
+        return is_late or (roster.voters.is_steady and all_know and is_calm)
 
     def _stop(self, cause: str) -> None:
         if not self._context.state.ending:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from meshctl import future, provision, variables
 from meshctl.allocators import JobStatus, Submission
 from meshctl.errors import AllocationError
+from meshctl.process_log import tolerate
 from meshctl.store import events as ev
 from meshctl.store.records import Job
 from meshctl.supervisor import policy
@@ -182,16 +183,14 @@ class Scheduler:
     async def grow(self) -> None:
         state = self._context.state
         wanted = await self._know_the_jobs()
-        in_use = [
-            host.name
-            for host in state.hosts.values()
-            if state.jobs[host.job].live or host.health == "excluded"
-        ]
-        await self._submit(policy.shortfall(state) if wanted else [], in_use)
+        await self._submit(policy.shortfall(state) if wanted else [], policy.off_limits(state))
 
     async def renew(self) -> None:
-        wanted = await self._know_the_jobs()
-        await self._submit(policy.shortfall(self._context.state) if wanted else [], [])
+        context = self._context
+        await self.grow()
+        own_job = context.state.jobs.get(context.job)
+        if own_job and own_job.live:  # else this is the last thing that we do
+            await self.cancel_released()
 
     async def cancel_released(self) -> None:
         jobs = self._context.state.jobs.values()
@@ -226,6 +225,9 @@ class Scheduler:
 
     async def cancel(self, jobs: Sequence[str]) -> None:
         """If this fails, `watch` tries again."""
+        state = self._context.state
+        if not state.ending and any(job.expiring for job in state.jobs.values() if job.id in jobs):
+            await self._offer_freed_hosts()  # first, as the cancel may end this supervisor
         try:
             await future.in_thread(self._context.allocator.cancel, jobs)
         except _FAILURES as error:
@@ -234,3 +236,11 @@ class Scheduler:
         else:
             self._uncancelled.difference_update(jobs)
             self._cancelled.update(jobs)
+
+    async def _offer_freed_hosts(self) -> None:
+        """Queued jobs were kept off the hosts that are now given up, and may find no others."""
+        state, allocator = self._context.state, self._context.allocator
+        queued = [job.id for job in state.jobs.values() if job.live and job.phase == "pending"]
+        for job in queued:
+            with tolerate(log, f"let job {job} have the freed hosts", *_FAILURES):
+                await future.in_thread(allocator.exclude_only, job, policy.off_limits(state))

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 
 from meshctl.store import events as ev
 from meshctl.store.state import State
-from meshctl.supervisor.policy import alarms, endings, hosts, jobs, replicas, updates
+from meshctl.supervisor.policy import alarms, endings, hosts, jobs, overlap, replicas, updates
 from meshctl.supervisor.policy.endings import cancelled_job
-from meshctl.supervisor.policy.jobs import shortfall
+from meshctl.supervisor.policy.jobs import off_limits, shortfall
 
-__all__ = ["cancelled_job", "decide", "shortfall"]
+__all__ = ["cancelled_job", "decide", "off_limits", "shortfall"]
 
 Rule = Callable[[State, float], Iterator[ev.Event]]
 
@@ -47,15 +47,20 @@ def _rules(state: State) -> list[Rule]:
         endings.restarts_used_up,
         endings.lighthouse_is_broken,
         endings.too_few_hosts,
+        overlap.begin,
         endings.time_limit,
+        endings.next_allocation_is_ready,
         alarms.leave_unfit_hosts,
         alarms.leave_bad_disks,
         replicas.suspect,
         replicas.leave_slow_hosts,
         updates.roll,
+        overlap.relocate,
         hosts.check,
         hosts.swap,
         replicas.lighthouse,
         replicas.start,
+        overlap.release,
+        overlap.move,
         jobs.resize,
     ]

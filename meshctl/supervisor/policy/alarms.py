@@ -123,7 +123,8 @@ def leave_bad_disks(state: State, now: float) -> Iterator[ev.Event]:
 
 def trusted_spares(state: State) -> list[Host]:
     spares = (host for host in state.hosts.values() if host.is_spare and host.health == "good")
-    return [host for host in spares if not host.suspect and host.name not in state.unfit]
+    lasting = (host for host in spares if not host.expiring)
+    return [host for host in lasting if not host.suspect and host.name not in state.unfit]
 
 
 def failures_of_its_own(state: State, host: Host) -> int:

@@ -1,6 +1,5 @@
 """Rules that end a run, or its allocation."""
 
-import signal
 from collections.abc import Iterator
 
 from meshctl import text
@@ -8,14 +7,13 @@ from meshctl.errors import AllocationError, MeshError
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
+from meshctl.supervisor.policy import limits, overlap
 from meshctl.supervisor.policy.hosts import RETURN_TIMEOUTS, reasons
 from meshctl.supervisor.policy.jobs import supply
 from meshctl.supervisor.policy.replicas import FAILURE_GRACE, same_everywhere, symptom
 
 MAX_STARTUP_FAILURES = 3  # identical failures at start-up before the script is blamed
 STOP_GRACE = 10.0
-MAX_SAVING_SHARE = 0.5  # of a short job's time, however long checkpoint_time is
-AFTER_WARNING_SHARE = 0.2  # of the time that slurm.signal gives, which is left when SIGTERM comes
 SETTLE_SECONDS = 10
 GRACE_SHARE = 0.9  # of the time left; the rest is for asking for the next allocation
 
@@ -80,20 +78,36 @@ def too_few_hosts(state: State, now: float) -> Iterator[ev.Event]:
 
 
 def time_limit(state: State, now: float) -> Iterator[ev.Event]:
-    to_save, warning = state.plan.config.recovery.checkpoint_time, state.plan.time_signal
-    if warning and warning.number == signal.SIGTERM:
-        to_save, warning = warning.seconds, None
-    elif warning:  # SIGTERM would end a script that saves on the other signal
-        to_save = min(to_save, AFTER_WARNING_SHARE * warning.seconds)
+    plan, warning = state.plan, limits.saving(state.plan).warning
     for job in state.jobs.values():
-        if state.replicas and job.live and job.ends_at and job.started_at:
-            if now >= job.ends_at - min(to_save, MAX_SAVING_SHARE * (job.ends_at - job.started_at)):
-                yield ev.TimeUp(job.ends_at)
-                return
-            is_due = warning and now >= job.ends_at - warning.seconds and not state.time_warned
-            if warning and is_due and any(_has_settled(r, now) for r in state.replicas):
-                yield ev.TimeWarned(job.ends_at, warning.number)
-                return
+        is_due = state.replicas and job.live and now >= limits.save_at(plan, job)
+        if not (is_due and job.ends_at) or overlap.is_dispensable(state, job):
+            continue
+        if now >= limits.stop_at(plan, job):
+            yield ev.TimeUp(job.ends_at, job.id)
+            return
+        if warning and not state.time_warned and any(_has_settled(r, now) for r in state.replicas):
+            yield ev.TimeWarned(job.ends_at, warning.number, job.id)
+            return
+
+
+def next_allocation_is_ready(state: State, now: float) -> Iterator[ev.Event]:
+    """A run that cannot heal saves now, as at the limit, rather than hold two allocations."""
+    (to_save, warning), warned = limits.saving(state.plan), state.time_warned
+    if warned:
+        if warned.early and now >= warned.ends_at - to_save:
+            yield ev.TimeUp(warned.ends_at, warned.job, early=True)
+        return
+    job = overlap.to_resume_from(state)
+    if job and job.ends_at and all(_has_settled(r, now) for r in state.replicas if r.live):
+        if warning:
+            yield ev.TimeWarned(now + warning.seconds, warning.number, job.id, early=True)
+        else:
+            yield ev.TimeUp(min(now + to_save, job.ends_at), job.id, early=True)
+
+
+def _may_renew(state: State, job: str) -> bool:
+    return state.allocation_of(job) < state.plan.config.recovery.resubmit
 
 
 def _has_settled(replica: Replica, now: float) -> bool:
@@ -116,8 +130,8 @@ def hand_over(state: State, now: float) -> Iterator[ev.Event]:
         yield from _stop_all(state, round(GRACE_SHARE * time_left, 1))
     elif state.submitting:
         return
-    elif state.renewals < state.plan.config.recovery.resubmit:
-        yield ev.Renewing()
+    elif _may_renew(state, state.time_up.job):
+        yield from overlap.renewal(state)
     else:
         hint = "recovery.resubmit lets a run carry on in new allocations"
         yield ev.Ending("stopped", AllocationError.exit_code, "the time limit was reached", hint)
@@ -139,8 +153,9 @@ def finish(state: State, now: float) -> Iterator[ev.Event]:
                 yield ev.ReplicaStopping(replica.index, 0)
     if any(replica.live for replica in state.replicas):
         return
-    if state.time_warned and state.renewals < state.plan.config.recovery.resubmit:
-        yield ev.TimeUp(state.time_warned.ends_at)  # it has more likely saved than finished
+    warned = state.time_warned
+    if warned and _may_renew(state, warned.job):  # it has more likely saved than finished
+        yield ev.TimeUp(warned.ends_at, warned.job, warned.early)
         return
     for replica in state.replicas:
         failure = replica.last_failure if replica.phase == "idle" else None

@@ -123,7 +123,8 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
             return
     for group in idle:
         members = [hosts[name] for name in state.groups[group]]
-        trusted = [spare for spare in nvlink.fitting(spares, members) if not spare.suspect]
+        fitting = nvlink.fitting(spares, members)
+        trusted = [spare for spare in fitting if not (spare.suspect or spare.expiring)]
         for host in members:
             if host.suspect and host.health == "good" and trusted:
                 (new,) = placement.best_spares(trusted, members, 1)

@@ -12,9 +12,9 @@ MAX_RETRY_SECONDS = 1800
 
 
 def supply(state: State) -> int:
-    """The hosts that the run has or has been promised."""
+    """The hosts that the run has or has been promised, but for those that it is leaving."""
     queued = sum(job.size for job in state.jobs.values() if job.live and job.phase == "pending")
-    return queued + sum(host.usable for host in state.hosts.values())
+    return queued + sum(host.usable and not host.expiring for host in state.hosts.values())
 
 
 def shortfall(state: State) -> list[int]:
@@ -24,10 +24,29 @@ def shortfall(state: State) -> list[int]:
         return plan.job_sizes
     if nvlink.binds(state):
         return nvlink.jobs_wanted(state)
-    for_groups = max(0, sum(plan.groups.values()) - promised)
+    # A job that takes an expiring one's place is to have its size, even while spares are left.
+    wanted = plan.hosts if plan.job_per_group and state.expiring_jobs else sum(plan.groups.values())
+    for_groups = max(0, wanted - promised)
     most = max(plan.groups.values()) if plan.job_per_group else plan.hosts
     sizes = [most] * (for_groups // most) + [for_groups % most, plan.hosts - promised - for_groups]
     return [size for size in sizes if size > 0]
+
+
+def off_limits(state: State) -> list[str]:
+    """The hosts that a further job must not get: the bad ones, and those that have an agent.
+
+    A job that takes whole hosts cannot get those of an expiring one too early, so it may wait
+    for them.
+    """
+    options = state.plan.config.slurm.options
+    is_exclusive = options.get("exclusive", state.plan.job_per_group) is True
+    may_wait = is_exclusive and "oversubscribe" not in options and not state.has_shared_a_host
+    return [
+        host.name
+        for host in state.hosts.values()
+        if host.health == "excluded"
+        or (state.jobs[host.job].live and not (host.expiring and may_wait))
+    ]
 
 
 def resize(state: State, now: float) -> Iterator[ev.Event]:
@@ -36,12 +55,12 @@ def resize(state: State, now: float) -> Iterator[ev.Event]:
         return
     surplus = supply(state) - plan.hosts
     is_bound = nvlink.binds(state)
-    awaits_a_set = is_bound and nvlink.broken_groups(state)
+    awaits_a_set = is_bound and nvlink.groups_in_need(state)
     special = {role.host for role in (state.supervisor, state.lighthouse) if role}
     members: dict[str, list[Host]] = {}
     for host in state.hosts.values():
         members.setdefault(host.job, []).append(host)
-    for job in reversed([job for job in state.jobs.values() if job.live]):
+    for job in reversed([job for job in state.jobs.values() if job.live and not job.expiring]):
         hosts = members.get(job.id, [])
         worth = job.size if job.phase == "pending" else sum(host.usable for host in hosts)
         needed = any(host.name in special or (host.usable and host.group) for host in hosts)

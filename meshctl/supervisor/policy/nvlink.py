@@ -35,6 +35,12 @@ def broken_groups(state: State) -> list[str]:
     ]
 
 
+def groups_in_need(state: State) -> set[str]:
+    """Those that are broken, or soon will be, as their job is expiring."""
+    expiring = {host.group for host in state.hosts.values() if host.expiring and host.group}
+    return expiring.union(broken_groups(state))
+
+
 def whole_set(spares: Sequence[Host], size: int) -> list[Host]:
     """Spares of one job that can be a group by themselves, in few domains. Empty if none can."""
     pools: dict[tuple[str, str | None], list[Host]] = {}
@@ -51,8 +57,9 @@ def jobs_wanted(state: State) -> list[int]:
     if not state.plan.job_per_group:  # the replicas may share a communicator, too
         return []
     size = max(state.plan.groups.values())
-    coming = sum(free_hosts(state, job.id) // size for job in state.jobs.values() if job.live)
-    return [size] * max(0, len(broken_groups(state)) - coming)
+    lasting = (job for job in state.jobs.values() if job.live and not job.expiring)
+    coming = sum(free_hosts(state, job.id) // size for job in lasting)
+    return [size] * max(0, len(groups_in_need(state)) - coming)
 
 
 def free_hosts(state: State, job: str) -> int:

@@ -33,11 +33,11 @@ def place(hosts: Sequence[Host], sizes: Mapping[str, int]) -> dict[str, list[str
 
 
 def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> list[Host]:
-    """The spares to join `mates`: never failed if possible, then under their switches."""
+    """The spares to join `mates`: lasting ones that never failed, then under their switches."""
     switches, jobs = {mate.switch for mate in mates}, {mate.job for mate in mates}
 
     def cost(host: Host) -> tuple[object, ...]:
         distant = host.switch not in switches, host.job not in jobs
-        return host.suspect, len(host.failed_at), *distant, text.natural(host.name)
+        return host.expiring, host.suspect, len(host.failed_at), *distant, text.natural(host.name)
 
     return sorted(spares, key=cost)[:count]

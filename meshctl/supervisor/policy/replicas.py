@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.state import State
-from meshctl.supervisor.policy import alarms, nvlink
+from meshctl.supervisor.policy import alarms, nvlink, overlap
 from meshctl.supervisor.policy.jobs import backoff
 
 MAX_HOST_FAILURES = 3  # failures on one host before its replica moves
@@ -30,6 +30,8 @@ def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
         # Away from workers if possible: a replica that is cut off together with the lighthouse
         # makes a quorum of its own. Else beside the supervisor, so that few hosts are special.
         good.sort(key=lambda host: (host.group is not None, host.name != supervisor_host))
+        if not state.lighthouse_startup_failures:
+            good.sort(key=lambda host: host.expiring)
         yield ev.LighthouseStarting(good[len(state.lighthouse_startup_failures) % len(good)].name)
 
 
@@ -41,11 +43,14 @@ def start(state: State, now: float) -> Iterator[ev.Event]:
         return
     if state.plan.config.lighthouse and not isinstance(state.lighthouse, ev.LighthouseStarted):
         return
+    left_behind = {replica.index for replica in overlap.left_behind(state, now)}
     for replica in state.replicas:
         if (
             replica.phase == "idle"
+            and replica.index not in left_behind
             and state.is_whole(replica.group)
             and now >= _restart_at(replica)
+            and state.updates.may_start(replica)
             and not alarms.is_undecided(state, replica.group, now)
         ):
             yield ev.ReplicaStarting(replica.index, replica.incarnation + 1)

@@ -15,6 +15,14 @@ class Electorate:
         self._members = members
         self.names = list(names)
         self._newcomer: str | None = None
+        self._leaving: Collection[str] = ()
+        self._enough = MAX_VOTERS
+        self.is_steady = False  # the last review found nothing to change, or to wait for
+
+    def phase_out(self, leaving: Collection[str], enough: int) -> None:
+        """These give way to other members, and stay only while there are fewer than `enough`."""
+        self._leaving, self._enough = leaving, min(enough, MAX_VOTERS)
+        self.names = sorted(self.names, key=leaving.__contains__)  # last in line for supervisor
 
     def answered_at(self) -> list[float]:
         """For each, when the last heartbeat that it answered was sent."""
@@ -25,12 +33,25 @@ class Electorate:
         return [-math.inf if v.host == self._newcomer else v.answered_poll_at for v in views]
 
     def add_one(self, answering: Sequence[str]) -> None:
-        """From the members that answer, if there is room and the last change has settled."""
+        """From the members that answer, once the last change has settled. Or make room for one."""
+        self.is_steady = False
+        if not self._have_settled(answering):
+            return
         others = [name for name in answering if name not in self.names]
-        if others and len(self.names) < MAX_VOTERS and self._have_settled(answering):
+        lasting = [name for name in others if name not in self._leaving]
+        leaving = [name for name in self.names if name in self._leaving]
+        has_enough = len(self.names) - len(leaving) >= self._enough
+        has_room = len(self.names) < MAX_VOTERS
+        if lasting or has_enough:
+            others = lasting
+        if leaving and (has_enough or (lasting and not has_room)):
+            self.drop(leaving[-1])
+        elif others and has_room:
             spread = len(self.names) * len(others) // MAX_VOTERS  # over the run's jobs and racks
             self._newcomer = others[spread] if self.names else None
             self.names = [*self.names, others[spread]]
+        else:
+            self.is_steady = True
 
     def drop(self, name: str) -> None:
         self.names = [voter for voter in self.names if voter != name]

@@ -104,6 +104,12 @@ class World:
     def start_lighthouse(self, host):
         self.later(self.lighthouse_started, host)
 
+    def stop_lighthouse(self, host):
+        pass
+
+    def signal_workers(self, number):
+        pass
+
     def start_replica(self, index):
         replica = self.state.replicas[index]
         assert index not in self.alive, "two live incarnations"
