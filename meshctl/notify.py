@@ -30,6 +30,9 @@ _NOTABLE = (
     ev.Straggling,
     ev.LossWentWrong,
     ev.TimeUp,
+    ev.UpdateStarted,
+    ev.UpdateFailed,
+    ev.UpdateEnded,
     ev.Ended,
 )
 _CALL_SECONDS = 30

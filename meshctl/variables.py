@@ -36,5 +36,7 @@ SCRIPT = "MESHCTL_SCRIPT"  # the id of the worker's first Python process
 PATIENCE = "MESHCTL_PATIENCE"  # seconds for which threads may keep a finished script alive
 TIME_WAITS = "MESHCTL_TIME_WAITS"  # set if its waits for other ranks are to be timed
 SNAPSHOT = "MESHCTL_SNAPSHOT"  # the user's code and its frozen copy, as a JSON pair
+WARM = "MESHCTL_WARM"  # set if its imports are to be recorded, for its restarts to preload
+ON_TRIAL = "MESHCTL_ON_TRIAL"  # set if an update has it heal from replicas that run other code
 INSIDE = "MESHCTL_INSIDE"  # the folder and variables that it is to have in the image, as JSON
 PYTHON = "MESHCTL_PYTHON"  # the interpreter for mpirun's remote shell

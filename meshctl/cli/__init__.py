@@ -20,6 +20,7 @@ from meshctl.cli import (
     metrics,
     status,
     up,
+    update,
     why,
 )
 from meshctl.errors import INTERRUPTED, ConfigError, MeshError
@@ -38,7 +39,7 @@ _SECTIONS = {
         journal.report,
         metrics.metrics,
     ),
-    "Act": (execute.execute, inject.inject, down.down, down.prune),
+    "Act": (update.update, execute.execute, inject.inject, down.down, down.prune),
 }
 
 

@@ -10,13 +10,13 @@ from rich.text import Text
 
 from meshctl import text
 from meshctl.client.control import RunControl
+from meshctl.client.updates import written_into
 from meshctl.client.view import RunView
-from meshctl.code import snapshot
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.report import fabric, terminal
 from meshctl.store import events as ev
-from meshctl.store import narration
+from meshctl.store import narration, revisions
 from meshctl.store.logs import Follower
 from meshctl.store.narration import Remark
 from meshctl.store.state import State
@@ -28,8 +28,8 @@ _LIKE_ALARMS, _LIKE_SECONDS = 4, 60  # so many in that time; a shared disk alarm
 
 
 class Narrator:
-    def __init__(self, view: RunView, *, late: bool = False) -> None:
-        self._view, self._late = view, late
+    def __init__(self, view: RunView, *, late: bool = False, with_output: bool = True) -> None:
+        self._view, self._late, self._with_output = view, late, with_output
         self._err = terminal.console(stderr=True)
         self._logs = Follower()
         self._said: dict[str, str] = {}
@@ -76,7 +76,7 @@ class Narrator:
         ended, folder = self._view.refresh().ended, self._view.folder
         assert ended
         took = text.duration(ended.time - self.state.created_at)
-        restarts = sum(max(0, replica.incarnation) for replica in self.state.replicas)
+        restarts = sum(replica.restarts for replica in self.state.replicas)
         extra = f", with {text.count(restarts, 'restart')}" if restarts else ""
         name = self.state.plan.config.name
         parts = [Text.assemble(f"{name} ", terminal.mark(ended.state), f" after {took}{extra}")]
@@ -92,10 +92,11 @@ class Narrator:
         return ended.exit_code
 
     def _written_into_the_snapshot(self) -> list[str]:
-        folder = self._view.folder
         if self.state.plan.has_snapshot:
+            later = (rollout.revision for rollout in self.state.updates.rollouts.values())
+            each = [revisions.first(self.state.plan), *later]
             with tolerate(log, "look through the snapshot", OSError):
-                if written := snapshot.written_since(folder.code, folder.plan_file.stat().st_mtime):
+                if written := [path for one in each for path in written_into(self._view, one)]:
                     count = text.count(len(written), "file")
                     return [terminal.clean(f"{count} went into the snapshot, such as {written[0]}")]
         return []
@@ -126,7 +127,7 @@ class Narrator:
         self._disk_is_away = error is not None
 
     def _tell(self, event: ev.Event) -> None:
-        if isinstance(event, ev.ReplicaStarted):
+        if isinstance(event, ev.ReplicaStarted) and self._with_output:
             for worker in event.workers:
                 log = self._view.folder.worker_log(event.replica, worker.rank, worker.host)
                 self._logs.add(

@@ -21,10 +21,7 @@ _CHECKPOINT_SECONDS = 30  # as torchrun gives. More could come before the job's 
 
 def make(command: Sequence[str], overrides: Sequence[str]) -> Plan:
     """One replica on all hosts of the surrounding allocation, or else on this machine."""
-    if re.match(r"\w+=", command[0]):
-        command = ["env", *command]
-    elif command[0].endswith(".py") and not shutil.which(command[0]):  # as torchrun takes it
-        command = ["python", *command]
+    command = completed(command)
     settings: dict[str, object] = {
         "name": _name(command),
         "recovery": {"checkpoint_time": _CHECKPOINT_SECONDS},
@@ -40,6 +37,15 @@ def make(command: Sequence[str], overrides: Sequence[str]) -> Plan:
             )
         settings["mesh"] = {"hosts_per_replica": (hosts - mesh.spares) // mesh.replicas}
     return replace(load(settings, overrides, command), has_no_file=True)
+
+
+def completed(command: Sequence[str]) -> Sequence[str]:
+    """With the program that a shell or torchrun would put in front."""
+    if re.match(r"\w+=", command[0]):
+        return ["env", *command]
+    if command[0].endswith(".py") and not shutil.which(command[0]):
+        return ["python", *command]
+    return command
 
 
 def _name(command: Sequence[str]) -> str:

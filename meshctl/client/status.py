@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from meshctl import text
-from meshctl.client import job_ends, requests
+from meshctl.client import job_ends, requests, updates
 from meshctl.client.view import SCHEDULER_SECONDS, RunView
 from meshctl.diagnosis import stalls
 from meshctl.errors import MeshError, SupervisionError
@@ -19,7 +19,7 @@ from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.readings import Read, Readings
 from meshctl.store import events as ev
-from meshctl.store import lease
+from meshctl.store import lease, moves
 from meshctl.store.state import State
 
 log = logging.getLogger(__name__)
@@ -93,6 +93,8 @@ class Status(Struct, frozen=True, kw_only=True):
     step_seconds: float | None = None  # of late, while the run takes steps
     stall: str = ""  # who holds it up, once that has been warned of
     alarms: list[AlarmStatus] = field(default_factory=list)  # standing or recent, oldest first
+    update: str = ""  # one that is under way, or what a failed one has left
+    moving: str = ""  # how far it has come into its next allocation
 
 
 def phase_of(state: State) -> Phase:
@@ -196,7 +198,7 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
     folder, state = view.folder, view.state
     ended, supervisor, lighthouse = state.ended, state.supervisor, state.lighthouse
     limits = [job.ends_at for job in state.jobs.values() if job.live and job.ends_at]
-    pid, trainer = getattr(lighthouse, "pid", None), state.plan.config.trainer
+    pid, revision = getattr(lighthouse, "pid", None), state.updates.settled
     return Status(
         state=phase,
         name=state.plan.config.name,
@@ -207,9 +209,11 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
         time_limit_at=None if ended else min(limits, default=None),
         exit_code=ended.exit_code if ended else None,
         cause=cause,
-        command=list(trainer.command) if trainer else [],
+        command=list(revision.command),
         overrides=list(state.plan.overrides),
-        commit=state.plan.commit,
+        commit=revision.commit,
+        moving=moves.describe(state),
+        update=updates.in_words(view),
         step_seconds=_step_seconds(view),
         stall=next(
             (
@@ -233,15 +237,14 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
                 host.reason,
             )
             for host in sorted(state.hosts.values(), key=lambda host: text.natural(host.name))
+            if not host.was_left
         ],
         replicas=[
-            ReplicaStatus(
-                r.index, "ended" if ended and r.live else r.phase, r.step, max(0, r.incarnation)
-            )
+            ReplicaStatus(r.index, "ended" if ended and r.live else r.phase, r.step, r.restarts)
             for r in state.replicas
         ],
         workers=[
-            WorkerStatus(r.index, worker.rank, worker.host, worker.pid, r.incarnation)
+            WorkerStatus(r.index, worker.rank, worker.host, worker.pid, r.restarts)
             for r in state.replicas
             if r.live or ended or r.phase == "finished"
             for worker in r.workers

@@ -25,7 +25,7 @@ def survey(root: Path, skipped: Collection[Path]) -> list[tuple[Path, bool]]:
     try:
         for path, is_code in tree.walk(root, skipped):
             entries.append((path, is_code))
-            top, size = path.relative_to(root).parts[0], path.lstat().st_size if is_code else 0
+            top, size = path.relative_to(root).parts[0], _size(path) if is_code else 0
             total += size
             sizes[top] += size
             counts[top] += 1
@@ -36,6 +36,13 @@ def survey(root: Path, skipped: Collection[Path]) -> list[tuple[Path, bool]]:
     except OSError as error:
         raise _unreadable(error) from None
     return entries
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.lstat().st_size
+    except FileNotFoundError:  # a live run renames and deletes files of its own
+        return 0
 
 
 def _too_much(root: Path, limit: str, shares: Counter[str]) -> ConfigError:
@@ -67,11 +74,19 @@ def take(root: Path, entries: Sequence[tuple[Path, bool]], copy: Path) -> None:
             elif is_code and path.is_dir():
                 twin.mkdir()
             elif is_code and path.is_file():
-                shutil.copy2(path, twin)
+                _copy(path, twin)
             else:
                 twin.symlink_to(path)
     except OSError as error:
         raise _unreadable(error) from None
+
+
+def _copy(path: Path, twin: Path) -> None:
+    try:
+        shutil.copy2(path, twin)
+    except FileNotFoundError:
+        if path.exists():
+            raise
 
 
 def redirect(argv: Sequence[str], workdir: str, root: Path, copy: Path) -> list[str]:

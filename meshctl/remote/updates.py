@@ -5,6 +5,7 @@ from meshctl.wire import Request
 
 
 class Update(Request[int], frozen=True):
-    """The reply is the update's number."""
+    """The reply is the update's number. Asking twice for one revision starts one update."""
 
     revision: Revision
+    all_at_once: bool = False

@@ -48,6 +48,8 @@ class RunFolder:
         self.hosts = path / "hosts"
         self.logs = path / "logs"
         self.code = path / "code"  # the snapshot
+        self.revisions = path / "revisions"  # the snapshots that updates took
+        self.queued_update = path / "update.json"
         self.check_progress = path / "checks" / "progress"
 
     @property
@@ -58,6 +60,10 @@ class RunFolder:
     @property
     def home(self) -> Path:
         return self.path.parents[2]
+
+    def snapshot(self, revision: str) -> Path:
+        """By the revision's id, which is empty for the one that the run was submitted with."""
+        return self.revisions / revision if revision else self.code
 
     def agent_file(self, job: str, host: str) -> Path:
         return self.hosts / f"{job}.{host}.json"

@@ -55,6 +55,8 @@ def attach() -> None:
         hooks.patch_rendezvous_on_import()
         hooks.patch_launcher_on_import()
     hooks.patch_torchft_on_import()
+    if variables.ON_TRIAL in os.environ:
+        hooks.when_imported("torchft", _check_shapes)
     leaving.watch()
 
 
@@ -82,6 +84,12 @@ def _saw_torch() -> None:
         optimizers.count_steps()
         if variables.TIME_WAITS in os.environ:
             steps.at_second_step.append(waits.time_waits)
+
+
+def _check_shapes() -> None:
+    from meshctl.worker.compat import shapes
+
+    shapes.patch()
 
 
 def _is_multiprocessing_helper() -> bool:

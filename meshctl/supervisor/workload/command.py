@@ -65,6 +65,13 @@ class Command:
         return entry.command("meshctl.worker.shim", self.script, self.python, self.flags)
 
 
+def interpreter(trainer: TrainerConfig, command: Command, usual_python: str) -> str:
+    """The Python that runs the workers, as far as the command shows. Empty for ours."""
+    path = command.python if command.script else usual_python
+    # Our helpers start in other folders too.
+    return str(Path(trainer.workdir, path)) if os.sep in path else path
+
+
 def can_start_warm(trainer: TrainerConfig, command: Command) -> bool:
     varying = (name for name, value in trainer.env.items() if varies(value))
     return (

@@ -141,8 +141,13 @@ def _of_a_replica(context: Context, start: Start) -> dict[str, str]:
     }
     if config.recovery.stragglers != "off" and (len(start.nodes()) > 1 or len(plan.groups) > 1):
         env[variables.TIME_WAITS] = "1"
+    if config.trainer and config.trainer.warm_start:
+        env[variables.WARM] = "1"
+    if context.state.updates.must_heal(replica):
+        env[variables.ON_TRIAL] = "1"
     if plan.has_snapshot:
-        env[variables.SNAPSHOT] = json.dumps([plan.code_root, str(context.folder.code)])
+        copy = context.folder.snapshot(context.state.updates.of(replica).id)
+        env[variables.SNAPSHOT] = json.dumps([plan.code_root, str(copy)])
     return env
 
 

@@ -21,7 +21,7 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import command, environment, mpi
+from meshctl.supervisor.workload import command, environment, mpi, updates
 from meshctl.supervisor.workload.command import Command
 from meshctl.supervisor.workload.environment import Start
 from meshctl.supervisor.workload.python import WorkersPython
@@ -34,10 +34,13 @@ class Launcher:
         assert context.config.trainer
         self._context, self._heartbeats, self._trainer = context, heartbeats, context.config.trainer
         self._python = python
+        self._read_for = ""  # the id of the revision whose script was read last
 
     async def prepare(self) -> None:
         """Have every host ready, so that the replicas start together, and choose the backend."""
         context, wanted = self._context, self._trainer.backend
+        await updates.take_queued(context)
+        await self._follow_the_script()
         placed = [name for names in context.state.groups.values() for name in names]
         hosts = [self._heartbeats.host(name) for name in placed if name in self._heartbeats.members]
         await together(map(self._python.warm_up, hosts))
@@ -61,7 +64,10 @@ class Launcher:
 
     async def start(self, replica: Replica) -> list[ev.Worker]:
         context, heartbeats = self._context, self._heartbeats
-        await together(self._python.warm_up(heartbeats.host(name)) for name in replica.hosts)
+        await self._follow_the_script()
+        is_warm = self._starts_warm(replica)
+        if is_warm:
+            await together(self._python.warm_up(heartbeats.host(name)) for name in replica.hosts)
         port = await self._reserve_store(replica)
         hosts = [heartbeats.host(name) for name in replica.hosts]  # raises if one is lost by now
         start = Start(replica, hosts, [self._python.procs(host) for host in hosts], port)
@@ -75,7 +81,7 @@ class Launcher:
                 context.folder.worker_log(replica.index, rank, hosts[node].name).name,
                 self._trainer.workdir,
                 envs[rank],
-                warm_args=list(commands[node].script or ()) if self._python.is_warm else None,
+                warm_args=list(commands[node].script or ()) if is_warm else None,
                 is_users=True,
             )
             for rank, node in enumerate(nodes)
@@ -90,12 +96,26 @@ class Launcher:
         else:
             procs = await start_procs(hosts, start.counts, specs.__getitem__)
         if may_have_torch:  # last, as early clients wait in its socket's queue
-            await self._start_store(start, envs[0])
+            await self._start_store(start, envs[0], is_warm=is_warm)
         return [ev.Worker(rank, proc.host.name, proc.pid) for rank, proc in enumerate(procs)]
+
+    async def _follow_the_script(self) -> None:
+        target = self._context.state.updates.target
+        if self._read_for != target.id:
+            self._read_for = target.id
+            await self._python.read_script()
+
+    def _starts_warm(self, replica: Replica) -> bool:
+        """During an update, its command may not be the one that the fork servers are for."""
+        python, words = self._python, self._context.state.updates.of(replica).command
+        own = Command.parse(words, python.usual)
+        fits = command.interpreter(self._trainer, own, python.usual) == python.path
+        return python.is_warm and fits and command.can_start_warm(self._trainer, own)
 
     def _command(self, start: Start, node: int) -> Command:
         values = environment.placeholders(self._context, start, node)
-        words = self._context.plan.frozen_command or self._trainer.command
+        revision = self._context.state.updates.of(start.replica)
+        words = revision.frozen_command or revision.command
         return Command.parse([command.fill(word, values) for word in words], self._python.usual)
 
     async def _reserve_store(self, replica: Replica) -> int:
@@ -110,7 +130,7 @@ class Launcher:
                 f"{error}; change MASTER_PORT in trainer.env, or leave it out"
             ) from None
 
-    async def _start_store(self, start: Start, env: dict[str, str]) -> None:
+    async def _start_store(self, start: Start, env: dict[str, str], *, is_warm: bool) -> None:
         module, host, key = "meshctl.worker.store", start.hosts[0], keys.store_key(start.replica)
         is_ours = self._python.we_have_torch and not self._context.config.container
         arguments = [str(int(self._python.uses_torch))]
@@ -124,7 +144,7 @@ class Launcher:
             is_users=True,
             stops_last=True,
         )
-        warm_args = ["-m", module, *arguments] if self._python.is_warm else None
+        warm_args = ["-m", module, *arguments] if is_warm else None
         await host.call(protocol.Spawn(replace(spec, warm_args=warm_args), host.epoch), None)
 
     async def _start_mpirun(self, start: Start, specs: list[ProcSpec], run: Command) -> Proc:

@@ -17,7 +17,7 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import causes, failures, inquiry, news
+from meshctl.supervisor.workload import causes, failures, inquiry, news, updates
 from meshctl.supervisor.workload.evidence import Evidence
 from meshctl.supervisor.workload.hangs import Hangs
 from meshctl.supervisor.workload.losses import Losses
@@ -28,6 +28,7 @@ from meshctl.supervisor.workload.stragglers import Stragglers
 log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.03  # for the report of a first cause to overtake those of its consequences
 _RETRY_SECONDS = 0.05
+_UNDECIDED_SECONDS = 0.25
 
 
 class Observer:
@@ -95,8 +96,13 @@ class Observer:
         for worker in workers.values():
             for warning in worker.warnings:
                 self._context.notify(warning)
-            if worker.refusal and not self._context.state.ending:
-                self._context.record(ev.Ending("failed", ConfigError.exit_code, worker.refusal))
+        if refusal := next((worker.refusal for worker in workers.values() if worker.refusal), ""):
+            if self._context.state.updates.is_doubted(replica):
+                summary = f"cannot run its command: {refusal}"
+                self._context.record(ev.ReplicaFailed(replica.index, "exit", "", None, summary))
+                return
+            if not self._context.state.ending:
+                self._context.record(ev.Ending("failed", ConfigError.exit_code, refusal))
         store = news.process(self._heartbeats, replica.hosts[0], keys.store_key(replica))
         if store and store.exit_code is not None:
             why = store.error or f"it {system.describe_exit(store.exit_code)}"
@@ -165,7 +171,7 @@ class Observer:
             return ev.ReplicaFailed(replica.index, "host", worker.host, worker.rank, "is gone")
         return None
 
-    async def _finish(self, replica: Replica) -> ev.Event:
+    async def _finish(self, replica: Replica) -> ev.Event | None:
         # The policy is about to compare the others' steps with this one's.
         others = [
             name
@@ -175,7 +181,9 @@ class Observer:
         ]
         if not self._context.state.finished:
             await self._refresh([name for name in others if not self._heartbeats.is_overdue(name)])
-        member = self._heartbeats.members.get(replica.hosts[0])
-        return ev.ReplicaFinished(
-            replica.index, torchft=bool(member and member.seen and member.seen.relayed)
-        )
+        state, seen = self._context.state, news.host(self._heartbeats, replica.hosts[0])
+        workers = {r.index: self._workers(r).values() for r in state.replicas}
+        end = updates.end_of(state, replica, workers, torchft=bool(seen and seen.relayed))
+        if end is None:
+            await asyncio.sleep(_UNDECIDED_SECONDS)
+        return end

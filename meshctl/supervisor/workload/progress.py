@@ -20,7 +20,7 @@ from meshctl.store.paces import RankPace
 from meshctl.store.records import Replica
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import news
+from meshctl.supervisor.workload import news, updates
 from meshctl.worker.reports import MAX_NUMBERS
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class ProgressRecorder:
 
     def observe(self, replica: Replica, workers: dict[int, ProcState]) -> None:
         stepped = {rank: worker for rank, worker in workers.items() if worker.step is not None}
-        if not stepped:
+        if not (stepped and updates.steps_count(self._context.state, replica, workers.values())):
             return
         # Often rank 0 alone calls `progress`, whose numbers may differ from those we infer.
         stepped = {rank: w for rank, w in stepped.items() if w.source not in INFERRED} or stepped
@@ -75,6 +75,8 @@ class ProgressRecorder:
             when = self._time_of(replica, rank, worker.first_step_ago)
             joined = ev.ReplicaJoined(replica.index, worker.first_step, worker.source, time=when)
             self._context.record(joined)
+            if not self._context.state.quorum or self._context.state.updates.under_way:
+                self._due = 0  # an update goes by the quorum, and by the steps that follow
 
     def _note_gaps(self, replica: Replica, rank: int, worker: ProcState) -> None:
         incarnation, seen = self._pauses_seen.get(replica.index, (-1, 0))
@@ -124,7 +126,7 @@ class ProgressRecorder:
         """Often in a young run, once a minute in an old one, and before every verdict."""
         state, now = self._context.state, self.now()
         pause = max(_MIN_SECONDS, _SHARE * (now.time - state.created_at))
-        self._due = now.time + min(pause, _MAX_SECONDS)
+        self._due = now.time + min(pause, _MIN_SECONDS if state.updates.under_way else _MAX_SECONDS)
         steps = {
             index: step for index, step in now.steps.items() if state.replicas[index].step != step
         }
