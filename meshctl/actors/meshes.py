@@ -15,11 +15,11 @@ from meshctl.actors.actor import Actor, ActorMesh
 from meshctl.actors.shape import Mesh, Point
 from meshctl.errors import ConfigError
 from meshctl.future import Future, together
+from meshctl.lighthouse.rule import Settings
 from meshctl.remote import lighthouse, torch_env
 from meshctl.remote.host import Proc, RemoteHost, start_procs, stop_procs
 from meshctl.remote.lighthouse import Lighthouse
 from meshctl.remote.protocol import ProcSpec
-from meshctl.worker.lighthouse import Settings
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")

@@ -15,6 +15,9 @@ log = logging.getLogger(__name__)
 _HOLD_SECONDS = 120  # for a caller that comes while there is no lighthouse
 # torchft dials again when a link breaks, which after an outage is sooner than TCP would retransmit.
 _DIAL_SECONDS, _SILENCE_SECONDS = 3, 10
+# For a lighthouse that is being moved to stop granting. A quorum that reached only some of its
+# members would leave those waiting in a collective, and the others at the next lighthouse.
+_LINGER_SECONDS = 0.1
 
 
 class Relay:
@@ -68,7 +71,7 @@ class Relay:
             else:
                 self._open.clear()
             for link in self._links:
-                link.cancel()
+                asyncio.get_running_loop().call_later(_LINGER_SECONDS, link.cancel)
 
     async def _link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.used, self._answered_at = True, None

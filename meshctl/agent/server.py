@@ -25,12 +25,15 @@ from meshctl.agent.memory_kills import MemoryKills
 from meshctl.agent.ports import Ports
 from meshctl.agent.probes import Probes
 from meshctl.agent.processes import Processes
+from meshctl.agent.reach import reach
 from meshctl.agent.relay import Relay
+from meshctl.agent.tasks import in_background
 from meshctl.agent.watch import Alarms, Watch
 from meshctl.config.spec import Plan
 from meshctl.diagnosis.records import Sight
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.health import paths
+from meshctl.lighthouse.rule import Roll
 from meshctl.process_log import tolerate
 from meshctl.rdma.host import addresses, gpus
 from meshctl.remote import protocol
@@ -38,7 +41,6 @@ from meshctl.remote.arguments import HostArgs
 from meshctl.remote.witnesses import DEAF
 from meshctl.store import atomic, epochs
 from meshctl.store.runfolder import RunFolder
-from meshctl.worker.lighthouse import Roll
 
 log = logging.getLogger(__name__)
 
@@ -154,9 +156,15 @@ class Agent:
         if self._membership:
             key, membership = self._membership
             valid_until = time.monotonic() + DEAF * self._plan.config.recovery.host_timeout
-            roll = Roll(membership.ids, membership.hold, len(self._plan.groups), valid_until)
+            roll = Roll(
+                membership.ids, membership.hold, membership.out, membership.leaving, valid_until
+            )
             with tolerate(log, "tell the lighthouse its members", MeshError, level=logging.DEBUG):
                 self._processes.tell(key, json.dumps(roll))
+
+    def _retire_lighthouse(self, unless: str | None) -> None:
+        if self._membership and (key := self._membership[0]) != unless:
+            in_background("stop the lighthouse", self._processes.stop([key], _SHUTDOWN_GRACE))
 
     def _interfaces(self) -> list[addresses.Interface]:
         if self._local:
@@ -175,6 +183,7 @@ class Agent:
             protocol.Hello: lambda _: msgspec.structs.replace(self._info, draining=self._draining),
             protocol.Configure: self._configure,
             protocol.Poll: self._poll,
+            protocol.Reach: reach,
             **self._candidate.handlers(),
             protocol.AwaitFreeGpus: lambda _: self._gpus.wait_until_free(),
             protocol.Warm: processes.warm,
@@ -200,6 +209,7 @@ class Agent:
         self._candidate.admit(request.epoch, request.supervisor_host)
         self._candidate.configure(request)
         self._relay.aim(request.lighthouse)
+        self._retire_lighthouse(unless=request.membership[0] if request.membership else None)
         self._membership = request.membership
         self._call_the_roll()
         self._ports.choose(request.watch)

@@ -1,4 +1,4 @@
-"""Starting torchft's lighthouse on a host."""
+"""Starting a lighthouse on a host."""
 
 import json
 
@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from meshctl import entry, future, wire
 from meshctl.errors import MeshError
 from meshctl.future import Future
+from meshctl.lighthouse.rule import Settings
 from meshctl.remote import protocol
 from meshctl.remote.host import Proc, RemoteHost
-from meshctl.worker.lighthouse import Settings
 
 _START_SECONDS = 120
 
@@ -28,12 +28,11 @@ class Lighthouse:
         return f"Lighthouse({self.address})"
 
 
-async def start(host: RemoteHost, key: str, settings: Settings, python: str = "") -> Proc:
-    """`python` is the user's, if it is to be their torchft and not ours."""
-    argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())], python)
+async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
+    argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
     log, quiet = host.folder.log("lighthouse", host.name).name, {"RUST_LOG": "warn"}
     proc = Proc(host, key)
-    spec = protocol.ProcSpec(key, argv, log, "/", quiet, is_users=bool(python))
+    spec = protocol.ProcSpec(key, argv, log, "/", quiet)
     await proc.start(replace(spec, tied=not host.epoch, reads_lines=bool(host.epoch)))
     state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)
     if not state.port:

@@ -122,6 +122,8 @@ class QuorumMembership(Struct, frozen=True):
 
     ids: list[str]
     hold: bool  # grant no quorum that lacks a member of the last one
+    out: list[str] = field(default_factory=list)  # dead or cut off, whatever it hears of them
+    leaving: list[str] = field(default_factory=list)  # once they have finished their step
 
 
 class Standing(Struct, frozen=True, kw_only=True):
@@ -166,7 +168,7 @@ class Configure(Request[int], frozen=True):
     membership: tuple[str, QuorumMembership] | None = None  # with the lighthouse's key, on its host
     supervisor: Address | None = None  # for clients
     some_are_missing: bool = False  # of the run's hosts; told only to voters
-    lost_replicas: list[str] = field(default_factory=list)  # the latest, by torchft's ids
+    lost_replicas: list[str] = field(default_factory=list)  # the latest; see `survivors._lose`
 
 
 class Poll(Request[HostState], frozen=True):
@@ -179,6 +181,13 @@ class Poll(Request[HostState], frozen=True):
     in_touch_at: float | None = None
     show_on_disk: bool = False  # some host is silent, and must be able to see that this one lives
     look: bool = False  # first at memory and disks, as a worker has failed
+
+
+class Reach(Request[list[bool]], frozen=True):
+    """Whether the kernel at each address answers a connection within `patience` seconds."""
+
+    addresses: list[Address]
+    patience: float
 
 
 class Backup(Request[int], frozen=True):

@@ -19,6 +19,7 @@ MAX_VOTERS = 7
 
 # Shares of host_timeout. Each argument for safety rests on their order.
 POLL = 0.1  # between two heartbeats, on the network or on the disk
+LATE = 0.115  # after this much silence, the voters try whether they can reach the host
 OVERDUE = 0.25  # after this much silence, both sides turn to the other witnesses
 FRESH = 0.35  # the oldest evidence that may be acted on
 DEAF = 0.4  # a voter vouches for others only after this long without a supervisor

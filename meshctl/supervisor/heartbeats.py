@@ -64,6 +64,10 @@ class Heartbeats:
         on_disk = self._context.journal.has_written(self._needed_on_disk)
         return not (on_disk and self._is_stored(self._last_loss))
 
+    def note_loss(self) -> None:
+        """The quorum is not to go on without anybody until all that is recorded has been stored."""
+        self._last_loss = self._mark()
+
     def _mark(self) -> tuple[int, int]:
         """The end of the journal: in events of our own, and in lines of the voters' copy."""
         return self._context.journal.seq, len(self._context.backup)
@@ -109,7 +113,7 @@ class Heartbeats:
                         job = context.state.hosts[outcome.host].job
                         context.spawn(alarms.read_last_words(context, job, outcome.host))
                     if outcome.kind == "silent":
-                        self._last_loss = self._mark()
+                        self.note_loss()
                         if not self.roster.mandate.has_majority:
                             self._needed_on_disk = context.journal.seq
                 case _:

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from meshctl.agent import election
 from meshctl.agent.election import Claim, ElectionView, OwnSupervisor
+from meshctl.lighthouse.rule import Roll
 from meshctl.remote.witnesses import DEAF, Witnesses
 from meshctl.store.epochs import EpochFile
 from tests.simulation.clock import TIMEOUT, TURN, Process
@@ -120,8 +121,8 @@ class Agent(Process):
         if self._membership:
             key, membership = self._membership
             if lighthouse := self.procs.get(key):
-                lighthouse.roll = membership
-                lighthouse.valid_until = self.clock.now + DEAF * TIMEOUT
+                until = self.clock.now + DEAF * TIMEOUT
+                lighthouse.quorums.roll = Roll(*astuple(membership), until)
 
     # What other agents ask
 

@@ -142,9 +142,12 @@ class Heartbeats:
                 continue
             supervisor.record(outcome)
             if isinstance(outcome, ev.HostLost) and outcome.kind == "silent":
-                self._last_loss = len(supervisor.events)
+                self.note_loss()
                 if not self.roster.mandate.has_majority:
                     self._needed_on_disk = len(supervisor.events)
+
+    def note_loss(self):
+        self._last_loss = len(self._supervisor.events)
 
     def has_unstored_loss(self):
         supervisor = self._supervisor

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from meshctl.lighthouse.rule import Ask, Quorums
 from tests.simulation.clock import TIMEOUT, TURN
 
 HEARTBEAT_TIMEOUT = TURN
@@ -58,40 +59,27 @@ class Worker(Child):
 
 @dataclass(eq=False)
 class Lighthouse(Child):
-    roll: object = None  # the latest QuorumMembership
-    valid_until: float = -math.inf
-    beats: dict = field(default_factory=dict)  # when each id's own heartbeat last came
-    asking: dict = field(default_factory=dict)  # trainer: since when
-    last: list = field(default_factory=list)  # the last quorum
-    quorum_id: int = 0
+    """Around the real rule."""
 
-    def counted(self, now):
-        heard = {name for name, at in self.beats.items() if now - at <= HEARTBEAT_TIMEOUT}
-        return heard.union(self.roll.ids) if self.roll else heard
+    quorums: Quorums = None
+    asking: dict = field(default_factory=dict)  # trainers, by id
 
-    def holds(self, now):
-        return self.roll is None or self.roll.hold or now > self.valid_until
+    def ask(self, trainer, now):
+        if trainer.id not in self.quorums.asks:
+            self.asking[trainer.id] = trainer
+            self.quorums.ask(Ask(trainer.id, trainer.step), now)
 
     def grant(self, now):
-        """The next quorum, if torchft's rule allows one."""
-        counted = self.counted(now)
-        askers = [trainer for trainer in self.asking if trainer.id in counted]
-        is_fast = self.last and all(trainer in askers for trainer in self.last)
-        if not is_fast:
-            if self.holds(now) or 2 * len(askers) <= len(counted):
-                return None
-            waited = now - min(self.asking[trainer] for trainer in askers)
-            if len(askers) < len(counted) and waited < JOIN_TIMEOUT:
-                return None
-        self.asking = {}
-        return askers
+        """The next quorum's id and trainers, if there is one."""
+        if grant := self.quorums.grant(now):
+            return grant.quorum_id, [self.asking.pop(ask.id) for ask in grant.members]
+        return None
 
 
 class Training:
     def __init__(self, world):
         self._world = world
         self.trainers = []  # that have, or may yet get, a live worker
-        self._quorums = 0
 
     def take_turn(self):
         now, asked = self._world.clock.now, {}
@@ -106,11 +94,11 @@ class Training:
             elif lighthouse := self._beat(trainer, now):
                 present = asked.setdefault(lighthouse, [])
                 if can_step:
-                    lighthouse.asking.setdefault(trainer, now)
+                    lighthouse.ask(trainer, now)
                     present.append(trainer)
         for lighthouse, present in asked.items():
-            if quorum := lighthouse.grant(now):
-                self._step_together(lighthouse, quorum, present)
+            if granted := lighthouse.grant(now):
+                self._step_together(*granted, present)
 
     def _can_step(self, trainer):
         workers, network = trainer.workers, self._world.network
@@ -131,14 +119,10 @@ class Training:
         agent.torchft_id = trainer.id
         if not lighthouse.runs:
             return None
-        lighthouse.beats[trainer.id] = now
+        lighthouse.quorums.hear(trainer.id, now)
         return lighthouse
 
-    def _step_together(self, lighthouse, quorum, present):
-        if set(quorum) != set(lighthouse.last):
-            self._quorums += 1  # a new lighthouse skips the ids of the old ones
-            lighthouse.quorum_id = self._quorums
-        lighthouse.last = quorum
+    def _step_together(self, quorum_id, quorum, present):
         if not all(trainer in present for trainer in quorum):
             return  # one has gone since it asked, so the step fails
         network = self._world.network
@@ -146,7 +130,7 @@ class Training:
             ring = [trainer.workers[0].agent.name for trainer in quorum]
             if not all(network.is_up(ring[i - 1], ring[i]) for i in range(len(ring))):
                 return
-        self._commit(quorum, lighthouse.quorum_id)
+        self._commit(quorum, quorum_id)
 
     def _commit(self, quorum, quorum_id):
         """Those that are behind heal from the furthest."""

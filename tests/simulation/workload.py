@@ -6,10 +6,13 @@ It mirrors meshctl/supervisor/workload/observer.py and training.py.
 import dataclasses
 import math
 
+from msgspec.structs import replace
+
+from meshctl.lighthouse.rule import Quorums, Settings
 from meshctl.store import events as ev
-from meshctl.supervisor.policy import copies
+from meshctl.supervisor.policy import copies, evictions
 from tests.simulation.clock import TIMEOUT, TURN, is_running
-from tests.simulation.training import JOIN_TIMEOUT, Lighthouse, Trainer, Worker
+from tests.simulation.training import HEARTBEAT_TIMEOUT, JOIN_TIMEOUT, Lighthouse, Trainer, Worker
 
 
 def _key(replica):
@@ -24,6 +27,9 @@ class Workload:
         self._starting, self._judging = {}, {}
         self._frontier = copies.Frontier()
         self._makeweights = copies.Makeweights(JOIN_TIMEOUT)
+        self._evictions = evictions.Evictions(self._heartbeats.roster, 1)
+        self._trying = None
+        self._ids = {}
 
     # Observing
 
@@ -62,6 +68,7 @@ class Workload:
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
             stepped_at=max((r.committed_at for r in reports if r.step), default=math.inf),
+            is_waiting=True,
         )
 
     def lighthouse(self):
@@ -69,13 +76,24 @@ class Workload:
         started, heartbeats = self._state.lighthouse, self._heartbeats
         if not isinstance(started, ev.LighthouseStarted):
             return None, None
-        replicas = [view for view in self.replicas() if not self._cannot_be_counted(view)]
+        evicted = self._evictions.out
+        everyone = [view for view in self.replicas() if view.torchft_id not in evicted]
+        replicas = [view for view in everyone if not self._cannot_be_counted(view)]
         loss_is_untold = self._state.model_in_memory and not self._frontier.is_held(replicas)
         loss_is_untold |= heartbeats.has_unstored_loss()
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(replicas, heartbeats.roster.overdue, in_touch=in_touch)
-        wanted.ids.extend(self._makeweights.ids(self.replicas(), self._world.clock.now))
+        wanted.ids.extend(self._makeweights.ids(everyone, self._world.clock.now))
+        lost = [name for key, name in self._ids.items() if self._is_lost(*key)]
+        wanted = replace(wanted, out=[*lost, *evicted])
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
+
+    def _is_lost(self, index, incarnation):
+        replica = self._state.replicas[index]
+        if incarnation != replica.incarnation or not replica.live:
+            return True
+        has_ended = any(report and report.ended for report in self._reports(replica).values())
+        return has_ended or not all(name in self._members for name in replica.hosts)
 
     def _cannot_be_counted(self, view):
         seen = self._seen(view.hosts[0])
@@ -96,13 +114,46 @@ class Workload:
         seen = (member.seen for member in self._members.values() if member.seen)
         quorums = (report.committed_in for host in seen for report in host.procs.values())
         self._frontier.note(quorums, self._world.clock.now)
+        self._evict()
         views = self.replicas()
         for view in views:
-            member = self._members.get(view.hosts[0])
+            member, replica = self._members.get(view.hosts[0]), self._replica_of(view)
+            if view.torchft_id:
+                self._ids[replica.index, replica.incarnation] = view.torchft_id
             if member and self._frontier.leaves_behind(view, member.view.answered_poll_at, views):
-                replica = next(r for r in self._state.replicas if r.hosts is view.hosts)
-                step = max(report.step for report in self._reports(replica).values() if report)
-                self._supervisor.record(ev.ReplicaBehind(replica.index, step))
+                self._leave_behind(replica)
+
+    def _replica_of(self, view):
+        return next(replica for replica in self._state.replicas if replica.hosts is view.hosts)
+
+    def _leave_behind(self, replica):
+        step = max(report.step for report in self._reports(replica).values() if report)
+        self._supervisor.record(ev.ReplicaBehind(replica.index, step))
+
+    def _evict(self):
+        now = self._world.clock.now
+        late = evictions.suspects(self._heartbeats.roster, now)
+        if late and self._state.model_in_memory and not is_running(self._trying):
+            self._trying = self._supervisor.spawn(self._try(late))
+        if late or self._evictions.out:
+            views = {self._replica_of(view).index: view for view in self.replicas()}
+            for index in self._evictions.review(views, now):
+                self._world.tell(f"{views[index].torchft_id} is evicted")
+                self._leave_behind(self._state.replicas[index])
+                self._heartbeats.note_loss()
+
+    def _try(self, names):
+        world, own, began = self._world, self._supervisor.host.name, self._world.clock.now
+        voters = self._heartbeats.roster.voters.names
+        hosts = [world.hosts[name] for name in voters if name not in names]
+        asked = [h.name for h in hosts if h.agent.awake and world.network.is_quick(own, h.name)]
+        failed = []
+        for name in names:
+            reached = [world.hosts[name].powered and world.network.is_quick(v, name) for v in asked]
+            failed += [name] * evictions.is_unreachable(reached, len(voters))
+        yield
+        for name in self._members.keys() & names:
+            self._members[name].view.unreached_at = began if name in failed else -math.inf
 
     def _observe_lighthouse(self, name):
         seen, key = self._seen(name), self._lighthouse_key()
@@ -117,7 +168,9 @@ class Workload:
         reports = self._reports(replica).values()
         if replica.step is None or replica.behind_at is not None:
             step = max((report.step for report in reports if report), default=0)
-            if step > (replica.behind_at or 0):
+            latest = max((report.committed_in or 0 for report in reports if report), default=0)
+            is_current = replica.behind_at is None or latest >= self._frontier.quorum
+            if step > (replica.behind_at or 0) and is_current:
                 self._supervisor.record(ev.ReplicaJoined(replica.index, step))
         if any(map(_has_failed, reports)):
             self._judging[replica.index] = self._supervisor.spawn(self._blame(replica))
@@ -196,7 +249,11 @@ class Workload:
     def start_lighthouse(self, name):
         world, member, key = self._world, self._members.get(name), self._lighthouse_key()
         agent = world.hosts[name].agent
-        lighthouse = Lighthouse(agent)
+        whole = max(1, sum(map(self._state.is_whole, self._state.groups)))
+        settings = Settings(
+            1, HEARTBEAT_TIMEOUT, JOIN_TIMEOUT, 10**6 * len(world.lighthouses), whole
+        )
+        lighthouse = Lighthouse(agent, quorums=Quorums(settings))
 
         def start():
             agent.stop([old for old in agent.procs if old[0] == "lighthouse"])

@@ -1,20 +1,20 @@
-"""The lighthouse process, on torchft's real Rust module and on changed ones."""
+"""The lighthouse process, ours and torchft's, as torchft's real client sees it."""
 
-import contextlib
 import json
+import random
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from meshctl import entry
+from meshctl.lighthouse.rule import Roll, Settings
 from meshctl.worker.compat import torchft
-from meshctl.worker.lighthouse import Settings
-from tests.site import ROOT, eventually
+from tests.site import ROOT
 
 TIMEOUT = timedelta(seconds=30)
 
@@ -26,9 +26,9 @@ def coordination():
 
 @pytest.fixture
 def start(local, agent):
-    def start(settings, **env):
+    def start(settings, stdin=subprocess.DEVNULL, **env):
         command = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
-        process = local.start(*command, env=agent.env | env)
+        process = local.start(*command, env=agent.env | env, stdin=stdin)
         (port,) = agent.wait_for("port")
         return process, f"http://{agent.address}:{port}"
 
@@ -44,51 +44,69 @@ def read_until(process, text):
     raise AssertionError(f"no {text!r} in {lines}")
 
 
-def test_it_runs_without_torch_and_logs_its_port(start, agent):
-    process, url = start(Settings(1, 1, 1))
+@pytest.mark.parametrize("expected", [0, 1], ids=["torchft's", "ours"])
+def test_it_runs_without_torch_and_logs_its_port(start, agent, expected):
+    process, url = start(Settings(1, 1, 1, expected=expected))
     log = read_until(process, f"ready at {url} after")
     assert re.match(r"\d{4}-\S+Z INFO meshctl.worker.lighthouse: starting", log)
     assert not any("libtorch" in m.path for m in psutil.Process(process.pid).memory_maps())
     assert agent.heard("warning") == []
 
 
+def ask_together(coordination, url, names, **request):
+    client = coordination.LighthouseClient(url, TIMEOUT)
+    with ThreadPoolExecutor(len(names)) as pool:
+        return list(pool.map(lambda name: client.quorum(name, TIMEOUT, **request), names))
+
+
 @pytest.mark.parametrize("min_replicas", [1, 2])
-def test_a_replacement_repeats_no_quorum_id(start, agent, coordination, min_replicas):
-    _, url = start(Settings(min_replicas, 0.3, 0.1, used_ids=7))
+def test_a_replacement_repeats_no_quorum_id(start, coordination, min_replicas):
+    _, url = start(Settings(min_replicas, 30, 30, used_ids=10**12, expected=2))
+    quorums = ask_together(coordination, url, ["a", "b"])
+    assert [quorum.quorum_id for quorum in quorums] == [10**12 + 1] * 2
+
+
+def test_a_members_description_arrives_whole(start, coordination):
+    _, url = start(Settings(1, 30, 30, expected=1))
+    told = {"address": "x", "store_address": "y", "step": 2**40, "world_size": 8, "data": {"é": 1}}
+    (quorum,) = ask_together(coordination, url, ["réplica"], **told)
+    (member,) = quorum.participants
+    assert {name: getattr(member, name) for name in told} == told
+    assert member.replica_id == "réplica"
+
+
+def test_a_request_that_is_given_up_counts_no_more(start, coordination):
+    _, url = start(Settings(2, 3600, 0.2, expected=2))
     client = coordination.LighthouseClient(url, TIMEOUT)
-    with ThreadPoolExecutor() as pool:
-        asked = [pool.submit(client.quorum, f"r{n}", TIMEOUT) for n in range(min_replicas)]
-
-        def is_granted():
-            """As managers do, or these may expire before the placeholders have."""
-            for n in range(min_replicas):
-                client.heartbeat(f"r{n}")
-            return all(quorum.done() for quorum in asked)
-
-        eventually(is_granted)
-    assert all(quorum.result().quorum_id > 7 for quorum in asked)
-    assert agent.heard("warning") == []
+    for name in ("a", "b"):
+        with pytest.raises(TimeoutError):
+            client.quorum(name, timedelta(seconds=0.3))
+        client.heartbeat(name)
 
 
-def test_the_first_quorum_waits_for_every_replica(start, agent, coordination):
-    process, url = start(Settings(1, 1, 60, expected=2))
-    read_until(process, "holding the first quorum")
-    eventually(lambda: torchft._count_heartbeating(url) == 2, "the placeholders")
-    client = coordination.LighthouseClient(url, TIMEOUT)
-    with pytest.raises(TimeoutError):
-        client.quorum("quick", timedelta(seconds=0.5))
+def test_the_roll_puts_a_dead_replica_out_before_its_heartbeat_expires(start, coordination):
+    process, url = start(Settings(1, 3600, 3600, expected=2), stdin=subprocess.PIPE)
+    print(json.dumps(Roll(["a", "b"])), file=process.stdin, flush=True)
+    ask_together(coordination, url, ["a", "b"])
+    print(json.dumps(Roll(["a"], out=["b"])), file=process.stdin, flush=True)
+    (quorum,) = ask_together(coordination, url, ["a"])
+    assert (quorum.quorum_id, [m.replica_id for m in quorum.participants]) == (2, ["a"])
+    process.terminate()
+    assert process.wait(30) == 0
 
-    def keep_alive_until_quorum():
-        for name in ("quick", "slow"):
-            client.heartbeat(name)
-        return asked[0].done()
 
-    with ThreadPoolExecutor() as pool:
-        asked = [pool.submit(client.quorum, name, TIMEOUT) for name in ("quick", "slow")]
-        eventually(keep_alive_until_quorum, "a quorum")
-    assert [member.replica_id for member in asked[0].result().participants] == ["quick", "slow"]
-    read_until(process, "released the first quorum")
-    assert agent.heard("warning") == []
+@pytest.mark.parametrize("expected", [0, 1], ids=["torchft's", "ours"])
+def test_both_grant_the_same_quorums(start, coordination, expected):
+    """Those that stay away are left behind after the join timeout."""
+    _, url = start(Settings(3, 3600, 0.3, expected=expected))
+    dice, last, quorum_id = random.Random(0), None, 0
+    for step in range(8):
+        names = last if last and dice.random() < 0.4 else sorted(dice.sample("abcd", 3))
+        quorum_id += names != last
+        for quorum in ask_together(coordination, url, names, step=step):
+            assert [member.replica_id for member in quorum.participants] == names
+            assert quorum.quorum_id == quorum_id
+        last = names
 
 
 def test_a_moved_rust_module_is_reached_by_its_public_name(start, agent, coordination, tmp_path):
@@ -102,39 +120,3 @@ def test_a_moved_rust_module_is_reached_by_its_public_name(start, agent, coordin
 
     assert "'lighthouse without torch'" in agent.wait_for("warning")[0]
     assert coordination.LighthouseClient(url, TIMEOUT).quorum("only", TIMEOUT).quorum_id == 1
-
-
-@pytest.fixture
-def fresh_warnings(monkeypatch):
-    for patch in (torchft.SKIP_QUORUM_IDS, torchft.HOLD_FIRST_QUORUM):
-        monkeypatch.setattr(patch, "_warned", False)
-
-
-@pytest.mark.usefixtures("fresh_warnings")
-@pytest.mark.parametrize(
-    "client",
-    [SimpleNamespace(), SimpleNamespace(_quorum=lambda **_: SimpleNamespace(quorum_id=1))],
-    ids=["no method", "no effect"],
-)
-def test_ids_that_cannot_be_skipped_leave_a_working_lighthouse(start, coordination, capfd, client):
-    _, url = start(Settings(1, 0.3, 0.1))
-    changed = SimpleNamespace(
-        ManagerServer=coordination.ManagerServer, ManagerClient=lambda *_: client
-    )
-    torchft.skip_quorum_ids(changed, url, count=7, min_replicas=1)
-    assert "the patch 'skip quorum ids' does not apply" in capfd.readouterr().err
-
-    def gets_a_quorum():
-        # A request counts as one heartbeat, which can expire together with the placeholder's last.
-        with contextlib.suppress(TimeoutError):
-            return coordination.LighthouseClient(url, TIMEOUT).quorum("only", timedelta(seconds=1))
-
-    eventually(gets_a_quorum)
-
-
-@pytest.mark.usefixtures("fresh_warnings")
-def test_a_changed_status_page_ends_the_hold(start, coordination, capfd, monkeypatch):
-    _, url = start(Settings(1, 0.3, 0.1))
-    monkeypatch.setattr("http.client.HTTPResponse.read", lambda _: b"<p>redesigned</p>")
-    torchft.hold_first_quorum(coordination, url, replicas=2, heartbeat_timeout=1, join_timeout=60)
-    assert "the patch 'hold first quorum' does not apply" in capfd.readouterr().err

@@ -66,8 +66,10 @@ def configure(*members):
 lose(["one of an earlier quorum"])
 configure("me", "peer")
 print("then", os.environ[MODE], aborted.is_set())
-lose(["peer"])
+lose(["peer\\tevicted for now"])
 print("aborted", aborted.wait(60))
+configure("me", "peer")
+lose(["peer\\tevicted for now", "peer"])
 try:
     configure("me", "peer", "newcomer")
 except RuntimeError as error:
@@ -82,6 +84,7 @@ def test_an_nccl_group_is_kept_from_the_watchdog_and_aborted_for_its_own_members
         "made in mode 0",
         "then 3 False",
         "aborted True",
+        "made in mode 0",  # the evicted one may come back
         "a replica of this quorum is lost",
     ]
 
@@ -103,7 +106,7 @@ def lose():
         pass
     watcher.on_lost_replicas[0](["peer"])
 
-keys, survivors._latest.members = own.num_keys(), ["me", "peer"]
+keys, survivors._latest.members = own.num_keys(), survivors._Members(["me", "peer"])
 threading.Timer(0.1, lose).start()
 group = torchft.ProcessGroupGloo(datetime.timedelta(hours=1))
 try:

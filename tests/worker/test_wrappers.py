@@ -52,7 +52,7 @@ def test_workers_may_have_python_3_10_and_no_meshctl(local, needs, command):
     needs(not tools and "that Python is installed with micromamba, which is missing")
     done = assert_its_hang_is_seen(local, command, setup=[f"export PATH={tools}:$PATH"])
     assert "RAN 3 10" in done.stdout
-    modules = "forkserver, lighthouse, store, image, enter, backends, frozen"
+    modules = "forkserver, store, image, enter, backends, frozen"
     start = f"{images.__file__.rpartition('/tests/')[0]}/meshctl/worker/boot/meshctl_start.py"
     local.run(
         tools / "python",

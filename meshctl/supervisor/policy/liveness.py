@@ -84,6 +84,7 @@ class MemberView:
     on_disk_at: float = -math.inf
     vouched_at: float = -math.inf  # by a voter, which renewed its lease
     kernel_at: float = -math.inf  # it accepted a connection, which a frozen agent's host still does
+    unreached_at: float = -math.inf  # the voters' latest try began then, and failed
     # What hangs on it
     has_workers: bool = False
     has_last_copy: bool = False  # of the model's state

@@ -1,21 +1,27 @@
 """Following torchft's quorum: it gathers what `copies` decides on, and records the outcome."""
 
+import asyncio
 import dataclasses
 import math
 import time
 from collections import deque
 
+from msgspec.structs import replace
+
+from meshctl import hostlist
 from meshctl.remote.protocol import ProcState, QuorumMembership
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.policy import copies
+from meshctl.supervisor.policy import copies, evictions
 from meshctl.supervisor.policy.copies import ReplicaView
-from meshctl.supervisor.workload import news
+from meshctl.supervisor.workload import news, reaching
+from meshctl.worker.watcher import BEAT_SECONDS
 
 _REMEMBERED = 64  # lost replicas; one matters only until the next quorum
+_RETRY_SECONDS = 0.2
 
 
 class Quorum:
@@ -25,6 +31,8 @@ class Quorum:
         self._makeweights = copies.Makeweights(context.plan.join_timeout)
         self._ids: dict[tuple[int, int], str] = {}  # torchft's, by replica and incarnation
         self._lost: deque[str] = deque(maxlen=_REMEMBERED)
+        self._evictions = evictions.Evictions(heartbeats.roster, context.plan.min_groups)
+        self._trying: asyncio.Task[None] | None = None  # to reach the suspects
 
     def replicas(self) -> dict[int, ReplicaView]:
         """Those that may be running, and have lost no worker."""
@@ -51,15 +59,18 @@ class Quorum:
         workers = {replica.index: news.workers(self._heartbeats, replica) for replica in live}
         quorums = (w.committed_in for ranks in workers.values() for w in ranks.values())
         self._frontier.note(quorums, time.monotonic())
+        self._note_the_dead()
+        self._evict(workers)
         views = self.replicas()
         others = list(views.values())
         for index, view in views.items():
             replica, member = context.state.replicas[index], members.get(view.hosts[0])
             if view.torchft_id:
                 self._ids[index, replica.incarnation] = view.torchft_id
-            step = max((worker.step or 0 for worker in workers[index].values()), default=0)
+            step = _step_of(workers[index])
             if replica.behind_at is not None:
-                if step > replica.behind_at:
+                committed_in = [worker.committed_in for worker in workers[index].values()]
+                if step > replica.behind_at and self._frontier.quorum in committed_in:
                     context.record(ev.ReplicaJoined(index, step))
                 continue
             if member is None or self._is_uncounted(view):
@@ -67,12 +78,45 @@ class Quorum:
             if self._frontier.leaves_behind(view, member.view.answered_poll_at, others):
                 context.record(ev.ReplicaBehind(index, step))
 
+    def _evict(self, workers: dict[int, dict[int, ProcState]]) -> None:
+        context, now = self._context, time.monotonic()
+        late = evictions.suspects(self._heartbeats.roster, now)
+        if late and context.state.model_in_memory and (not self._trying or self._trying.done()):
+            self._trying = context.spawn(self._try(late))
+        views = self.replicas()
+        for index, hosts in self._evictions.review(views, now).items():
+            why = f"most voters cannot reach {hostlist.fold(hosts)}"
+            context.record(ev.Notice(f"the quorum goes on without replica {index}, as {why}"))
+            context.record(ev.ReplicaBehind(index, _step_of(workers[index])))
+            self._heartbeats.note_loss()
+            self._lost.append(f"{views[index].torchft_id}\t{context.epoch}.{context.journal.seq}")
+
+    async def _try(self, suspects: list[str]) -> None:
+        timeout = self._context.config.recovery.host_timeout
+        await reaching.try_suspects(self._heartbeats, suspects, timeout)
+        self._context.changed.set()
+        await asyncio.sleep(_RETRY_SECONDS)
+
+    async def see_off(self, replica: Replica, patience: float) -> None:
+        """Wait until the others have taken a step without a replica that is leaving."""
+        state, last = self._context.state, self._frontier.quorum
+        deadline = time.monotonic() + patience
+
+        def is_over() -> bool:
+            holders = sum(other.holds_the_model for other in state.replicas)
+            if holders < state.plan.min_groups or self._is_beyond_stepping(replica):
+                return True
+            own = (w.committed_in or 0 for w in news.workers(self._heartbeats, replica).values())
+            return self._frontier.quorum > max([last, *own]) or time.monotonic() > deadline
+
+        await self._context.bell.until(is_over)
+
     def membership(self) -> tuple[str, QuorumMembership] | None:
         """The lighthouse's key, and what it is to be told."""
-        state, heartbeats = self._context.state, self._heartbeats
+        state, heartbeats, evicted = self._context.state, self._heartbeats, self._evictions.out
         if not isinstance(state.lighthouse, ev.LighthouseStarted):
             return None
-        everyone = list(self.replicas().values())
+        everyone = [view for view in self.replicas().values() if view.torchft_id not in evicted]
         counted = [view for view in everyone if not self._is_uncounted(view)]
         may_be_held = self._frontier.is_held(counted) or any(
             view.committed_in is not None and self._is_uncounted(view) for view in everyone
@@ -83,15 +127,29 @@ class Quorum:
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
         ids = [*wanted.ids, *self._makeweights.ids(everyone, time.monotonic())]
-        return keys.lighthouse_key(state), QuorumMembership(ids, wanted.hold)
+        out = [*self._lost, *evicted]
+        return keys.lighthouse_key(state), replace(
+            wanted, ids=ids, out=out, leaving=self._leaving()
+        )
+
+    def _leaving(self) -> list[str]:
+        replicas = self._context.state.replicas
+        return [
+            torchft_id
+            for (index, _), torchft_id in self._ids.items()
+            if replicas[index].phase == "stopping" and replicas[index].leaves_between_steps
+        ]
 
     def lost(self) -> list[str]:
-        """The ids of replicas that can take part in no further collective."""
+        """The replicas that no survivor is to wait for in a collective."""
+        self._note_the_dead()
+        return list(self._lost)
+
+    def _note_the_dead(self) -> None:
         for index, incarnation in list(self._ids):
             replica = self._context.state.replicas[index]
             if incarnation != replica.incarnation or self._is_beyond_stepping(replica):
                 self._lost.append(self._ids.pop((index, incarnation)))
-        return list(self._lost)
 
     def _is_beyond_stepping(self, replica: Replica) -> bool:
         """One that is being stopped may take a last step, and one that has finished has done so."""
@@ -110,6 +168,9 @@ class Quorum:
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
             stepped_at=self._stepped_at(replica, workers),
+            is_waiting=any(
+                w.busy_for < min(w.idle_for, 2 * BEAT_SECONDS) for w in workers.values()
+            ),
         )
 
     def _stepped_at(self, replica: Replica, workers: dict[int, ProcState]) -> float:
@@ -121,3 +182,7 @@ class Quorum:
         """It uses no torchft, or its agent is of a release that does not learn its id."""
         seen = news.host(self._heartbeats, view.hosts[0])
         return seen is not None and seen.torchft_id is None
+
+
+def _step_of(workers: dict[int, ProcState]) -> int:
+    return max((worker.step or 0 for worker in workers.values()), default=0)

@@ -1,8 +1,8 @@
 """Carrying out the policy's decisions about workers and the lighthouse."""
 
 import asyncio
-import importlib.util
 import logging
+import math
 import time
 from pathlib import Path
 
@@ -10,9 +10,9 @@ from meshctl import future
 from meshctl.code import tree
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import together
+from meshctl.lighthouse.rule import Settings
 from meshctl.process_log import tolerate
 from meshctl.remote import lighthouse, protocol
-from meshctl.remote.host import Proc, RemoteHost
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
@@ -22,18 +22,16 @@ from meshctl.supervisor.workload import launch
 from meshctl.supervisor.workload.observer import Observer
 from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.quorum import Quorum
-from meshctl.worker.lighthouse import Settings
 
 log = logging.getLogger(__name__)
-_SPARE_QUORUM_IDS = 50  # for changes since the last report
-_QUORUM_IDS_PER_LIGHTHOUSE = 100
+_QUORUM_IDS_PER_LIGHTHOUSE = 1_000_000
 _RETRY_SECONDS = 0.05
 _NAMED_FILES = 5
 
 
 class Training:
     def __init__(self, context: Context, heartbeats: Heartbeats, python: WorkersPython) -> None:
-        self._context, self._heartbeats, self._python = context, heartbeats, python
+        self._context, self._heartbeats = context, heartbeats
         self.launcher = launch.Launcher(context, heartbeats, python)
         self.observer = Observer(context, heartbeats, python)
         self.quorum = Quorum(context, heartbeats)
@@ -82,6 +80,9 @@ class Training:
         if starting := self._starting.pop(index, None):
             starting.cancel()
             await asyncio.wait([starting])
+        if replica.leaves_between_steps:  # the others have the model, so there is nothing to save
+            await self.quorum.see_off(replica, grace)
+            grace = 0
         self.observer.before_a_stop()
         workers = keys.workers_prefix(replica)
         await together(self._stop_on(name, workers, grace) for name in replica.hosts)
@@ -109,28 +110,17 @@ class Training:
             config.heartbeat_timeout,
             state.plan.join_timeout,
             used_ids=self._used_quorum_ids(),
-            expected=sum(map(state.is_whole, state.groups)),
+            expected=max(1, sum(map(state.is_whole, state.groups))),
         )
         try:
             host = self._heartbeats.host(name)
             await host.stop(["lighthouse."], 0)
-            proc = await self._start_lighthouse(host, settings)
+            proc = await lighthouse.start(host, keys.lighthouse_key(state), settings)
             event: ev.Event = ev.LighthouseStarted(name, proc.pid, proc.port)
         except MeshError as error:
             event = ev.LighthouseLost(str(error))
         if isinstance(state.lighthouse, ev.LighthouseStarting):
             self._context.record(event)
-            if settings.used_ids:
-                self._context.record(ev.Progress({}, settings.used_ids))
-
-    async def _start_lighthouse(self, host: RemoteHost, settings: Settings) -> Proc:
-        """The workers' own torchft if they have one, since its protocol changes by version."""
-        key, python = keys.lighthouse_key(self._context.state), self._python.path
-        if python and importlib.util.find_spec("torchft"):
-            with tolerate(log, f"start a lighthouse with {python}", MeshError):
-                return await lighthouse.start(host, key, settings, python)
-            python = ""
-        return await lighthouse.start(host, key, settings, python)
 
     async def signal_workers(self, number: int) -> None:
         async def send(replica: Replica, worker: ev.Worker) -> None:
@@ -145,13 +135,14 @@ class Training:
         context, root = self._context, self._context.plan.code_root
         kinds, advice = [".py", ".sh"], "trainer.snapshot would freeze it"
         if context.plan.has_snapshot:
-            if not any(".sh" in word for word in context.plan.frozen_command):
+            if not any(".sh" in word for word in context.state.updates.target.frozen_command):
                 return
             kinds, advice = [".sh"], "the snapshot covers only the command's own shell script"
 
         def look(root: Path) -> list[str]:
             submitted_at = context.folder.plan_file.stat().st_mtime  # by the file server's clock
-            return tree.changed_since(root, submitted_at, kinds, [context.folder.home])
+            since = max(submitted_at, context.state.updates.code_taken_at)
+            return tree.changed_since(root, since, kinds, [context.folder.home])
 
         with tolerate(log, "see whether the code has changed", OSError):
             if root and (changed := await future.in_thread(look, Path(root))):
@@ -162,10 +153,8 @@ class Training:
                 )
 
     def _used_quorum_ids(self) -> int:
+        """torchft finds peers under the id, so a repeated one would lead to dead workers."""
         state = self._context.state
-        earlier = state.lighthouses - 1
-        if not earlier:
-            return 0
-        # Scripts without the shim report no ids, so then go by how many lighthouses there were.
-        margin = _SPARE_QUORUM_IDS if state.quorum else earlier * _QUORUM_IDS_PER_LIGHTHOUSE
-        return max(state.quorum, self.observer.progress.quorum()) + margin
+        seen = max(state.quorum, self.observer.progress.quorum())
+        earlier = max(state.lighthouses - 1, math.ceil(seen / _QUORUM_IDS_PER_LIGHTHOUSE))
+        return earlier * _QUORUM_IDS_PER_LIGHTHOUSE

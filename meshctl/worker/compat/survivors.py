@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import json
+import math
 import os
 import socket
 import sys
@@ -40,12 +41,17 @@ _LOOK_SECONDS, _DIAL_SECONDS = 0.02, 0.5
 _STORE_SECONDS = 30  # for a silent host to be given up, with the default host_timeout
 
 
+class _Members(NamedTuple):
+    ids: Collection[str] = ()
+    granted_at: float = 0
+
+
 class _Connected(NamedTuple):
-    members: Collection[str]
+    members: _Members
     cut: Callable[[Any], None]  # takes torchft's group
 
 
-_lost: Collection[str] = ()
+_lost: dict[str, float] = {}  # each breaks the groups that were granted before its time
 _connected: "weakref.WeakKeyDictionary[Any, _Connected]" = weakref.WeakKeyDictionary()
 _cutting = threading.Lock()  # a group is not configured anew while it is being cut
 _latest = threading.local()  # `members` of the quorum that this thread has got
@@ -63,10 +69,12 @@ def patch() -> None:
         _swallow_errors(torchft.DistributedDataParallel)
 
 
-def _lose(ids: Collection[str]) -> None:
-    """In a thread of its own, as NCCL's abort can block."""
+def _lose(losses: Collection[str]) -> None:
+    """Each is a dead replica's id, or else an id, a tab and a stamp: that one may come back."""
     global _lost
-    _lost = ids
+    now = time.monotonic()
+    _lost = {loss: _lost.get(loss, now if "\t" in loss else math.inf) for loss in losses}
+    # In a thread of its own, as NCCL's abort can block.
     threading.Thread(target=_cut_the_broken, name="meshctl-survivors", daemon=True).start()
 
 
@@ -78,8 +86,9 @@ def _cut_the_broken() -> None:
                 connected.cut(group)
 
 
-def _has_lost_one(members: Collection[str]) -> bool:
-    return not set(members).isdisjoint(_lost)
+def _has_lost_one(members: _Members) -> bool:
+    since = (loss for loss, told_at in _lost.items() if told_at > members.granted_at)
+    return any(loss.partition("\t")[0] in members.ids for loss in since)
 
 
 class _NotingClient:
@@ -94,7 +103,7 @@ class _NotingClient:
     def _quorum(self, *args: Any, **kwargs: Any) -> Any:
         quorum = self._client._quorum(*args, **kwargs)
         with FREE_SURVIVORS.guard():
-            _latest.members = quorum.replica_ids
+            _latest.members = _Members(quorum.replica_ids, time.monotonic())
         return quorum
 
 
@@ -121,7 +130,7 @@ def _follow(group_class: Any, connecting: Any) -> None:
 
     @functools.wraps(original)
     def configure(group: Any, where: Any, *args: Any, **kwargs: Any) -> Any:
-        members = getattr(_latest, "members", ())
+        members = getattr(_latest, "members", _Members())
         with _cutting:
             _connected.pop(group, None)
         with _meeting(members, where), connecting() as cut:
@@ -138,7 +147,7 @@ def _follow(group_class: Any, connecting: Any) -> None:
 
 
 @contextlib.contextmanager
-def _meeting(members: Collection[str], where: Any) -> Iterator[None]:
+def _meeting(members: _Members, where: Any) -> Iterator[None]:
     """The members meet in the store of one of them, and would wait there for one that is lost."""
     has_met = threading.Event()
 
@@ -159,7 +168,7 @@ def _meeting(members: Collection[str], where: Any) -> Iterator[None]:
         has_met.set()
 
 
-def _await_store(address: tuple[str, int], members: Collection[str]) -> None:
+def _await_store(address: tuple[str, int], members: _Members) -> None:
     """Nothing ends torch's own tries to reach a store that has gone with its replica."""
     deadline = time.monotonic() + _STORE_SECONDS
     while not _has_lost_one(members) and time.monotonic() < deadline:

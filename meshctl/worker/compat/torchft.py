@@ -3,22 +3,17 @@
 Importing this imports neither torchft nor torch.
 """
 
-import contextlib
 import functools
 import gc
 import importlib.machinery
 import importlib.util
 import inspect
 import logging
-import math
 import os
 import re
 import socket
 import sys
-import time
 import urllib.parse
-from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any
 
 from meshctl import variables
@@ -30,7 +25,7 @@ TORCHFT = Upstream("torchft", oldest=(0, 2), below=(0, 3), nightly="2026.10.26")
 COMMIT_LOG = Patch(
     TORCHFT,
     "commit log",
-    loss="a replacement lighthouse may repeat a quorum id, which stalls the replicas",
+    loss="meshctl cannot tell which replicas hold the model, so it waits for each silent one",
     workaround="leave the logger torchft_commits enabled at INFO",
 )
 STEP_REPORTS = Patch(
@@ -73,30 +68,9 @@ LIGHTHOUSE_WITHOUT_TORCH = Patch(
     "lighthouse without torch",
     loss="each lighthouse takes seconds longer to start, and 200 MiB more",
 )
-SKIP_QUORUM_IDS = Patch(
-    TORCHFT,
-    "skip quorum ids",
-    loss="this lighthouse may repeat a quorum id of the last one, which stalls the replicas",
-)
-HOLD_FIRST_QUORUM = Patch(
-    TORCHFT,
-    "hold first quorum",
-    loss="the quickest replica may train alone until the others arrive",
-    workaround="set lighthouse.min_replicas to the number of replicas",
-)
-MEMBERSHIP = Patch(
-    TORCHFT,
-    "membership",
-    loss="a replica that is cut off together with the lighthouse may train alone for some seconds",
-    workaround="set lighthouse.min_replicas to a majority",
-)
 
 _COMMIT_LOGGER = "torchft_commits"
 _COMMIT_FIELDS = ("step", "quorum_id", "commit_result")
-_COORDINATION_CLASSES = ("LighthouseServer", "LighthouseClient", "ManagerServer", "ManagerClient")
-_REQUEST_TIMEOUT = timedelta(seconds=30)
-_MANAGER_HEARTBEAT_INTERVAL = timedelta(milliseconds=100)  # Manager's own default
-_HEARTBEATS_PER_TIMEOUT = 5
 # A gRPC message's length, then a protobuf string as its first field, which Manager ends in a UUID.
 _HEARTBEAT = re.compile(
     rb"\0\0\0..\n(?:[\0-\x7f]|[\x80-\xff].)([^\0-\x1f]*?[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})",
@@ -322,114 +296,6 @@ def load_coordination() -> Any:
         expect(spec, "it has no module _torchft")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        for name in _COORDINATION_CLASSES:
-            expect(hasattr(module, name), f"_torchft has no {name}")
+        expect(hasattr(module, "LighthouseServer"), "_torchft has no LighthouseServer")
         return module
     return importlib.import_module("torchft.coordination")
-
-
-def skip_quorum_ids(coordination: Any, url: str, *, count: int, min_replicas: int) -> None:
-    """Make a new lighthouse use up the `count` ids that earlier ones gave out.
-
-    A manager rebuilds its process group only when the id changes, and finds its peers under the
-    id, so a repeated one would pair it with dead workers. Each failed commit moves the id on by
-    one, so just enough placeholder replicas for a quorum report `count` of them.
-
-    The placeholders' last heartbeats then hold back the first real quorum, which gives every live
-    replica time to reconnect before one of them can go on alone.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    def fail_commits(index: int) -> int:
-        """Act as one replica, and return the id of its last quorum."""
-        manager = coordination.ManagerServer(
-            replica_id=f"warm-up-{index}",
-            lighthouse_addr=url,
-            hostname="127.0.0.1",
-            bind="127.0.0.1:0",
-            store_addr="",
-            world_size=1,
-            heartbeat_interval=_MANAGER_HEARTBEAT_INTERVAL,
-            connect_timeout=_REQUEST_TIMEOUT,
-            quorum_retries=0,
-        )
-        try:
-            client = coordination.ManagerClient(manager.address(), _REQUEST_TIMEOUT)
-            takes = inspect.signature(client._quorum).parameters
-            handle = (
-                {"reconfigure_handle": ""} if "reconfigure_handle" in takes else {}
-            )  # after 0.2
-            for _ in range(count):
-                quorum = client._quorum(
-                    group_rank=0,
-                    step=0,
-                    checkpoint_metadata="",
-                    shrink_only=False,
-                    timeout=_REQUEST_TIMEOUT,
-                    commit_failures=1,
-                    init_sync=False,
-                    **handle,
-                )
-            return int(quorum.quorum_id)
-        finally:
-            manager.shutdown()  # or its heartbeats would count against every real quorum
-
-    with SKIP_QUORUM_IDS.guard(), ThreadPoolExecutor(min_replicas) as pool:
-        reached = max(pool.map(fail_commits, range(min_replicas)))
-        expect(reached >= count, "a failed commit does not move the quorum id on")
-
-
-def hold_first_quorum(
-    coordination: Any, url: str, *, replicas: int, heartbeat_timeout: float, join_timeout: float
-) -> None:
-    """Keep the quickest replica from training alone.
-
-    A quorum needs a strict majority of all who send heartbeats, so there is none while as many
-    placeholders as `replicas` send them too. This blocks, and sends those, until every replica has
-    arrived, or for `join_timeout` after the first has.
-    """
-    with HOLD_FIRST_QUORUM.guard():
-        client = coordination.LighthouseClient(url, _REQUEST_TIMEOUT)
-        deadline = math.inf
-        while time.monotonic() < deadline:
-            for placeholder in placeholders(replicas):
-                client.heartbeat(placeholder)
-            arrived = _count_heartbeating(url) - replicas
-            if arrived >= replicas:
-                return
-            if arrived > 0:
-                deadline = min(deadline, time.monotonic() + join_timeout)
-            time.sleep(heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT)
-
-
-def send_heartbeats(
-    coordination: Any, url: str, ids: Callable[[], Iterable[str]], heartbeat_timeout: float
-) -> None:
-    """For ever, on behalf of `ids()`. The lighthouse counts whoever has one, from any sender."""
-    with MEMBERSHIP.guard():
-        client = coordination.LighthouseClient(url, _REQUEST_TIMEOUT)
-        while True:
-            for replica_id in ids():
-                with contextlib.suppress(TimeoutError):  # we were frozen in the middle of it
-                    client.heartbeat(replica_id)
-            time.sleep(heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT)
-
-
-def placeholders(count: int) -> list[str]:
-    """While as many of these as there are replicas have heartbeats, no new quorum is a majority."""
-    return [f"placeholder-{index}" for index in range(count)]
-
-
-def _count_heartbeating(url: str) -> int:
-    """The lighthouse tells this only on its status page, which is HTML."""
-    import http.client  # and not urllib, which would obey http_proxy
-
-    timeout = _REQUEST_TIMEOUT.total_seconds()
-    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=timeout)
-    try:
-        connection.request("GET", "/status")
-        counts = re.findall(rb"\[(\d+) heartbeating", connection.getresponse().read())
-    finally:
-        connection.close()
-    expect(counts, "the lighthouse's status page does not count heartbeats")
-    return int(counts[0])
