@@ -101,7 +101,9 @@ class RecoveryConfig(Section, frozen=True):
 
 class LighthouseConfig(Section, frozen=True):
     min_replicas: Annotated[Positive, "fewest replicas that may train"] = 1
-    heartbeat_timeout: Annotated[Seconds, "silence after which a replica leaves the quorum"] = 1.0
+    heartbeat_timeout: Annotated[
+        Seconds, "how long a replica of unknown fate stays in the quorum without a heartbeat"
+    ] = 1.0
     join_timeout: Annotated[Seconds, "wait for a live replica that is late for a step"] = 60.0
 
 

@@ -94,7 +94,7 @@ def one(status: Status) -> RenderableType:
         cause_label: status.cause,
         "stalled": status.stall,
         "update": status.update,
-        "moving": getattr(status, "moving", ""),
+        "moving": status.moving,
         "rate": _rate(status.step_seconds) if status.step_seconds else None,
         "command": shlex.join(status.command),
         "overrides": " ".join(status.overrides),

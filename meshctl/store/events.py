@@ -274,7 +274,7 @@ class LighthouseLost(Event, frozen=True, tag="lighthouse_lost"):
 
 
 class LighthouseMoving(Event, frozen=True, tag="lighthouse_moving"):
-    """Decision: stop the one on this host, so that the next starts elsewhere."""
+    """Decision: give up the one on this host, whose agent stops it, and start one elsewhere."""
 
     host: str
 

@@ -39,13 +39,16 @@ class Checks:
         async with self._turn:
             began = time.monotonic()
             number, report = await self._run(names, full=first and context.plan.full_check)
+            if state.expiring_jobs:
+                await self._warm_up(check.hosts)
             if state.checking is None or state.checking.hosts != check.hosts:
                 return  # the allocation was renewed meanwhile
             failed = results.unusable(report, check.hosts)
+            wanted = state.hosts.keys() & check.hosts
             passed = {
                 result.name: self._settings(result)
                 for result in report.hosts
-                if result.name in check.hosts and result.name not in failed
+                if result.name in wanted and result.name not in failed
             }
             if state.ready and self._fell_silent(names, began):
                 failed = {}  # the trouble may not be theirs, so they are checked again
@@ -55,6 +58,11 @@ class Checks:
         if some_pass and not context.plan.on_one_machine:
             for host, reason in failed.items():
                 await future.in_thread(history.record, context.folder, host, reason)
+
+    async def _warm_up(self, names: list[str]) -> None:
+        """Or a replica that moves to these hosts would be away while they import torch."""
+        members = (self._heartbeats.members.get(name) for name in names)
+        await future.together(self._interpreter.warm_up(m.host) for m in members if m)
 
     async def requested(self, *, full: bool) -> int:
         state = self._context.state

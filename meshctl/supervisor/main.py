@@ -12,7 +12,6 @@ from collections import Counter
 import msgspec
 
 from meshctl import entry, future, process_log, system, wire
-from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, HostArgs, SupervisorArgs
@@ -21,7 +20,7 @@ from meshctl.remote.updates import Update
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
-from meshctl.supervisor import actions, inject, keys
+from meshctl.supervisor import actions, inject
 from meshctl.supervisor.checks import Checks
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.discovery import Discovery
@@ -152,13 +151,6 @@ class Supervisor:
         assert self._training
         self._context.spawn(self._training.start_lighthouse(host))
 
-    def stop_lighthouse(self, host: str) -> None:
-        async def stop(key: str) -> None:
-            with tolerate(log, f"stop the lighthouse on {host}", MeshError):
-                await self._heartbeats.host(host).stop([key], 0)
-
-        self._context.spawn(stop(keys.lighthouse_key(self._context.state)))
-
     def start_replica(self, index: int) -> None:
         assert self._training
         self._training.start(index)
@@ -196,6 +188,8 @@ class Supervisor:
         is_late = now - self._leaving_since > self._context.config.recovery.host_timeout
         all_know = all(view.is_configured for view in roster.members.values())
         is_calm = all(r.phase in ("idle", "running") for r in self._context.state.replicas)
+        if roster.overdue:  # the election could fail
+            return False
         return is_late or (roster.voters.is_steady and all_know and is_calm)
 
     def _stop(self, cause: str) -> None:

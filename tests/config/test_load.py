@@ -231,3 +231,28 @@ def test_health_takes_the_home_folder_and_points_out_a_folder_yet_to_be_made(tmp
     )
     (notice,) = (each for each in plan.notices if each.startswith("health.paths"))
     assert f"{tmp_path}/new does not exist" in notice
+
+
+@pytest.mark.parametrize(
+    ("slurm", "recovery", "fix"),
+    [
+        ({}, {"resubmit": 0}, "set recovery.resubmit"),
+        ({"allocation": "12"}, {"resubmit": 0}, "needs `slurm.allocation: new`"),
+        ({"nodelist": "a"}, {}, "slurm.nodelist rules out"),
+        ({}, {"checkpoint_time": "30m"}, "checkpoint_time has the workers save 30m"),
+        ({"signal": "USR1@3600"}, {}, "slurm.signal has the workers save 1h"),
+    ],
+)
+def test_an_overlap_that_cannot_work_is_refused(slurm, recovery, fix):
+    recovery = {"overlap": "30m", "resubmit": 1} | recovery
+    with pytest.raises(ConfigError, match=fix):
+        load({"allocator": "slurm", "slurm": slurm, "recovery": recovery})
+
+
+def test_an_overlap_as_long_as_the_job_is_pointed_out():
+    def notices(time):
+        recovery = {"overlap": "30m", "resubmit": 1}
+        return load({"allocator": "slurm", "slurm": {"time": time}, "recovery": recovery}).notices
+
+    assert notices("1h") == ()
+    assert "no shorter than slurm.time" in notices("30m")[0]

@@ -109,6 +109,22 @@ def test_the_queue_between_two_allocations_is_not_allocated_time():
     assert spent(account(events, 1044)) == {"startup": 24, "productive": 60, "shutdown": 1}
 
 
+def test_a_planned_move_is_no_failure_and_the_hosts_held_twice_are_its_cost():
+    events = [
+        *start(1),
+        *trains(0, begins=101, first=1, last=30, source="torchft"),
+        ev.OverlapStarted(["1"], 200, time=120),
+        ev.JobStarted("2", ["h9"], time=130),
+        ev.SupervisorStarted("h9", 1, 1, planned=True, epoch=2, time=140),
+        ev.ReplicaMoving(0, time=140),
+        ev.ReplicaStopped(0, time=140),
+        ev.JobReleased("1", time=140),
+        *trains(0, begins=140, first=31, last=60, source="torchft"),
+    ]
+    assert spent(account(events, 179)) == {"startup": 10, "productive": 60, "moves": 10 + 9}
+    assert timeline.build(events, 179).failures == []
+
+
 TIMES, REPLICAS, STEPS = st.floats(0, 300), st.integers(0, 1), st.integers(0, 50)
 EVENTS = st.one_of(
     st.builds(ev.ReplicaStarting, REPLICAS, st.just(0), time=TIMES),

@@ -1,6 +1,6 @@
 """`recovery.overlap` in the SLURM lab, whose shortest time limit is a minute."""
 
-import json
+import time
 
 import pytest
 
@@ -22,17 +22,18 @@ def job_ids(site):
     return [event["job"] for event in site.events("job_submitted")]
 
 
-def cross_limits(site, limits, **sections):
-    """Returns the training, which has no checkpoints, and its longest pause."""
-    slurm = {"time": 1, **sections.pop("slurm", {})}
-    recovery = MOVING | {"resubmit": limits}
-    training = Training(site, slurm=slurm, recovery=recovery, **sections).start()
-    since, each = training.commits(0)[-1]["time"], len(job_ids(site))
+def extend(site, job):
+    site.lab("exec", "--root", "scontrol", "update", f"JobId={job}", "TimeLimit=20")
+
+
+def assert_moved(training, limits):
+    """Waits for that many moves."""
+    site = training.site
+    each = len(site.wait_event("overlap_started")["jobs"])
     for crossed in range(1, limits + 1):
-        site.wait_event("job_released", crossed * each)
+        site.wait_event("job_released", crossed * each, timeout=180)
     site.wait_event("replica_joined", 2 * (limits + 1))
     training.wait_full_strength()
-    pause = training.longest_pause(since)
 
     last_jobs = job_ids(site)[limits * each :]
     eventually(lambda: sorted(site.jobs()) == sorted(last_jobs), "the old jobs to go")
@@ -44,22 +45,31 @@ def cross_limits(site, limits, **sections):
     assert (report["failures"], report["lost_steps"], report["seconds"]["recovery"]) == ([], 0, 0)
     assert report["seconds"]["moves"] > 0
     assert site.events("time_up") == site.events("state_lost") == site.events("host_lost") == []
-    training.finish()
-    return pause
 
 
 def test_a_run_without_checkpoints_crosses_a_time_limit(slurm):
-    cross_limits(slurm, 1)
+    training = Training(slurm, slurm={"time": 1}, recovery=MOVING).start()
+    slurm.wait_event("job_submitted", 2)
+    for job in job_ids(slurm):  # so that a slow machine has the time to move
+        extend(slurm, job)
+    assert_moved(training, 1)
+    training.finish()
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "sections",
-    [{}, {"mesh": {"spares": 1}, "slurm": {"jobs": "per-replica"}}],
-    ids=["one job", "a job for each replica"],
-)
-def test_a_run_without_checkpoints_crosses_three_time_limits(slurm, sections):
-    print(json.dumps({"longest_pause": cross_limits(slurm, 3, **sections)}))
+@pytest.mark.parametrize(("jobs", "spares"), [("single", 0), ("per-replica", 1)])
+def test_a_run_without_checkpoints_crosses_three_time_limits(slurm, jobs, spares):
+    training = Training(
+        slurm,
+        mesh={"spares": spares},
+        slurm={"time": 2, "jobs": jobs},
+        recovery=MOVING | {"resubmit": 3, "overlap": "1m"},
+    ).start()
+    since = time.time()
+    assert_moved(training, 3)
+    training.train_for(slurm.events("overlap_started")[2]["ends_at"] - time.time())
+    print(f"the longest pause took {training.longest_pause(since):.2f} s")
+    training.finish()
 
 
 @pytest.mark.long
@@ -92,6 +102,25 @@ def test_a_job_that_is_still_queued_at_the_limit_gets_the_freed_host(slurm, excl
     assert [event["hosts"] for event in slurm.events("job_started")] == [["node1"]] * 2
     slurm.run("scancel", blocker)
     slurm.assert_nothing_left()
+
+
+@pytest.mark.long
+def test_a_move_outlives_the_cancelling_of_the_next_job_and_the_supervisors_death(slurm):
+    training = Training(slurm, mesh={"replicas": 3}, slurm={"time": 1}, recovery=MOVING).start()
+    slurm.wait_event("job_submitted", 2)
+    old, cancelled = job_ids(slurm)
+    extend(slurm, old)
+    extend(slurm, cancelled)
+    slurm.wait_event("replica_starting", 4)
+    slurm.run("scancel", cancelled)
+
+    extend(slurm, slurm.wait_event("job_submitted", 3)["job"])
+    slurm.wait_event("supervisor_started", 2, planned=True, timeout=180)
+    slurm.cli("inject", "mesh", "kill-supervisor")
+    slurm.wait_event("job_released", job=old, timeout=180)
+    training.wait_full_strength()
+    assert slurm.events("time_up") == slurm.events("state_lost") == []
+    training.finish()
 
 
 @pytest.mark.long

@@ -88,6 +88,8 @@ def check(state: State, now: float) -> Iterator[ev.Event]:
     unchecked = [host for host in state.hosts.values() if host.health == "unchecked"]
     if state.checking or not unchecked or not _gathered(state, now):
         return
+    if state.expiring_jobs and not any(h.group for h in unchecked) and _more_are_near(state, now):
+        return
     groups = {host.group for host in unchecked}
     busy = {replica.group for replica in state.replicas if replica.live}
     good = [host for host in state.hosts.values() if host.health == "good"]
@@ -95,6 +97,12 @@ def check(state: State, now: float) -> Iterator[ev.Event]:
     good.sort(key=lambda host: (host.group in busy, host.group not in groups))
     references = good[: max(REFERENCES, len(unchecked))]
     yield ev.CheckStarted([host.name for host in unchecked], [host.name for host in references])
+
+
+def _more_are_near(state: State, now: float) -> bool:
+    """The next allocation is best checked as a whole, since its hosts will train together."""
+    jobs = (state.jobs[host.job] for host in state.hosts.values() if host.health == "starting")
+    return any(now - (job.started_at or 0) < STRAGGLER_SECONDS for job in jobs)
 
 
 def swap(state: State, now: float) -> Iterator[ev.Event]:

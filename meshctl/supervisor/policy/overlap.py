@@ -205,8 +205,6 @@ def renewal(state: State) -> Iterator[ev.Event]:
     if not (ending and ending.expiring) or (is_short and _is_tied_to_one_job(state)):
         yield ev.Renewing()
         return
-    if state.lighthouse and state.hosts[state.lighthouse.host].job in kept:
-        yield ev.LighthouseMoving(state.lighthouse.host)
     placed = placement.place(_lasting_hosts(state), state.plan.groups)
     is_checked = len(placed) == len(state.groups)
     yield ev.Renewing(kept=kept, is_checked=is_checked)

@@ -126,9 +126,9 @@ def test_failures_are_forgiven_after_sustained_progress(max_restarts, seconds, s
 class Racks(World):
     """NVLink joins the hosts, which are h1, h2, ... in a single job. Most are in one rack."""
 
-    def __init__(self, *, elsewhere=(), bad=(), **sections):
+    def __init__(self, seed=0, *, elsewhere=(), bad=(), **sections):
         self.elsewhere, self.bad = elsewhere, bad
-        super().__init__(cluster=20, **sections)
+        super().__init__(seed, cluster=20, **sections)
 
     def record(self, event):
         if isinstance(event, ev.Checked):

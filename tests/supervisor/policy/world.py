@@ -104,9 +104,6 @@ class World:
     def start_lighthouse(self, host):
         self.later(self.lighthouse_started, host)
 
-    def stop_lighthouse(self, host):
-        pass
-
     def signal_workers(self, number):
         pass
 
