@@ -46,6 +46,7 @@ def test_the_cli_shows_and_stops_it(local, installed):
     assert "stepping" in local.cli("logs").stdout
     assert local.cli("exec", "mesh", "--", "echo", "hi").stdout == "--- local[0-1]\nhi\n"
     assert local.json("rdma-check", "--run", "mesh")["verdict"] == "pass"
+    assert "a release that has no updates" in local.cli("update", "mesh", status=2).stderr
     local.cli("inject", "mesh", "kill")
     local.wait_event("replica_joined", 2)
     assert "was killed by SIGKILL" in local.cli("report").stdout

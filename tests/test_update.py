@@ -132,6 +132,7 @@ def test_what_cannot_be_updated_is_refused(local):
     start(local)
     local.wait_event("replica_joined")
     for command, why in (
+        ("python trian.py", "there is no trian.py in"),
         ("srun python train.py", "use `python train.py`"),
         ("torchrun --nproc-per-node 4 train.py", "another number of workers"),
         ("torchrun --nnodes 2 train.py", "a replica has 1 host"),

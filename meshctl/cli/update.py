@@ -40,21 +40,18 @@ def update(name: str, command: tuple[str, ...], all_at_once: bool) -> int:
     for notice in notices:
         click.echo(f"meshctl: {notice}", err=True)
     view.take_events()  # the run's past is not told again
+    narrator, rollouts = Narrator(view, with_output=False), view.state.updates.rollouts
     try:
-        number = updates.send(view, revision, all_at_once=all_at_once)
-        if number is None:
-            click.echo(f"{view.name} waits for hosts, and will start on the new revision", err=True)
-            return 0
-
-        def is_over(_: object) -> bool:
-            rollout = view.state.updates.rollouts.get(revision.id)
-            return bool(rollout and rollout.end)
-
-        Narrator(view, with_output=False).follow(view.follow(), until=is_over)
+        # A supervisor that dies before it has stored the request takes that with it.
+        while revision.id not in rollouts and not view.state.ended:
+            if not updates.send(view, revision, all_at_once=all_at_once):
+                click.echo(f"{view.name} waits for hosts, and will start on this code", err=True)
+                return 0
+            narrator.follow(view.follow(), updates.until_over(revision, view.state.supervisor))
     except KeyboardInterrupt:
         click.echo(f"An update that has begun goes on. Next: meshctl status {view.name}", err=True)
         return INTERRUPTED
-    _raise_unless_done(view, view.state.updates.rollouts.get(revision.id))
+    _raise_unless_done(view, rollouts.get(revision.id))
     return 0
 
 

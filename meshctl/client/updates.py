@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,11 @@ from meshctl.client import one_line, requests
 from meshctl.client.view import RunView
 from meshctl.code import snapshot, tree
 from meshctl.config import launchers
-from meshctl.config.spec import MeshConfig
+from meshctl.config.spec import Config, MeshConfig, TrainerConfig
 from meshctl.errors import ConfigError, MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote.updates import Update
+from meshctl.store import events as ev
 from meshctl.store import revisions
 from meshctl.store.revisions import QueuedUpdate, Revision
 from meshctl.store.state import State
@@ -97,14 +99,26 @@ def _read_command(
             "change; give it the run's number, or start a new run"
         )
     assert adapted.trainer
+    _refuse_a_missing_script(adapted, adapted.trainer)
     return adapted.trainer.command, notices if is_new else []
+
+
+def _refuse_a_missing_script(config: Config, trainer: TrainerConfig) -> None:
+    """A typing error should not cost a restart. But `setup` or an image may bring the file."""
+    program, *rest = trainer.command
+    is_interpreter = launchers.is_python(program) or program in launchers.SHELLS
+    script = rest[0] if is_interpreter and rest else ""
+    is_plain = re.fullmatch(r"[\w.][\w./-]*\.(py|sh)", script)  # in the workdir, no placeholder
+    may_be_brought = config.setup or config.container
+    if is_plain and not may_be_brought and not Path(trainer.workdir, script).exists():
+        raise ConfigError(f"there is no {script} in {trainer.workdir}, where the workers run")
 
 
 def _workers_per_host(state: State, mesh: MeshConfig) -> set[int | None]:
     agents = [host.agent for host in state.hosts.values() if host.agent and host.usable]
-    return {mesh.procs_per_host or len(agent.gpus) or 1 for agent in agents} or {
-        mesh.procs_per_host
-    }
+    if not agents:
+        return {mesh.procs_per_host}
+    return {mesh.procs_per_host or len(agent.gpus) or 1 for agent in agents}
 
 
 def _left_behind(view: RunView, present: Revision) -> list[str]:
@@ -121,24 +135,34 @@ def written_into(view: RunView, revision: Revision) -> list[Path]:
     return snapshot.written_since(view.folder.snapshot(revision.id), taken_at)
 
 
-def send(view: RunView, revision: Revision, *, all_at_once: bool) -> int | None:
-    """The update's number, or None if it waits for the run to get hosts."""
+def send(view: RunView, revision: Revision, *, all_at_once: bool) -> bool:
+    """False if the update waits for the run to get hosts."""
     if _is_queued(view):
         number = view.state.updates.next_number
         revisions.enqueue(view.folder, QueuedUpdate(number=number, revision=revision))
         if _is_queued(view):  # or else its new supervisor may have looked too early
-            return None
+            return False
     try:
-        return requests.ask_with_failover(view, Update(revision, all_at_once))
+        requests.ask_with_failover(view, Update(revision, all_at_once))
     except wire.UnreachableError as error:
-        if begun := view.refresh().updates.rollouts.get(revision.id):
-            return begun.number
-        raise MeshError(
-            f"{error}; `meshctl status {view.name}` shows whether the update has begun"
-        ) from None
+        if revision.id not in view.refresh().updates.rollouts:
+            raise MeshError(
+                f"{error}; `meshctl status {view.name}` shows whether the update has begun"
+            ) from None
     except ConfigError:
         shutil.rmtree(view.folder.snapshot(revision.id), ignore_errors=True)
         raise
+    return True
+
+
+def until_over(revision: Revision, asked: ev.SupervisorStarted | None) -> Callable[[State], bool]:
+    """Whether the update has ended, or is unknown to the successor of the one that was asked."""
+
+    def is_over(state: State) -> bool:
+        rollout = state.updates.rollouts.get(revision.id)
+        return rollout.end is not None if rollout else state.supervisor != asked
+
+    return is_over
 
 
 def _is_queued(view: RunView) -> bool:

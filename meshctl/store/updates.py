@@ -181,7 +181,7 @@ class Updates:
         match event:
             case ev.ReplicaStopping(replica=index) if self.is_stale(self._replicas[index]):
                 self.stops[index] = event
-                if event.between_steps:
+                if event.between_steps and not self._replicas[index].moving:
                     update.due.add(index)
             case ev.Ready() | ev.ReplicaStopped() | ev.ReplicaStarting():
                 update.moved_at = event.time

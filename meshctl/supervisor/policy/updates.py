@@ -88,7 +88,8 @@ def roll(state: State, now: float) -> Iterator[ev.Event]:
         stops = list(_stop_together(state, update, stale))
     else:
         stops = list(_stop_harm(state, update, stale))
-        stops = stops or ([] if is_waiting else list(_next_turn(state, stale)))
+        if not (stops or is_waiting or update.parked):  # the next might not come back either
+            stops = list(_next_turn(state, stale))
     yield from stops
     if stops or is_waiting or any(replica.phase == "stopping" for replica in stale):
         return

@@ -17,7 +17,7 @@ from meshctl.supervisor.policy import updates
 
 log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 5
-_READ_SECONDS = 30
+_READ_SECONDS = 10
 
 
 async def request(context: Context, update: Update) -> int:
@@ -96,6 +96,9 @@ def end_of(
     last = _step(workers[replica.index])
     if any(_step(own) > last + 1 for own in others):
         return failure(f"at step {last}, while the others trained on")
+    waited = min(worker.over_for or 0 for worker in workers[replica.index])
+    if waited > state.plan.config.recovery.start_timeout:
+        return failure(f"at step {last}, and the others did not")
     return finished if all(w.exit_code == 0 for own in others for w in own) else None
 
 

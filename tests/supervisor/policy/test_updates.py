@@ -6,7 +6,7 @@ from meshctl.remote.protocol import ProcState
 from meshctl.store import events as ev
 from meshctl.store.revisions import Revision
 from meshctl.store.state import State
-from meshctl.supervisor.policy import updates
+from meshctl.supervisor.policy import turns, updates
 from meshctl.supervisor.workload.updates import end_of
 from tests.supervisor.policy.world import World
 
@@ -131,6 +131,17 @@ def test_a_chance_failure_keeps_a_replica_on_its_revision():
     run.go()
     assert sorted(run.starts[2:4]) == [(0, NEW), (3, OLD)]
     run.assert_all_on(NEW)
+
+
+def test_a_move_to_other_hosts_is_not_a_turn():
+    run = Run(2)
+    run.update()
+    run.go(until=lambda: run.starts and run.state.replicas[0].holds_the_model)
+    run.record(ev.ReplicaMoving(1))
+    run.record(turns.leave(run.state, run.state.replicas[1]))
+    run.stopped(1)
+    run.go()
+    assert run.starts == [(0, NEW), (1, OLD), (1, NEW)]
 
 
 def test_harm_to_an_old_replica_stops_the_new_one_at_once():
