@@ -167,6 +167,7 @@ MODEL = {
         class HTTPTransport:
             def address(self): return f"http://{socket.gethostname()}:1/checkpoint/"
             def metadata(self): return self.address()
+            def recv_checkpoint(self, src_rank, metadata, step, timeout): pass
     """,
     "train.py": """
         import signal, torch, torchft
@@ -226,6 +227,7 @@ def test_a_newer_release_that_still_fits_is_patched_in_silence(tmp_path, old, ne
         ("self._pg", "self._group", ["abort communicator"]),
         ("def configure", "def connect", ["free survivors"]),
         ("def _quorum", "def _join", ["free survivors"]),
+        ("src_rank", "source", ["free survivors"]),
         ("_comm_hook", "_hook", ["DDP errors"]),
     ],
 )

@@ -127,6 +127,35 @@ def restarts(site):
     return [replica["restarts"] for replica in site.status()["replicas"]]
 
 
+LOST_WHILE_HEALING = """
+import datetime, socket, threading, torchft
+from torchft.checkpointing.http_transport import HTTPTransport
+from meshctl.worker import watcher
+from meshctl.worker.compat import survivors
+
+silent, hour = socket.create_server(("127.0.0.1", 0)), datetime.timedelta(hours=1)
+
+def lose():
+    global asking
+    asking = silent.accept()
+    watcher.on_lost_replicas[0](["source"])
+
+survivors._latest.members = survivors._Members(["me", "source"])
+threading.Thread(target=lose).start()
+try:
+    url = f"http://127.0.0.1:{silent.getsockname()[1]}/checkpoint/"
+    HTTPTransport(hour, 0).recv_checkpoint(1, url, 5, hour)
+except OSError:
+    print("freed")
+"""
+
+
+@pytest.mark.slow
+def test_a_replica_stops_healing_from_one_that_is_lost():
+    done = run_worker(["-c", LOST_WHILE_HEALING])
+    assert (done.out, done.warnings) == ("freed\n", [])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ddp", [False, True], ids=["allreduce", "DistributedDataParallel"])
 def test_no_survivor_restarts_or_waits_for_a_killed_replica(local, ddp):

@@ -42,7 +42,7 @@ def cut_gloo_group(known_by: Collection[int]) -> None:
 
 
 def cut_new_clients(port: int, before: Collection[int]) -> None:
-    """A store's client that waits for a key then fails."""
+    """A client that waits for an answer from that port then fails."""
     for inode, fd in open_files().items():
         if inode not in before:
             _shut_down(fd, inode, port)

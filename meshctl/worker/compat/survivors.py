@@ -14,8 +14,9 @@ import socket
 import sys
 import threading
 import time
+import urllib.parse
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from meshctl.worker import watcher
@@ -42,7 +43,7 @@ _STORE_SECONDS = 30  # for a silent host to be given up, with the default host_t
 
 
 class _Members(NamedTuple):
-    ids: Collection[str] = ()
+    ids: Sequence[str] = ()
     granted_at: float = 0
 
 
@@ -65,6 +66,7 @@ def patch() -> None:
         _follow(torchft.ProcessGroupGloo, _connecting_gloo)
         _follow(torchft.ProcessGroupNCCL, _connecting_nccl)
         watcher.on_lost_replicas.append(_lose)
+        _follow_healing()
     with DDP_ERRORS.guard():
         _swallow_errors(torchft.DistributedDataParallel)
 
@@ -149,23 +151,54 @@ def _follow(group_class: Any, connecting: Any) -> None:
 @contextlib.contextmanager
 def _meeting(members: _Members, where: Any) -> Iterator[None]:
     """The members meet in the store of one of them, and would wait there for one that is lost."""
-    has_met = threading.Event()
+    port = None
+    with FREE_SURVIVORS.guard():
+        store_addr = where if isinstance(where, str) else json.loads(where.handles[0])["store"]
+        host, _, number = store_addr.partition("/")[0].rpartition(":")
+        _await_store((host.strip("[]"), port := int(number)), members)
+    with _hanging_up_if_lost(members, port):
+        yield
 
-    def give_up_if_lost(port: int, before: Collection[int]) -> None:
-        while not has_met.wait(_LOOK_SECONDS):
+
+@contextlib.contextmanager
+def _hanging_up_if_lost(members: _Members, port: int | None) -> Iterator[None]:
+    """On the connections that are made to that port meanwhile."""
+    is_over = threading.Event()
+
+    def watch(port: int, before: Collection[int]) -> None:
+        while not is_over.wait(_LOOK_SECONDS):
             if _has_lost_one(members):
                 sockets.cut_new_clients(port, before)
 
     with FREE_SURVIVORS.guard():
-        store_addr = where if isinstance(where, str) else json.loads(where.handles[0])["store"]
-        host, _, port = store_addr.partition("/")[0].rpartition(":")
-        _await_store((host.strip("[]"), int(port)), members)
-        arguments = int(port), sockets.open_files()
-        threading.Thread(None, give_up_if_lost, "meshctl-meeting", arguments, daemon=True).start()
+        if port:
+            arguments = port, sockets.open_files()
+            threading.Thread(None, watch, "meshctl-waiting", arguments, daemon=True).start()
     try:
         yield
     finally:
-        has_met.set()
+        is_over.set()
+
+
+def _follow_healing() -> None:
+    """All the others wait for a replica that heals, and it would wait for a silent host."""
+    from torchft.checkpointing.http_transport import HTTPTransport
+
+    original = HTTPTransport.recv_checkpoint
+    signature = inspect.signature(original)
+    expect({"src_rank", "metadata"} <= signature.parameters.keys(), "recv_checkpoint has changed")
+
+    @functools.wraps(original)
+    def receive(*args: Any, **kwargs: Any) -> Any:
+        source, port = getattr(_latest, "members", _Members()), None
+        with FREE_SURVIVORS.guard():
+            given = signature.bind(*args, **kwargs).arguments
+            source = source._replace(ids=source.ids[given["src_rank"] :][:1])
+            port = urllib.parse.urlsplit(given["metadata"]).port
+        with _hanging_up_if_lost(source, port):
+            return original(*args, **kwargs)
+
+    HTTPTransport.recv_checkpoint = receive
 
 
 def _await_store(address: tuple[str, int], members: _Members) -> None:
