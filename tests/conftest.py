@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import meshctl
+from tests.agent.host import in_an_agent
 from tests.labs.clusters import RoceLab, SlurmLab
 from tests.labs.disks import SharedDisk
 from tests.site import ROOT, Site
@@ -34,6 +35,11 @@ def require(reason):
 @pytest.fixture
 def needs():
     return require
+
+
+@pytest.fixture
+def on_host(tmp_path):
+    return in_an_agent(tmp_path)
 
 
 def _lab_of(item):

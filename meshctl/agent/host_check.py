@@ -29,7 +29,7 @@ class HostCheck:
         readings, strays = await asyncio.gather(
             self._paths.read(wanted, request.timeout), self._strays()
         )
-        (available, total), ours = host.memory_of_the_machine(), memory.read()
+        (available, total), ours = memory.of_the_machine(), memory.read()
         return host.HostReading(
             paths=readings,
             available_memory=available + (ours.usage or 0) if ours.limit else available,

@@ -31,6 +31,7 @@ class Process:
         *,
         supervised: bool,
     ) -> None:
+        self.spec = spec
         self.supervised, self.stops_last = supervised, spec.stops_last
         self.output = OutputPipe(log_file)
         self.lines = LinePipe() if spec.reads_lines else None

@@ -18,6 +18,7 @@ from meshctl.agent.leftovers import Belongings, Leftovers
 from meshctl.agent.process import Process
 from meshctl.agent.sights import Looking
 from meshctl.agent.tasks import in_background
+from meshctl.agent.templates import Templates
 from meshctl.agent.warm import ForkServer
 from meshctl.diagnosis.records import Sight
 from meshctl.errors import MeshError, SupervisionError
@@ -52,6 +53,7 @@ class Processes:
         self._table: dict[str, Process] = {}
         self._reserved: dict[str, socket.socket] = {}
         self._fork_server: ForkServer | None = None
+        self._templates = Templates(children, folder, lambda: self._fork_server)
         self._leftovers = Leftovers()
         self._fenced_at: float | None = None
 
@@ -101,12 +103,15 @@ class Processes:
         return int(listener.getsockname()[1])
 
     async def warm(self, request: Warm) -> bool:
-        if self._fork_server and self._fork_server.has_ended():
-            self._fork_server.close()
+        server = self._fork_server
+        if server and (server.has_ended() or server.request.python != request.python):
+            server.close()
+            self._templates.forget()
             self._fork_server = None
         self._fork_server = self._fork_server or ForkServer(
             self._children, request, self._folder.log("forkserver", self._host)
         )
+        self._templates.follow_the_run()
         return bool(await asyncio.shield(self._fork_server.ready))
 
     def spawn(
@@ -177,11 +182,12 @@ class Processes:
     async def _launch(
         self, spec: ProcSpec, process: Process, fds: list[int]
     ) -> tuple[int, asyncio.Future[int]]:
-        """By the quickest way that is open: the fork server, a fork of the agent, or cold."""
+        """By the quickest way that is open: a fork of a template, server or agent, or cold."""
         children, server, out = self._children, self._fork_server, process.output.fd
         env = {**spec.env, variables.REPORT: process.reports.address}
         if spec.warm_args and server and not spec.reads_lines:
-            pid = await server.fork(spec.warm_args, spec.cwd, env, [out, *fds])
+            request = spec.warm_args, spec.cwd, env, [out, *fds]
+            pid = await self._templates.fork(*request) or await server.fork(*request)
             if pid:
                 return pid, children.exit_of(pid)
         env |= {variables.LISTENER: str(fds[0])} if fds else {}
@@ -333,6 +339,7 @@ class Processes:
         had_stepped = reported.stepping.step is not None
         if kind == "sight" and values and process.answer and not process.answer.done():
             process.answer.set_result(values[0])
+        self._templates.hear(process.spec, kind, values)
         if reported.hear(kind, values, self._clock()):
             self._changed()
         if reported.port:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -33,13 +32,6 @@ class HostReading(Struct, frozen=True, kw_only=True):
 
 class ReadHost(Request[HostReading], frozen=True):
     timeout: float  # for each path
-
-
-def memory_of_the_machine() -> tuple[int, int]:
-    """Bytes that are available, and bytes in all."""
-    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
-    kibibytes = {words[0]: int(words[1]) for words in lines}
-    return kibibytes["MemAvailable:"] << 10, kibibytes["MemTotal:"] << 10
 
 
 def strays(ours: Mapping[str, str]) -> list[Stray]:

@@ -62,6 +62,19 @@ def read(proc: Path = Path("/proc")) -> MemoryUse:
     )
 
 
+def of_the_machine() -> tuple[int, int]:
+    """Bytes that are available, and bytes in all."""
+    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    kibibytes = {words[0]: int(words[1]) for words in lines}
+    return kibibytes["MemAvailable:"] << 10, kibibytes["MemTotal:"] << 10
+
+
+def spare() -> int:
+    """Bytes that we may still take, by the machine and by our limit."""
+    (available, _), ours = of_the_machine(), read()
+    return min(available, ours.limit - (ours.usage or 0)) if ours.limit else available
+
+
 def _kills(proc: Path, names: _Names, cgroups: list[Path]) -> int:
     own = _table(cgroups[0] / names.events) if cgroups else {}
     return own["oom_kill"] if "oom_kill" in own else _table(proc / "vmstat").get("oom_kill", 0)

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -34,7 +34,7 @@ class Interpreter:
     python: str  # empty for ours
     cwd: str
     env: Callable[[RemoteHost], dict[str, str]]
-    warm_up: Callable[[RemoteHost], Awaitable[bool]]  # true if a fork server may be used
+    warm_up: Callable[[RemoteHost], Coroutine[None, None, bool]]  # true if it may fork workers
     procs: Callable[[RemoteHost], int] = lambda host: len(host.gpus) or 1  # how many workers
 
     def cold(self) -> "Interpreter":

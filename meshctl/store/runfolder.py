@@ -50,6 +50,7 @@ class RunFolder:
         self.code = path / "code"  # the snapshot
         self.revisions = path / "revisions"  # the snapshots that updates took
         self.queued_update = path / "update.json"
+        self.imports = path / "imports.json"  # what a worker imported, for spares to preload
         self.check_progress = path / "checks" / "progress"
 
     @property

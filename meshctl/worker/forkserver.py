@@ -14,6 +14,7 @@ import select
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from meshctl import entry, process_log, system, variables
@@ -27,11 +28,14 @@ from meshctl.worker import (
     with_boot_folder,
 )
 from meshctl.worker.compat import launcher, torch, torchft  # noqa: F401 (saves each worker the import)
+from meshctl.worker.preload import Stamp, origins
+from meshctl.worker.preload.template import Template
 
 _IDLE_SECONDS = 20  # without a request, before the imports that only a restart gains from
 
 # Not from getLogger: a logger outside the hierarchy is one that no worker's script can come upon.
 log = logging.Logger("meshctl.worker.forkserver")
+_stamps: dict[str, Stamp] = {}  # of the files of the packages that the server has imported
 
 
 def _start_log() -> logging.Handler:
@@ -52,11 +56,19 @@ def _preload(modules: str) -> None:
         with process_log.tolerate(log, f"preload {name}", Exception):
             importlib.import_module(name)
             log.info("preloaded %s in %.2fs", name, time.monotonic() - started)
+    # An installer replaces all of a package's files, so that one of them tells.
+    _stamps.update(origins.stamps_of(n for n in list(sys.modules) if "." not in n) | _stamps)
+    _prepare_to_fork()
+
+
+def _prepare_to_fork() -> None:
     sys.stdout.flush()  # or each worker would print what the imports left in the buffer
     gc.freeze()  # or each worker's first collection would copy every page
 
 
-def _serve(agent: socket.socket, later_modules: str) -> tuple[dict[str, Any], list[int]]:
+def _serve(
+    agent: socket.socket, later_modules: str, outdated_by: Callable[[], str | None]
+) -> tuple[dict[str, Any], list[int]]:
     """Fork for each request. Returns only in a new worker, with its request and descriptors."""
     while True:
         if later_modules and _stays_idle(agent):
@@ -65,6 +77,9 @@ def _serve(agent: socket.socket, later_modules: str) -> tuple[dict[str, Any], li
         message, fds, _, _ = socket.recv_fds(agent, MAX_FORK_REQUEST, fork_protocol.MAX_DESCRIPTORS)
         if not message:
             log.info("stopping, as the agent has closed its socket")
+            os._exit(0)
+        if file := origins.first_changed(_stamps) or outdated_by():
+            log.info("stopping, as %s has changed", file)
             os._exit(0)
         if _fork_orphan():
             os.setsid()
@@ -103,13 +118,39 @@ def _fork_or_exit() -> int:
     os._exit(1)
 
 
-def _set_up_worker(request: dict[str, Any], fds: list[int]) -> None:
-    output, *listeners = fds
+def _take_place(request: dict[str, Any], output: int) -> None:
     set_up_fork(output, request["cwd"], request["env"])
     os.environ.update(with_boot_folder(os.environ))
+
+
+def _become_template(
+    request: dict[str, Any], fds: list[int], later_modules: str
+) -> tuple[Template, socket.socket]:
+    output, agent = fds[0], socket.socket(fileno=fds[1])
+    agent.set_inheritable(False)
+    title.set_name("meshctl-preload")
+    _preload(",".join(name for name in later_modules.split(",") if name not in sys.modules))
+    template, started = Template(request["record"], dict(os.environ), log), time.monotonic()
+    _take_place(request, output)
+    system.ignore_user_signals()
+    if variables.SNAPSHOT in os.environ:
+        frozen.import_from_the_copy()
+    if not template.preload(request["unknown"], lambda: agent.send(fork_protocol.IMPORTED)):
+        os._exit(1)
+    _prepare_to_fork()
+    log.info("template %d is ready after %.2fs", os.getpid(), time.monotonic() - started)
+    agent.send(fork_protocol.READY + json.dumps(sorted(template.reads)).encode())
+    return template, agent
+
+
+def _set_up_worker(request: dict[str, Any], fds: list[int], template: Template | None) -> None:
+    output, *listeners = fds
+    _take_place(request, output)
     if listeners:
         os.environ[variables.LISTENER] = str(listeners[0])
-    if variables.SNAPSHOT in os.environ:
+    if template:
+        template.become_worker(request["args"])
+    elif variables.SNAPSHOT in os.environ:
         frozen.import_from_the_copy()
     # Python's own generator reseeds itself in a forked child. torch's and numpy's do not.
     torch.reseed()
@@ -128,13 +169,17 @@ def main(arguments: fork_protocol.ForkServerArgs) -> None:
     _preload(arguments.modules)
     log.info("ready after %.2fs", time.monotonic() - started)
     agent.send(fork_protocol.READY)
-    request, fds = _serve(agent, arguments.later_modules)
+    request, fds = _serve(agent, arguments.later_modules, lambda: None)
+    template = None
+    if "record" in request:
+        template, agent = _become_template(request, fds, arguments.later_modules)
+        request, fds = _serve(agent, "", template.outdated_by)
 
     # From here on, this is a worker.
     log.removeHandler(handler)
     del handler  # logging forgets a handler that nothing refers to
-    _set_up_worker(request, fds)
-    shim.run(request["args"])
+    _set_up_worker(request, fds, template)
+    shim.run(request["args"], template.main if template else None)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import runpy
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import NamedTuple
@@ -27,8 +28,8 @@ class ShimArgs(NamedTuple):
     module_or_code: str = ""  # after "-m" or "-c"; otherwise this word is the script's own
 
 
-def run(args: list[str]) -> None:
-    """Run `python ARGS` in this process."""
+def run(args: list[str], preloaded_for: ModuleType | None = None) -> None:
+    """Run `python ARGS` in this process. A template gives the `__main__` that its imports saw."""
     _take_mark()
     title.show(args)
     attach.attach()
@@ -39,7 +40,10 @@ def run(args: list[str]) -> None:
         hooks.serve_store_on_import(listener)
     pid = os.getpid()
     try:
-        _as_main(args)
+        run_script = set_up_main(args, preloaded_for or ModuleType("__main__"))
+        if not preloaded_for:
+            _record_imports(args)
+        run_script()
         leaving.status = 0
     except SystemExit as exit:
         leaving.status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
@@ -62,9 +66,17 @@ def _take_mark() -> None:
         system.mark(reports.mark_for(token))
 
 
-def _as_main(args: list[str]) -> None:
+def _record_imports(args: list[str]) -> None:
+    if variables.WARM in os.environ and place.own():
+        from meshctl.worker.preload import recorder
+
+        recorder.start(args)
+
+
+def set_up_main(args: list[str], main: ModuleType) -> Callable[[], object]:
+    """Set `__main__`, `sys.argv` and `sys.path` as Python would. Returns what runs the script."""
     # runpy.run_path would put our own __main__ back before atexit handlers and threads end.
-    sys.modules["__main__"] = main = ModuleType("__main__")
+    sys.modules["__main__"] = main
     vars(main)["__builtins__"] = builtins
     sys.orig_argv = [sys.executable, *args]
     target, module_or_code = entry.parse(ShimArgs, args)
@@ -73,22 +85,20 @@ def _as_main(args: list[str]) -> None:
     if target == "-m":
         sys.argv = ["-m", *args[2:]]
         sys.path.insert(0, str(Path.cwd()))
-        run_module(module_or_code)
-    elif target == "-c":
+        return lambda: run_module(module_or_code)
+    if target == "-c":
         sys.argv = ["-c", *args[2:]]
         sys.path.insert(0, "")
-        exec(compile(module_or_code, "<string>", "exec"), vars(main))
-    elif pkgutil.get_importer(target):  # a folder or a zip file
-        sys.argv = args
+        return lambda: exec(compile(module_or_code, "<string>", "exec"), vars(main))
+    sys.argv = list(args)
+    if pkgutil.get_importer(target):  # a folder or a zip file
         sys.path.insert(0, str(Path(target).absolute()))
-        run_module("__main__", alter_argv=False)
-    else:
-        sys.argv = args
-        script = Path(target).absolute()
-        sys.path.insert(0, str(script.resolve().parent))
-        main.__file__ = str(script)
-        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
-        exec(compile(script.read_bytes(), script, "exec"), vars(main))
+        return lambda: run_module("__main__", alter_argv=False)
+    script = Path(target).absolute()
+    sys.path.insert(0, str(script.resolve().parent))
+    main.__file__ = str(script)
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
+    return lambda: exec(compile(script.read_bytes(), script, "exec"), vars(main))
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:

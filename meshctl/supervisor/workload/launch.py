@@ -6,7 +6,7 @@ import logging
 
 from msgspec.structs import replace
 
-from meshctl import entry, future
+from meshctl import entry, future, variables
 from meshctl.check import backend
 from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import together
@@ -134,6 +134,7 @@ class Launcher:
         module, host, key = "meshctl.worker.store", start.hosts[0], keys.store_key(start.replica)
         is_ours = self._python.we_have_torch and not self._context.config.container
         arguments = [str(int(self._python.uses_torch))]
+        env = {name: value for name, value in env.items() if name != variables.WARM}
         spec = ProcSpec(
             key,
             entry.command(module, arguments, "" if is_ours else self._python.path),

@@ -3,10 +3,11 @@
 import asyncio
 import importlib.util
 import logging
-import os
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from meshctl import future
+from meshctl.config.spec import TrainerConfig
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
@@ -27,20 +28,29 @@ class WorkersPython:
 
     def __init__(self, context: Context, heartbeats: Heartbeats) -> None:
         self._context, self._heartbeats = context, heartbeats
-        self.usual = self.path = command.users_python(context.plan)  # empty for ours
+        self.usual = command.users_python(context.plan)  # empty for ours
         self.we_have_torch = importlib.util.find_spec("torch") is not None
         self.uses_torch = False
-        self._can_warm = False
-        if trainer := context.config.trainer:
-            parsed = Command.parse(trainer.command, self.usual)
-            self.path = parsed.python if parsed.script else self.usual
-            if os.sep in self.path:  # our helpers start in other folders too
-                self.path = str(Path(trainer.workdir, self.path))
-            self._can_warm = command.can_start_warm(trainer, parsed)
+
+    @property
+    def _trainer(self) -> TrainerConfig | None:
+        """With the command of the latest update."""
+        if not (trainer := self._context.config.trainer):
+            return None
+        updated = self._context.state.updates.target.command
+        return replace(trainer, command=updated or trainer.command)
+
+    @property
+    def path(self) -> str:
+        if not (trainer := self._trainer):
+            return self.usual
+        return command.interpreter(trainer, Command.parse(trainer.command, self.usual), self.usual)
 
     @property
     def is_warm(self) -> bool:
-        return self._can_warm and self.uses_torch
+        if not (self.uses_torch and (trainer := self._trainer)):
+            return False
+        return command.can_start_warm(trainer, Command.parse(trainer.command, self.usual))
 
     def interpreter(self) -> Interpreter:
         workdir = self._context.plan.workdir
@@ -51,11 +61,12 @@ class WorkersPython:
 
     async def read_script(self) -> None:
         """If its disk is stalled, the workers will tell whether it uses torch."""
-        trainer = self._context.config.trainer
+        trainer = self._trainer
         assert trainer
         with tolerate(log, "read the script", TimeoutError):
             async with asyncio.timeout(_READ_SECONDS):
-                self.uses_torch = await future.in_thread(command.mentions_torch, trainer)
+                if await future.in_thread(command.mentions_torch, trainer):
+                    self.saw_torch()
 
     def saw_torch(self) -> None:
         """The script uses torch after all, so make its restarts fast."""
