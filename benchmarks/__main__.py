@@ -13,6 +13,8 @@ NAMES = (
     "overhead",
     "diagnosis",
     "recovery",
+    "power_off",
+    "trainer_restart",
     "soak",
     "startup",
     "release",

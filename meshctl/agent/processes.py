@@ -186,8 +186,7 @@ class Processes:
         children, server, out = self._children, self._fork_server, process.output.fd
         env = {**spec.env, variables.REPORT: process.reports.address}
         if spec.warm_args and server and not spec.reads_lines:
-            request = spec.warm_args, spec.cwd, env, [out, *fds]
-            pid = await self._templates.fork(*request) or await server.fork(*request)
+            pid = await self._templates.fork(server, spec.warm_args, spec.cwd, env, [out, *fds])
             if pid:
                 return pid, children.exit_of(pid)
         env |= {variables.LISTENER: str(fds[0])} if fds else {}

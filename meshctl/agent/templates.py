@@ -108,18 +108,27 @@ class Templates:
         self._has_had_workers = False
 
     async def fork(
-        self, args: list[str], cwd: str, env: Mapping[str, str], fds: Sequence[int]
+        self,
+        server: ForkServer,
+        args: list[str],
+        cwd: str,
+        env: Mapping[str, str],
+        fds: Sequence[int],
     ) -> int | None:
-        """A new worker's pid, if there is a template for it. It never waits for one."""
+        """A new worker's pid: from a template that is ready for it, or else from `server`."""
         if variables.WARM not in env:
-            return None
+            return await server.fork(args, cwd, env, fds)
         self._has_had_workers = True
         self._stop_building()  # the start needs the CPU, and its workers will call for another go
-        if self._record and is_same_command(args, self._record["args"]):
-            for built in self._built:
-                if built.handle and built.handle.is_ready() and built.fits(cwd, env):
-                    return await built.handle.fork(args, cwd, env, fds)
-        return None
+        if (record := self._record) and is_same_command(args, record["args"]):
+            for built in [each for each in self._built if each.fits(cwd, env)]:
+                if not built.handle:
+                    return await server.fork(args, cwd, env, fds, recorded=record["files"])
+                if built.handle.is_ready() and (
+                    pid := await built.handle.fork(args, cwd, env, fds)
+                ):
+                    return pid
+        return await server.fork(args, cwd, env, fds)
 
     def hear(self, spec: ProcSpec, kind: object, values: list[Any]) -> None:
         """Take in a worker's report, if it is about imports."""

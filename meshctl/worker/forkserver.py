@@ -27,7 +27,14 @@ from meshctl.worker import (
     title,
     with_boot_folder,
 )
-from meshctl.worker.compat import launcher, torch, torchft  # noqa: F401 (saves each worker the import)
+from meshctl.worker.compat import (  # noqa: F401 (saves each worker the import)
+    launcher,
+    optimizers,
+    survivors,
+    torch,
+    torchft,
+    waits,
+)
 from meshctl.worker.preload import Stamp, origins
 from meshctl.worker.preload.template import Template
 
@@ -148,6 +155,8 @@ def _set_up_worker(request: dict[str, Any], fds: list[int], template: Template |
     _take_place(request, output)
     if listeners:
         os.environ[variables.LISTENER] = str(listeners[0])
+    if "recorded" in request and not origins.first_changed(request["recorded"]):
+        del os.environ[variables.WARM]  # to find again that nothing can be preloaded takes 0.1 s
     if template:
         template.become_worker(request["args"])
     elif variables.SNAPSHOT in os.environ:

@@ -242,6 +242,18 @@ def test_a_spare_preloads_what_another_host_has_recorded(on_host, monkeypatch, c
     on_host(scenario)
 
 
+def test_a_script_with_nothing_to_preload_is_recorded_again_only_once_it_has_changed(on_host):
+    async def scenario(host):
+        project = Project(host, "")
+        script = project.folder / "train.py"
+        script.write_text(f"{HEAD}value = 'MESHCTL_WARM' in os.environ{TAIL}")
+        assert [(await project.start())["value"] for _ in range(2)] == [True, False]
+        project.write("")
+        assert [(await project.start())["early"] for _ in range(2)] == [[], ["lib_a"]]
+
+    on_host(scenario)
+
+
 def test_templates_give_way_when_memory_is_short(on_host, monkeypatch, caplog):
     monkeypatch.setattr(templates, "_MEMORY_POLL_SECONDS", 0.05)
     caplog.set_level(logging.INFO)

@@ -75,6 +75,10 @@ class _Recorder:
         self._end("")
         self._stop_watching()
         if os.getpid() == self._pid:
+            if not self._record["imports"]:  # a change to any of them may bring the first
+                with self._never_failing():
+                    self._note_users_files()
+                self._record["files"] = self._files
             self._record["sets"] = sorted(self._sets)
             reports.send("imports", self._record, self._ending)
 
