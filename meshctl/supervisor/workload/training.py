@@ -18,7 +18,7 @@ from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.workload import launch
+from meshctl.supervisor.workload import environment, launch
 from meshctl.supervisor.workload.observer import Observer
 from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.quorum import Quorum
@@ -87,7 +87,10 @@ class Training:
         workers = keys.workers_prefix(replica)
         await together(self._stop_on(name, workers, grace) for name in replica.hosts)
         # The store goes last, as workers on any host may need it to save.
-        await together(self._stop_on(name, keys.prefix(replica), 0) for name in replica.hosts[:1])
+        for name in replica.hosts[:1]:
+            store_gone = self._context.spawn(self._stop_on(name, keys.prefix(replica), 0))
+            if environment.own_port(self._context, replica):  # which the next store needs
+                await store_gone
         self._context.record(ev.ReplicaStopped(index))
 
     async def _stop_on(self, name: str, prefix: str, grace: float) -> None:
