@@ -5,7 +5,7 @@ import contextlib
 from benchmarks import baseline_torchrun
 from benchmarks.figures import local_site, peer_environment
 
-KILLS = 3
+KILLS = 6
 
 
 class UnderMeshctl(baseline_torchrun.Job):
@@ -46,8 +46,8 @@ def run(figures):
             with job(who, heartbeat=heartbeat) as running:
                 try:
                     running.start()
-                    for victim in range(KILLS):
-                        figures.add(name, **running.kill_and_measure(victim))
+                    for kill in range(KILLS):
+                        figures.add(name, **running.kill_and_measure(kill % 3))
                 finally:
                     running.stop()
                 assert running.diverged_steps() == 0
