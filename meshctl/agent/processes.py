@@ -289,10 +289,12 @@ class Processes:
             await process.started.wait()
         if process.belongings and process.is_alive():
             await self._look_at(process.belongings)
-        termination = process.terminate()
-        self._wake(process)
-        await asyncio.wait([termination], timeout=0 if process.stops_last else grace)
-        termination.cancel()
+        if grace and not process.stops_last:  # with no time, SIGTERM would only tear a save
+            termination = process.terminate()
+            self._wake(process)
+            await asyncio.wait([termination], timeout=grace)
+        if process.termination:
+            process.termination.cancel()
         # A sweep kills the rest of the group, after a moment for those that clean up.
         (process.signal if process.belongings else process.signal_all)(signal.SIGKILL)
         if not await _happens(process.swept, _KILL_SECONDS):

@@ -258,3 +258,19 @@ def test_an_agent_holds_no_log_open_for_its_children_to_inherit(local):
         "assert '99' not in os.listdir('/proc/self/fd')"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_stop_with_no_grace_begins_no_save(on_host):
+    code = (
+        "import signal; signal.signal(15, lambda *_: os.mkdir('torn'))\n"
+        "steps.progress(1); signal.pause()"
+    )
+
+    async def scenario(host):
+        for _ in range(5):
+            await host.spawn("w", code)
+            await host.stepped("w")
+            await host.processes.stop(["w"], 0)
+        assert not (host.path / "torn").exists()
+
+    on_host(scenario)
