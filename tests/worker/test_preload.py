@@ -112,8 +112,9 @@ UNSAFE = {
     "import tempfile; kept = tempfile.TemporaryDirectory()": "temporary folder",
     "import os; port = os.getenv('MASTER_PORT')": "reads MASTER_PORT",
     "import os; kept = dict(os.environ)": "which is not known ahead",
-    "import os; home = os.getenv('HF_HOME')": "reads HF_HOME, which the script sets",
-    "import os; own = [k for k in os.environ if k.startswith('HF_')]": "reads HF_HOME",
+    "import os; home = os.getenv('HF_HOME')": "uses HF_HOME, which the script sets",
+    "import os; own = [k for k in os.environ if k.startswith('HF_')]": "uses HF_HOME",
+    "import numpy.random; kept = numpy.random.default_rng()": "seeds a random generator",
     "import lib_mine": "which is the user's",
     "import os; os.environ['MESHCTL_REPORT']": "fails with KeyError",
     "import os; 'MESHCTL_REPORT' in os.environ or os.abort()": "",
@@ -144,15 +145,57 @@ def test_preloading_stops_short_of_an_unsafe_library(on_host, monkeypatch, libra
         "sys.modules['absent'] = None",
         "sys.stdout = sys.stderr",
         "os.chdir('/')",
+        "lib_a.CONFIG['type'] = 'bf16'",
+        "import warnings; warnings.simplefilter('error', UserWarning)",
         "import logging; logging.basicConfig()",
         "import logging; logging.getLogger('lib_b').setLevel(10)",
     ],
 )
 def test_nothing_is_imported_ahead_of_a_change_that_it_could_see(on_host, change):
     async def scenario(host):
-        project = Project(host, f"{change}\nimport lib_b", lib_b="")
+        project = Project(host, f"{change}\nimport lib_b", lib_a="CONFIG = {}", lib_b="")
         await project.start()
         assert (await project.start())["early"] == ["lib_a"]
+
+    on_host(scenario)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "library"),
+    [
+        ("torch.set_float32_matmul_precision('medium')", ""),
+        ("", "torch.backends.cudnn.benchmark = True"),
+        ("", "kept = torch.Generator(); kept.seed()"),
+    ],
+)
+def test_torchs_settings_and_generators_end_the_preloading(on_host, script, library):
+    async def scenario(host):
+        body, library_b = f"import torch\n{script}\nimport lib_b", f"import torch\n{library}"
+        project = Project(host, body, lib_b=library_b)
+        await host.processes.warm(Warm(project.env, str(project.folder), ["torch"], []))
+        await project.start()
+        assert (await project.start())["early"] == ["lib_a"]
+
+    on_host(scenario)
+
+
+def test_a_library_keeps_its_seed_and_never_an_outdated_file(on_host):
+    library = (
+        "import pathlib, random\n"
+        "chance = random.Random(); chance.seed(42)\n"
+        "class Opener: open = open\n"
+        "text = pathlib.Path('read.txt').read_text()\n"
+    )
+    body = "from lib_b import *; value = [chance.random(), text, Opener().open('read.txt').read()]"
+
+    async def scenario(host):
+        project = Project(host, body, lib_b=library)
+        (project.folder / "read.txt").write_text("old")
+        first, second = await project.start(), await project.start()
+        assert (second["early"], second["value"]) == (["lib_a", "lib_b"], first["value"])
+        (project.folder / "read.txt").write_text("newer")
+        assert (await project.start())["value"][1] == "newer"
 
     on_host(scenario)
 

@@ -1,21 +1,23 @@
 """Importing a library, and finding whether it did anything that a fork could not inherit."""
 
+import builtins
 import contextlib
 import importlib
 import importlib.machinery
+import io
 import os
 import random
 import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 from meshctl import system
-from meshctl.worker.preload import origins, reads
+from meshctl.worker.preload import Stamp, origins, reads, surroundings
 
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator does without it after a fork
 
@@ -31,6 +33,7 @@ class Importer:
         self._owners = owners
         self.written: set[str] = set()  # variables
         self.generators: list[random.Random] = []  # that libraries have had seeded by chance
+        self.opened: dict[str, Stamp] = {}  # the files that they have read
         self._faults: list[str] = []
 
     def load(self, module: str) -> set[str]:
@@ -39,6 +42,7 @@ class Importer:
         with self._watching(), reads.traced(read, written):
             importlib.import_module(module)
         self._faults += _changes(before, _state())
+        self._faults += _torch_generators(sys.modules.keys() - known)
         if self._faults:
             raise Unsafe(self._faults[0])
         files = origins.stamps_of(sys.modules.keys() - known)
@@ -72,6 +76,21 @@ class Importer:
         def seeded(_: FrameType, generator: Any, a: object = None, version: int = 2) -> None:
             if a is None:
                 self.generators.append(generator)
+            elif generator in self.generators:
+                self.generators.remove(generator)
+
+        def draws_entropy(system_random: FrameType, *_: object) -> None:
+            """As numpy's generators do, of which we can seed anew only the global one."""
+            caller = system_random.f_back or system_random
+            package = origins.package_of(caller.f_globals.get("__name__", ""))
+            if package not in (*sys.stdlib_module_names, "numpy"):
+                note("seeds a random generator", caller)
+
+        def opens(_: FrameType, file: Any = None, mode: str = "r", *__: Any, **___: Any) -> None:
+            if isinstance(file, str | os.PathLike) and set(mode).isdisjoint("wax+"):
+                path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
+                if not path.startswith(("/proc/", "/sys/", "/dev/")):
+                    self.opened[path] = origins.stamp(path)
 
         class Sys(ModuleType):
             def __getattribute__(self, name: str) -> Any:
@@ -83,6 +102,9 @@ class Importer:
             _spying(os, "getpid", asks_for_pid),
             _spying(tempfile, "mkdtemp", makes_folder),
             _spying(random.Random, "seed", seeded),
+            _spying(random, "_urandom", draws_entropy),
+            _spying(builtins, "open", opens),
+            _spying(io, "open", opens),
         ):
             sys.meta_path.insert(0, self)
             sys.__class__ = Sys
@@ -103,12 +125,14 @@ def _spying(owner: object, name: str, before: Callable[..., None]) -> Iterator[N
             before(sys._getframe(1), *args, **named)
         return original(*args, **named)
 
-    setattr(owner, name, spy)
+    # Like a builtin, it must not turn into a method in a class that keeps it.
+    placed = staticmethod(spy) if isinstance(original, BuiltinFunctionType) else spy
+    setattr(owner, name, placed)
     try:
         yield
     finally:
         is_on = False
-        if getattr(owner, name) is spy:
+        if getattr(owner, name) is placed:
             setattr(owner, name, original)
 
 
@@ -126,10 +150,22 @@ def _state() -> dict[str, object]:
         "uses Python's random numbers": random.getstate(),
     }
     if torch:
+        state["changes torch's settings"] = surroundings.torch_settings()
         state["uses torch's random numbers"] = torch.default_generator.get_state().tolist()
     if numpy:
         state["uses numpy's random numbers"] = repr([*map(_listed, numpy.get_state())])
     return state
+
+
+def _torch_generators(modules: Iterable[str]) -> list[str]:
+    """Each worker would get the same numbers from one that was seeded by chance."""
+    kind = origins.globals_of(sys.modules.get("torch")).get("Generator")
+    return [
+        f"keeps a random generator, in {name}"
+        for name in modules
+        if origins.package_of(name) != "torch"
+        if any(type(value) is kind for value in origins.globals_of(sys.modules[name]).values())
+    ]
 
 
 def _listed(value: Any) -> Any:

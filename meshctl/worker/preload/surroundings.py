@@ -1,10 +1,24 @@
 """What a script may change before an import, so that to import ahead of it is not the same."""
 
+import contextlib
+import operator
 import os
 import sys
+import warnings
 from typing import Any
 
 from meshctl.worker.preload.origins import Owners, globals_of, package_of
+
+_SMALL = 64  # items in a dict or a list that may be a library's configuration
+_TORCH_GETTERS = (
+    "get_default_dtype",
+    "get_num_threads",
+    "is_grad_enabled",
+    "_get_deterministic_algorithms",
+    "_get_cudnn_benchmark",
+    "_get_cudnn_deterministic",
+    "_get_cudnn_enabled",
+)
 
 
 class Surroundings:
@@ -14,11 +28,12 @@ class Surroundings:
         self._owners = owners
         self._entries: dict[str, object] = {}
         self._globals: dict[str, tuple[dict[str, Any], list[object]]] = {}
+        self._containers: dict[str, tuple[Any, list[object]]] = {}
         self._settings: dict[str, object] = {}
         self.note()
 
     def note(self) -> None:
-        self._entries, self._globals = {}, {}
+        self._entries, self._globals, self._containers = {}, {}, {}
         self.note_new_modules()
         self._settings = _settings()
 
@@ -28,6 +43,13 @@ class Surroundings:
             if self._owners.of(name) in ("python", "library"):
                 found = globals_of(module)
                 self._globals[name] = found, list(found.values())
+                if self._owners.of(name) == "library" and package_of(name) != "torch":
+                    self._note_containers(name, found)
+
+    def _note_containers(self, module: str, found: dict[str, Any]) -> None:
+        for key, value in list(found.items()):
+            if type(value) in (dict, list) and len(value) <= _SMALL and str(key)[:1] != "_":
+                self._containers[f"{module}.{key}"] = value, _items_of(value)
 
     def change(self, next_import: str) -> str | None:
         """What has been changed since."""
@@ -45,19 +67,38 @@ class Surroundings:
                 # Libraries fill their own private globals as they are used.
                 if new is not old and (callable(old) or not str(key).startswith("_")):
                     return f"{name}.{key}"
+        for name, (container, before) in self._containers.items():
+            now = _items_of(container)
+            if len(now) != len(before) or any(map(operator.is_not, now, before)):
+                return name
         return None
 
 
 def _settings() -> dict[str, object]:
     root = getattr(sys.modules.get("logging"), "root", None)
     is_configured = root and (root.handlers or root.level != sys.modules["logging"].WARNING)
-    default_dtype = globals_of(sys.modules.get("torch")).get("get_default_dtype")
     return {
         "the working folder": os.getcwd(),  # noqa: PTH109
         "sys.meta_path": list(sys.meta_path),
         "the root logger": (root.level, list(root.handlers)) if root and is_configured else None,
-        "torch's default dtype": default_dtype and default_dtype(),
+        "a setting of torch": torch_settings(),
+        # A library's own filters would come before such a one, and not after.
+        "a filter that makes warnings errors": [f for f in warnings.filters if f[0] == "error"],
     }
+
+
+def torch_settings() -> list[object]:
+    """None of these calls starts a thread, or CUDA."""
+    native = globals_of(sys.modules.get("torch._C"))
+    found = [native[name]() for name in _TORCH_GETTERS if name in native]
+    for name in ("_get_float32_matmul_precision", "_get_cudnn_allow_tf32"):
+        with contextlib.suppress(KeyError, RuntimeError):  # if the newer switches were used too
+            found.append(native[name]())
+    return found
+
+
+def _items_of(container: Any) -> list[object]:
+    return [*container, *container.values()] if type(container) is dict else list(container)
 
 
 def _has_logger(package: str) -> bool:

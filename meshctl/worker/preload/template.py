@@ -45,7 +45,7 @@ class Template:
                 self._log.warning("not preloading %s, or what follows: it %s", each["module"], why)
                 return False
             if new := sys.modules.keys() - before:
-                self._stamps |= origins.stamps_of(new)
+                self._stamps |= origins.stamps_of(new) | self._importer.opened
                 self._log.info("preloaded %s in %.2fs", each["module"], time.monotonic() - began)
             done()
         self._packages = {name for name in sys.modules.keys() - known if "." not in name}
@@ -64,7 +64,7 @@ class Template:
             sys.path.remove(folder)
         if names := matching(recorded["changed"], read):
             raise hazards.Unsafe(
-                f"reads {names[0]}, which the script sets; move that to trainer.env"
+                f"uses {names[0]}, which the script sets; move that to trainer.env"
             )
         if names := matching(unknown, read):
             raise hazards.Unsafe(f"reads {names[0]}, which is not known ahead of a start")
