@@ -156,9 +156,7 @@ class Agent:
         if self._membership:
             key, membership = self._membership
             valid_until = time.monotonic() + DEAF * self._plan.config.recovery.host_timeout
-            roll = Roll(
-                membership.ids, membership.hold, membership.out, membership.leaving, valid_until
-            )
+            roll = Roll(**msgspec.structs.asdict(membership), valid_until=valid_until)
             with tolerate(log, "tell the lighthouse its members", MeshError, level=logging.DEBUG):
                 self._processes.tell(key, json.dumps(roll))
 

@@ -51,7 +51,8 @@ def propose(view: RunView, command: Sequence[str]) -> Proposal:
             notices += _left_behind(view, present)
         else:
             notices.append(
-                f"{view.name} has no trainer.snapshot, so there is no old code to go back to"
+                f"note: if this fails, only the command can be taken back, and not the code, "
+                f"as {view.name} has no trainer.snapshot"
             )
         copy.mkdir(exist_ok=True)
         copy.touch()
@@ -105,7 +106,10 @@ def _read_command(
 
 def _refuse_a_missing_script(config: Config, trainer: TrainerConfig) -> None:
     """A typing error should not cost a restart. But `setup` or an image may bring the file."""
-    program, *rest = trainer.command
+    words = list(trainer.command)
+    while words[1:] and (words[0] == "env" or re.match(r"\w+=", words[0])):
+        del words[0]
+    program, *rest = words
     is_interpreter = launchers.is_python(program) or program in launchers.SHELLS
     script = rest[0] if is_interpreter and rest else ""
     is_plain = re.fullmatch(r"[\w.][\w./-]*\.(py|sh)", script)  # in the workdir, no placeholder

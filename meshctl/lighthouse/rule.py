@@ -24,6 +24,7 @@ class Roll(NamedTuple):
     out: Sequence[str] = ()  # no members, whatever they send
     leaving: Sequence[str] = ()  # members until they ask for the next quorum
     valid_until: float = math.inf  # on the monotonic clock; after that, hold
+    starting: int = 0  # how many start together, while none has the model
 
 
 class Ask(NamedTuple):
@@ -106,7 +107,8 @@ class Quorums:
         if len(askers) < settings.min_replicas or 2 * len(askers) <= len(counted):
             return False
         waited = now - min(self._asked_at[each] for each in askers)
-        if len(askers) < len(counted):
+        starts_anew = self._last.isdisjoint(counted) and len(counted) < self.roll.starting
+        if len(askers) < len(counted) or starts_anew:
             return waited >= settings.join_timeout
         if self._last or len(counted) >= settings.expected:
             return True

@@ -124,6 +124,7 @@ class QuorumMembership(Struct, frozen=True):
     hold: bool  # grant no quorum that lacks a member of the last one
     out: list[str] = field(default_factory=list)  # dead or cut off, whatever it hears of them
     leaving: list[str] = field(default_factory=list)  # once they have finished their step
+    starting: int = 0  # how many start together, while none has the model
 
 
 class Standing(Struct, frozen=True, kw_only=True):

@@ -413,6 +413,7 @@ class StateLost(Event, frozen=True, tag="state_lost"):
 
     step: int
     only_replica: bool = False  # so that this is how every restart goes
+    is_planned: bool = False  # the workers are told to save, so nothing need be lost
 
 
 class StepsInDoubt(Event, frozen=True, tag="steps_in_doubt"):

@@ -140,6 +140,8 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", ev.cause_of(event), "fail")
         case ev.ReplicaFinished():
             return Remark("train", f"replica {event.replica} finished")
+        case ev.StateLost(is_planned=True):
+            return Remark("train", "the workers resume from what they save", routine=True)
         case ev.StateLost(only_replica=True):
             resuming = "it resumes from the script's last checkpoint"
             return Remark("train", f"step {event.step} was only in memory: {resuming}", "warn")

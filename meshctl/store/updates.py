@@ -38,6 +38,7 @@ class Rollout:
     killed: set[int] = field(default_factory=set)  # on trial, as if from outside
     culprit: ev.ReplicaFailed | None = None  # the first failure that it is blamed for
     is_collateral: bool = False  # that was of a replica on the revision before
+    bad_loss: ev.LossWentWrong | None = None  # that is not finite, since its code has run
     failure: ev.UpdateFailed | None = None
     setbacks: Counter[int] = field(default_factory=Counter)  # on the way back
     parked: set[int] = field(default_factory=set)  # they cannot go back either, and stay down
@@ -192,6 +193,8 @@ class Updates:
                     _advance(update, update.trials[index], event.steps[index], event.time)
             case ev.ReplicaFailed():
                 self._fail(update, event)
+            case ev.LossWentWrong(kind="nan") if update.trials:
+                update.bad_loss = event
             case ev.Renewing():  # no model is left in memory to hand on
                 update.rolling = False
             case ev.UpdateFailed():

@@ -96,3 +96,17 @@ def test_the_first_quorum_waits_for_all_that_are_expected(used_ids, patience):
     assert granted(quorums, "a") is None
     assert granted(quorums, "", now=0.9 * patience) is None
     assert granted(quorums, "", now=patience) == (used_ids + 1, "a")
+
+
+def test_replicas_that_all_start_anew_wait_for_each_other():
+    quorums = Quorums(Settings(1, BEAT, JOIN, expected=2))
+    quorums.roll = Roll()
+    for name in ("a", "b"):
+        quorums.ask(Ask(name), 0)
+    assert quorums.grant(0)
+
+    quorums.roll = Roll(out=["a", "b"], starting=2)
+    quorums.ask(Ask("quick"), 1)
+    assert quorums.grant(1) is None
+    quorums.ask(Ask("slow", step=9), 1)
+    assert [member.id for member in quorums.grant(1).members] == ["quick", "slow"]

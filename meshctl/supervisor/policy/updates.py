@@ -31,6 +31,10 @@ def judge(state: State, now: float) -> Iterator[ev.Event]:
             reason += ", while it trained beside the new revision"
         yield ev.UpdateFailed(update.number, reason, update.culprit.detail)
         return
+    if update.bad_loss and not update.failure:
+        harm = "the weights may be ruined, so check them, and the checkpoints since then"
+        yield ev.UpdateFailed(update.number, f"{update.bad_loss.summary}; {harm}")
+        return
     for replica in state.replicas:
         stop = state.updates.stops.get(replica.index)
         if stop and replica.phase == "failed":  # the last supervisor died while it saved
@@ -134,8 +138,8 @@ def _stop_together(state: State, update: Rollout, stale: list[Replica]) -> Itera
         has_nothing_to_save = update.failure and update.expects_steps and replica.step is None
         grace = FAILURE_GRACE if has_nothing_to_save else state.plan.config.recovery.checkpoint_time
         yield ev.ReplicaStopping(replica.index, grace)
-    if stopped and state.model_in_memory:  # on purpose, and so no cause for alarm
-        yield ev.StateLost(state.best_step or 0, only_replica=True)
+    if stopped and state.model_in_memory:
+        yield ev.StateLost(state.best_step or 0, only_replica=True, is_planned=True)
 
 
 def _stop_harm(state: State, update: Rollout, stale: list[Replica]) -> Iterator[ev.Event]:

@@ -78,4 +78,6 @@ def _exception_line(traceback: str) -> str:
     lines = [line for line in last.splitlines() if line.strip()]
     if not lines:  # the error's own message ends with those words
         return traceback.strip().splitlines()[-1][:_MAX_ERROR]
-    return next((line for line in lines if not line[0].isspace()), lines[-1].strip())[:_MAX_ERROR]
+    at = next((at for at, line in enumerate(lines) if not line[0].isspace()), len(lines) - 1)
+    goes_on = lines[at].endswith(":")
+    return " ".join(line.strip() for line in lines[at : at + 1 + goes_on])[:_MAX_ERROR]

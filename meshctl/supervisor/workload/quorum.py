@@ -129,8 +129,15 @@ class Quorum:
         ids = [*wanted.ids, *self._makeweights.ids(everyone, time.monotonic())]
         out = [*self._lost, *evicted]
         return keys.lighthouse_key(state), replace(
-            wanted, ids=ids, out=out, leaving=self._leaving()
+            wanted, ids=ids, out=out, leaving=self._leaving(), starting=self._starting()
         )
+
+    def _starting(self) -> int:
+        state = self._context.state
+        if state.model_in_memory:
+            return 0
+        parked = state.updates.latest.parked if state.updates.latest else ()
+        return sum(state.is_whole(r.group) and r.index not in parked for r in state.replicas)
 
     def _leaving(self) -> list[str]:
         replicas = self._context.state.replicas

@@ -261,3 +261,13 @@ def test_status_0_ends_the_run_only_if_training_is_over():
     assert verdict(ProcState(2, step=new.step)) is None
     assert "the others trained on" in verdict(ProcState(2, step=new.step + 2)).summary
     assert verdict(ProcState(2, exit_code=0, step=new.step)) == ev.ReplicaFinished(0, torchft=True)
+
+
+def test_a_loss_that_is_no_number_fails_the_trial():
+    run = Run()
+    run.update()
+    run.go(until=lambda: any(trial.joined for trial in run.state.updates.open.trials.values()))
+    run.record(ev.LossWentWrong("nan", 0, 0, run.at, "the loss is nan"))
+    run.go()
+    run.assert_all_on(OLD)
+    assert "the weights may be ruined" in run.state.updates.latest.failure.reason
