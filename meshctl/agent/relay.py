@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from meshctl.process_log import tolerate
@@ -18,6 +17,7 @@ _DIAL_SECONDS, _SILENCE_SECONDS = 3, 10
 # For a lighthouse that is being moved to stop granting. A quorum that reached only some of its
 # members would leave those waiting in a collective, and the others at the next lighthouse.
 _LINGER_SECONDS = 0.1
+_QUIET_TICKS = 6
 
 
 class Relay:
@@ -31,7 +31,8 @@ class Relay:
         self._changed, self._quiet_after = changed, quiet_after
         self.used = False
         self.replica_id: str | None = None
-        self._answered_at: float | None = None  # None while the worker waits for the lighthouse
+        self._silent_ticks: int | None = None  # None while the worker waits for the lighthouse
+        self._ticking: asyncio.TimerHandle | None = None
         self._target: Address | None = None
         self._open = asyncio.Event()
         self._links: set[asyncio.Task[object]] = set()
@@ -39,23 +40,29 @@ class Relay:
     @property
     def is_quiet(self) -> bool:
         """Whether the worker has stopped talking, though the lighthouse answered it."""
-        answered_at = self._answered_at
-        return answered_at is not None and time.monotonic() - answered_at > self._quiet_after
+        return (self._silent_ticks or 0) > _QUIET_TICKS
+
+    def _tick(self) -> None:
+        """Unlike the clock, this stands still while the agent does, and so cannot hear."""
+        if self._silent_ticks is not None:
+            self._silent_ticks += 1
+        loop = asyncio.get_running_loop()
+        self._ticking = loop.call_later(self._quiet_after / _QUIET_TICKS, self._tick)
 
     def excuse_silence(self) -> None:
         """The worker was frozen, so its silence until now says nothing."""
-        if self._answered_at is not None:
-            self._answered_at = time.monotonic()
+        if self._silent_ticks is not None:
+            self._silent_ticks = 0
 
     def _from_worker(self, data: bytes) -> None:
-        self._answered_at = None
+        self._silent_ticks = None
         found = torchft.replica_id_in(data)
         if found and found != self.replica_id:
             self.replica_id = found
             self._changed()
 
     def _from_lighthouse(self, _: bytes) -> None:
-        self._answered_at = time.monotonic()
+        self._silent_ticks = 0
 
     async def start(self) -> int:
         self._server = await asyncio.start_server(self._link, "127.0.0.1", 0)
@@ -74,7 +81,9 @@ class Relay:
                 asyncio.get_running_loop().call_later(_LINGER_SECONDS, link.cancel)
 
     async def _link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.used, self._answered_at = True, None
+        self.used, self._silent_ticks = True, None
+        if not self._ticking:
+            self._tick()
         task = asyncio.current_task()
         assert task
         with contextlib.ExitStack() as stack:

@@ -5,6 +5,7 @@ it does to the file `planted`. Nothing here imports meshctl.
 """
 
 import ctypes
+import itertools
 import os
 import pickle
 import signal
@@ -175,7 +176,8 @@ def with_torchft():
         replica_id=f"replica_{ME}",
         timeout=TIMEOUT,
     )
-    for step, batch in batches():
+    # The others go on without a replica that is stopped, and must outlast our look at it.
+    for step, batch in itertools.cycle(batches()) if KIND == "stop" else batches():
         if hits("between-steps", step):
             time.sleep(1e6)
         manager.start_quorum()
