@@ -78,6 +78,7 @@ def test_a_restart_finds_its_libraries_imported_and_all_else_as_before(on_host):
         "os.environ.setdefault('OF_THE_LIBRARY', 'set')\n"
         "own = {k: v for k, v in os.environ.items() if k.startswith('LIB_')}\n"
         "chance = random.Random()\n"
+        "pid = os.getpid(); os.register_at_fork(after_in_child=os.getpid)\n"
     )
     body = (
         "os.environ['UNREAD'] = '1'\nimport lib_mine, lib_b\n"

@@ -35,6 +35,8 @@ class Importer:
         self.generators: list[random.Random] = []  # that libraries have had seeded by chance
         self.opened: dict[str, Stamp] = {}  # the files that they have read
         self._faults: list[str] = []
+        self._asked_for_pid: set[str] = set()  # modules
+        self._sees_forks = set(sys.stdlib_module_names)  # packages, which ask so as to notice one
 
     def load(self, module: str) -> set[str]:
         """Returns the variables that the outcome depends on."""
@@ -43,6 +45,9 @@ class Importer:
             importlib.import_module(module)
         self._faults += _changes(before, _state())
         self._faults += _torch_generators(sys.modules.keys() - known)
+        for asker in self._asked_for_pid:
+            if origins.package_of(asker) not in self._sees_forks:
+                self._faults.append(f"reads its process id, in {asker}")
         if self._faults:
             raise Unsafe(self._faults[0])
         files = origins.stamps_of(sys.modules.keys() - known)
@@ -66,9 +71,10 @@ class Importer:
             self._faults.append(f"{fault}, in {caller.f_globals.get('__name__')}")
 
         def asks_for_pid(caller: FrameType) -> None:
-            package = origins.package_of(caller.f_globals.get("__name__", ""))
-            if package not in sys.stdlib_module_names:  # those ask so as to notice a fork
-                note("reads its process id", caller)
+            self._asked_for_pid.add(caller.f_globals.get("__name__", ""))
+
+        def prepares_for_forks(caller: FrameType, **_: object) -> None:
+            self._sees_forks.add(origins.package_of(caller.f_globals.get("__name__", "")))
 
         def makes_folder(caller: FrameType, *_: object, **__: object) -> None:
             note("makes a temporary folder", caller)
@@ -100,6 +106,7 @@ class Importer:
 
         with (
             _spying(os, "getpid", asks_for_pid),
+            _spying(os, "register_at_fork", prepares_for_forks),
             _spying(tempfile, "mkdtemp", makes_folder),
             _spying(random.Random, "seed", seeded),
             _spying(random, "_urandom", draws_entropy),
