@@ -77,7 +77,7 @@ def test_a_restart_finds_its_libraries_imported_and_all_else_as_before(on_host):
         "import __main__, os, random\n"
         "os.environ.setdefault('OF_THE_LIBRARY', 'set')\n"
         "own = {k: v for k, v in os.environ.items() if k.startswith('LIB_')}\n"
-        "chance = random.Random()\n"
+        "chance, drawn = random.Random(), random.random()\n"
         "pid = os.getpid(); os.register_at_fork(after_in_child=os.getpid)\n"
     )
     body = (
@@ -146,6 +146,7 @@ def test_preloading_stops_short_of_an_unsafe_library(on_host, monkeypatch, libra
         "sys.modules['absent'] = None",
         "sys.stdout = sys.stderr",
         "os.chdir('/')",
+        "import random; random.seed(1)",
         "lib_a.CONFIG['type'] = 'bf16'",
         "import warnings; warnings.simplefilter('error', UserWarning)",
         "import logging; logging.basicConfig()",

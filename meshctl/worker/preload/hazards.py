@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from meshctl import system
@@ -85,6 +85,10 @@ class Importer:
             elif generator in self.generators:
                 self.generators.remove(generator)
 
+        def seeds_all(caller: FrameType, *_: object, **__: object) -> None:
+            """To draw some is harmless, as long as the script has not seeded them yet."""
+            note("seeds Python's random numbers", caller)
+
         def draws_entropy(system_random: FrameType, *_: object) -> None:
             """As numpy's generators do, of which we can seed anew only the global one."""
             caller = system_random.f_back or system_random
@@ -109,6 +113,7 @@ class Importer:
             _spying(os, "register_at_fork", prepares_for_forks),
             _spying(tempfile, "mkdtemp", makes_folder),
             _spying(random.Random, "seed", seeded),
+            _spying(random, "seed", seeds_all),
             _spying(random, "_urandom", draws_entropy),
             _spying(builtins, "open", opens),
             _spying(io, "open", opens),
@@ -133,7 +138,7 @@ def _spying(owner: object, name: str, before: Callable[..., None]) -> Iterator[N
         return original(*args, **named)
 
     # Like a builtin, it must not turn into a method in a class that keeps it.
-    placed = staticmethod(spy) if isinstance(original, BuiltinFunctionType) else spy
+    placed = spy if isinstance(original, FunctionType) else staticmethod(spy)
     setattr(owner, name, placed)
     try:
         yield
@@ -154,7 +159,6 @@ def _state() -> dict[str, object]:
         "handles a signal": [signal.getsignal(number) for number in signal.valid_signals()],
         "sets a timer": any(signal.getitimer(signal.ITIMER_REAL)),
         "changes the working folder": Path.cwd(),
-        "uses Python's random numbers": random.getstate(),
     }
     if torch:
         state["changes torch's settings"] = surroundings.torch_settings()

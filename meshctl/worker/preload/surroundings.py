@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import random
 import sys
 import warnings
 from typing import Any
@@ -81,6 +82,7 @@ def _settings() -> dict[str, object]:
         "the working folder": os.getcwd(),  # noqa: PTH109
         "sys.meta_path": list(sys.meta_path),
         "the root logger": (root.level, list(root.handlers)) if root and is_configured else None,
+        "the state of Python's random numbers": random.getstate(),
         "a setting of torch": torch_settings(),
         # A library's own filters would come before such a one, and not after.
         "a filter that makes warnings errors": [f for f in warnings.filters if f[0] == "error"],
