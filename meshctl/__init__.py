@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
     from meshctl.rdma.buffers.membership import rdma_available
     from meshctl.rdma.buffers.weights import WeightSync
+    from meshctl.train.checkpoints.checkpointer import Checkpointer
     from meshctl.train.healing import RDMATransport
     from meshctl.worker.steps import phase, progress
 
@@ -39,6 +40,7 @@ _HOMES = {
     "rdma.buffers.buffer": "RDMABatch RDMABuffer",
     "rdma.buffers.membership": "rdma_available",
     "rdma.buffers.weights": "WeightSync",
+    "train.checkpoints.checkpointer": "Checkpointer",
     "train.healing": "RDMATransport",
     "worker.steps": "phase progress",
 }
@@ -47,6 +49,7 @@ __all__ = [
     "Actor",
     "ActorError",
     "AllocationError",
+    "Checkpointer",
     "ConfigError",
     "FabricError",
     "Future",

@@ -21,7 +21,7 @@ def command(
 ) -> list[str]:
     """The command that runs `module`, safe from files of the same name in the working folder.
 
-    Another `python` than ours can run only those in `meshctl.worker`.
+    Another `python` than ours can run only those in `meshctl.worker`, and the scribe.
     """
     start = [f"{BOOT_FOLDER}/meshctl_start.py"] if python else ["-P", "-m"]
     return [python or sys.executable, *flags, *start, module, *map(str, arguments)]

@@ -19,6 +19,7 @@ HOLDER = "MESHCTL_HOLDER"  # the process whose container that enters, under pyxi
 # Set by the agent, for all that it starts.
 RDMA_MODE = "MESHCTL_RDMA_MODE"  # the config's rdma.mode
 AGENT = "MESHCTL_AGENT"  # its own module, which a supervisor runs on the hosts that it adds
+VAULT = "MESHCTL_VAULT"  # the socket at which workers find the host's vault
 GPUS = "MESHCTL_GPUS"  # all of this machine's, where several hosts divide them
 
 # Set for health.command.

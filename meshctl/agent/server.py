@@ -28,6 +28,7 @@ from meshctl.agent.processes import Processes
 from meshctl.agent.reach import reach
 from meshctl.agent.relay import Relay
 from meshctl.agent.tasks import in_background
+from meshctl.agent.vault import VaultKeeper
 from meshctl.agent.watch import Alarms, Watch
 from meshctl.config.spec import Plan
 from meshctl.diagnosis.records import Sight
@@ -36,7 +37,7 @@ from meshctl.health import paths
 from meshctl.lighthouse.rule import Roll
 from meshctl.process_log import tolerate
 from meshctl.rdma.host import addresses, gpus
-from meshctl.remote import protocol
+from meshctl.remote import protocol, vaults
 from meshctl.remote.arguments import HostArgs
 from meshctl.remote.witnesses import DEAF
 from meshctl.store import atomic, epochs
@@ -70,6 +71,8 @@ class Agent:
         )
         self._candidate = Candidate(folder, plan, host, children, self._fence, self.shut_down)
         self._probes = Probes(children, folder.key, folder.log("prober", host), plan.config)
+        self._vault = VaultKeeper(children, folder, plan, host)
+        os.environ[variables.VAULT] = self._vault.name
         lighthouse = plan.config.lighthouse
         quiet_after = max(_QUIET_SECONDS, lighthouse.heartbeat_timeout if lighthouse else 0)
         self._relay = Relay(self._changed, quiet_after)
@@ -86,6 +89,7 @@ class Agent:
         self._watch = Watch(self._alarms, kills, paths.of_a_run(plan, folder.path))
         self._leaving = asyncio.Event()
         self._draining = False
+        self._is_dismissed = False  # by a supervisor, which has seen to the checkpoints
 
     async def run(self) -> None:
         listener = wire.listening_socket(loopback=self._local)
@@ -94,6 +98,7 @@ class Agent:
             self._host, listener.getsockname()[1], os.getpid(), self._interfaces(), gpus.granted()
         )
         server = await wire.serve(listener, self._folder.key, self._handlers())
+        self._vault.open(self._info.port)
         listed = ", ".join(f"{each.ip} ({each.name})" for each in self._info.interfaces)
         log.info("listening on port %d of %s; GPUs: %s", self._info.port, listed, self._info.gpus)
         async with asyncio.TaskGroup() as group:
@@ -105,7 +110,9 @@ class Agent:
                 task.cancel()
         self._fence()
         grace = self._plan.config.recovery.checkpoint_time if self._draining else _SHUTDOWN_GRACE
+        deadline = time.monotonic() + self._plan.config.recovery.checkpoint_time
         await self._processes.stop([""], grace)
+        await self._vault.close(0 if self._is_dismissed else deadline - time.monotonic())
         await self._candidate.wait_for_own(_SUPERVISOR_SECONDS)
         await output.flush_logs()
         server.close()
@@ -184,6 +191,7 @@ class Agent:
             protocol.Reach: reach,
             **self._candidate.handlers(),
             protocol.AwaitFreeGpus: lambda _: self._gpus.wait_until_free(),
+            vaults.FindVault: self._vault.find,
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key, r.port),
             protocol.Spawn: self._spawn,
@@ -267,6 +275,7 @@ class Agent:
                 _REPLY_SECONDS, os.kill, os.getpid(), signal.SIGKILL
             )
         else:
+            self._is_dismissed = True
             self.shut_down("the supervisor says so")
 
 

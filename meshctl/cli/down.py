@@ -17,7 +17,7 @@ def down(name: str) -> None:
 
     folder = runfolder.find(name)
     try:
-        run = Run(RunControl(folder))
+        run = Run(control := RunControl(folder))
     except runfolder.DamagedRunError as error:
         click.echo(f"meshctl: {error}", err=True)
         release.release_damaged(folder)
@@ -27,6 +27,8 @@ def down(name: str) -> None:
     run.kill()
     outcome = f"had already {before.state}" if before.ended_at else "is stopped"
     click.echo(f"{run.name} {outcome}; its jobs are gone", err=True)
+    if not before.ended_at and (failure := control.view.state.flush_failure):
+        raise MeshError(failure)
 
 
 @click.command(epilog=options.examples("prune --older-than 7d"))

@@ -63,8 +63,11 @@ class RunControl:
                 raise release.go_there(view.folder, view.scheduler_error)
         log.info("stopping %s: %s", view.folder.id, ending.cause)
         with tolerate(log, "have the supervisor stop the run", MeshError, level=logging.INFO):
-            requests.ask(view, protocol.StopRun(ending.cause), _ASK_SECONDS)
-            deadline = time.monotonic() + _ORDERLY_STOP_SECONDS
+            has_vaults = view.refresh().has_vaults  # then an orderly end is worth a wait
+            ask = requests.ask_with_failover if has_vaults else requests.ask
+            ask(view, protocol.StopRun(ending.cause), _ASK_SECONDS)
+            to_write = view.plan.config.recovery.checkpoint_time if has_vaults else 0
+            deadline = time.monotonic() + _ORDERLY_STOP_SECONDS + to_write
             while not view.refresh().ended and time.monotonic() < deadline:
                 time.sleep(0.05)
         release.mark_ended(view.folder)

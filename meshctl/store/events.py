@@ -414,6 +414,7 @@ class StateLost(Event, frozen=True, tag="state_lost"):
     step: int
     only_replica: bool = False  # so that this is how every restart goes
     is_planned: bool = False  # the workers are told to save, so nothing need be lost
+    has_vaults: bool = False  # which may hold it still
 
 
 class StepsInDoubt(Event, frozen=True, tag="steps_in_doubt"):
@@ -429,6 +430,37 @@ class Injected(Event, frozen=True, tag="injected"):
 
 class Notice(Event, frozen=True, tag="notice"):
     message: str
+
+
+# Checkpoints
+
+
+class VaultsOpened(Event, frozen=True, tag="vaults_opened"):
+    """The script uses a Checkpointer."""
+
+
+class CheckpointLoaded(Event, frozen=True, tag="checkpoint_loaded"):
+    replica: int
+    step: int
+    source: Literal[
+        "memory", "peer", "files"
+    ]  # "peer" if any rank's part was not where it saved it
+    seconds: float
+
+
+class CheckpointWritten(Event, frozen=True, tag="checkpoint_written"):
+    replica: int
+    step: int
+    path: str
+    seconds: float
+
+
+class VaultsFlushing(Event, frozen=True, tag="vaults_flushing"):
+    """Decision: have the newest checkpoints written, as their hosts are about to go."""
+
+
+class VaultsFlushed(Event, frozen=True, tag="vaults_flushed"):
+    failure: str = ""
 
 
 # Updates

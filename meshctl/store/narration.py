@@ -142,6 +142,9 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", f"replica {event.replica} finished")
         case ev.StateLost(is_planned=True):
             return Remark("train", "the workers resume from what they save", routine=True)
+        case ev.StateLost(has_vaults=True):
+            message = "no worker has the model: training goes on from the Checkpointer's last step"
+            return Remark("train", message, "warn", routine=event.only_replica)
         case ev.StateLost(only_replica=True):
             resuming = "it resumes from the script's last checkpoint"
             return Remark("train", f"step {event.step} was only in memory: {resuming}", "warn")
@@ -170,6 +173,11 @@ def _of_run(event: ev.Event) -> Remark:
             how = "is done" if event.succeeded else "has been taken back"
             message = "; ".join(filter(None, (f"update {event.number} {how}", event.remark)))
             return Remark("update", message, "" if event.succeeded else "warn")
+        case ev.CheckpointLoaded():
+            source = {"memory": "memory", "peer": "a peer's memory", "files": "files"}[event.source]
+            return Remark("save", f"replica {event.replica} loaded step {event.step} from {source}")
+        case ev.CheckpointWritten():
+            return Remark("save", f"wrote {event.path} in {text.precise_duration(event.seconds)}")
         case ev.Notice():
             return Remark("note", event.message, "warn")
         case ev.Ended():

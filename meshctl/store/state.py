@@ -51,6 +51,8 @@ class State:
         self.recent_alarms: deque[ev.HostAlarm] = deque(maxlen=_REMEMBERED)
         self.recent_failures: deque[ev.ReplicaFailed] = deque(maxlen=_REMEMBERED)  # that count
         self.model_in_memory = False
+        self.has_vaults = False
+        self.flush: ev.VaultsFlushing | ev.VaultsFlushed | None = None  # since workers last started
         self.first_failure: ev.ReplicaFailed | None = None
         self.finished: ev.ReplicaFinished | None = None
         self.time_warned: ev.TimeWarned | None = None
@@ -76,6 +78,11 @@ class State:
         if self.supervisor and host and host.agent:
             return Address(host.agent.address, self.supervisor.port)
         return None
+
+    @property
+    def flush_failure(self) -> str:
+        """Why the last checkpoint was not written, if it was not."""
+        return self.flush.failure if isinstance(self.flush, ev.VaultsFlushed) else ""
 
     @property
     def expiring_jobs(self) -> list[Job]:
@@ -111,6 +118,7 @@ class State:
                 # Whatever the last one had only begun is decided again.
                 self.supervisor, self.checking = event, None
                 self.submitting = self.preparing = False
+                self.flush = self.flush if isinstance(self.flush, ev.VaultsFlushed) else None
                 if isinstance(self.lighthouse, ev.LighthouseStarting):
                     self.lighthouse = None
                 for replica in self.replicas:
@@ -120,6 +128,12 @@ class State:
                 self.notices.add(event.message)
             case ev.Ready():
                 self.ready = True
+            case ev.VaultsOpened():
+                self.has_vaults = True
+            case ev.VaultsFlushing() | ev.VaultsFlushed():
+                self.flush = event
+            case ev.ReplicaStarting():
+                self.flush = None
             case ev.Preparing():
                 self.preparing = True
             case ev.Prepared():

@@ -21,6 +21,7 @@ class Actions(Protocol):
     def start_replica(self, index: int) -> None: ...
     def stop_replica(self, index: int, grace: float) -> None: ...
     def signal_workers(self, number: int) -> None: ...
+    def flush_vaults(self) -> None: ...
 
 
 def settle(state: State, clock: Callable[[], float], actions: Actions) -> None:
@@ -52,3 +53,5 @@ def _carry_out(decision: ev.Event, actions: Actions) -> None:
             actions.start_replica(decision.replica)
         case ev.ReplicaStopping():
             actions.stop_replica(decision.replica, decision.grace)
+        case ev.VaultsFlushing():
+            actions.flush_vaults()

@@ -21,6 +21,7 @@ from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.store.runfolder import RunFolder
 from meshctl.supervisor import actions, inject
+from meshctl.supervisor.checkpoints import Checkpoints
 from meshctl.supervisor.checks import Checks
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.discovery import Discovery
@@ -52,6 +53,7 @@ class Supervisor:
         self._discovery = Discovery(context, self._heartbeats, self._scheduler.ask_soon)
         self._python = python = WorkersPython(context, self._heartbeats)
         self._checks = Checks(context, self._heartbeats, python.interpreter())
+        self._checkpoints = Checkpoints(context, self._heartbeats)
         has_trainer = bool(context.state.replicas)
         self._training = Training(context, self._heartbeats, python) if has_trainer else None
         self._disk = Disk(context, self._heartbeats, self._stop)
@@ -163,6 +165,9 @@ class Supervisor:
         if self._training:
             self._context.spawn(self._training.signal_workers(number))
 
+    def flush_vaults(self) -> None:
+        self._context.spawn(self._checkpoints.flush())
+
     # Its own life
 
     def _welcome(self, member: Member) -> None:
@@ -222,6 +227,7 @@ class Supervisor:
     def _handlers(self) -> wire.Handlers:
         context, training = self._context, self._training
         return {
+            **self._checkpoints.handlers(),
             protocol.StopRun: lambda r: self._stop(r.cause),
             protocol.CheckNow: lambda r: self._checks.requested(full=r.full),
             protocol.SignalWorkers: lambda r: self.signal_workers(r.number),

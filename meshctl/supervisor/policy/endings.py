@@ -122,12 +122,23 @@ def _stop_all(state: State, grace: float) -> Iterator[ev.Event]:
             yield ev.ReplicaStopping(replica.index, grace)
 
 
+def _must_flush(state: State) -> bool:
+    return state.has_vaults and not isinstance(state.flush, ev.VaultsFlushed)
+
+
+def _flush(state: State) -> Iterator[ev.Event]:
+    if state.flush is None:
+        yield ev.VaultsFlushing()
+
+
 def hand_over(state: State, now: float) -> Iterator[ev.Event]:
     """At the time limit: stop the workers, then renew the allocation or end the run."""
     assert state.time_up
     if any(replica.live for replica in state.replicas):
         time_left = max(0, state.time_up.ends_at - now)
         yield from _stop_all(state, round(GRACE_SHARE * time_left, 1))
+    elif _must_flush(state):
+        yield from _flush(state)
     elif state.submitting:
         return
     elif _may_renew(state, state.time_up.job):
@@ -180,5 +191,9 @@ def wind_down(state: State, now: float) -> Iterator[ev.Event]:
                 yield ev.ReplicaStopping(
                     replica.index, STOP_GRACE if ending.state == "stopped" else grace
                 )
+    elif _must_flush(state):
+        yield from _flush(state)
     elif not state.submitting:
+        if state.flush_failure and ending.state == "succeeded":  # but its result is lost
+            ending = ev.Ending("failed", MeshError.exit_code, state.flush_failure)
         yield ev.ended(ending)

@@ -1,5 +1,6 @@
-"""Which hosts form which group. Pure."""
+"""Which hosts form which group, and which keep each other's checkpoints. Pure."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from meshctl import text
@@ -41,3 +42,19 @@ def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> li
         return host.expiring, host.suspect, len(host.failed_at), *distant, text.natural(host.name)
 
     return sorted(spares, key=cost)[:count]
+
+
+def peers(hosts: Sequence[Host]) -> dict[str, str]:
+    """Which host keeps each one's checkpoints: each those of one, across switches where it can.
+
+    Hosts that go at a time limit keep each other's, and those of the next allocation likewise.
+    """
+    found = {}
+    for expiring in (False, True):
+        ring = [host for host in hosts if host.expiring == expiring]
+        ring.sort(key=lambda host: (host.switch or "", text.natural(host.name)))
+        crowd = max(Counter(host.switch for host in ring).values(), default=0)
+        shift = crowd if crowd < len(ring) else 1
+        for index, host in enumerate(ring if len(ring) > 1 else []):
+            found[host.name] = ring[(index + shift) % len(ring)].name
+    return found

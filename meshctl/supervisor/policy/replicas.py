@@ -86,7 +86,9 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
                 replica.index, recovery.checkpoint_time if may_save else FAILURE_GRACE
             )
     if state.model_in_memory and not any(r.holds_the_model for r in state.replicas):
-        yield ev.StateLost(state.best_step or 0, only_replica=len(state.replicas) == 1)
+        yield ev.StateLost(
+            state.best_step or 0, len(state.replicas) == 1, has_vaults=state.has_vaults
+        )
 
 
 def _leaves_with_the_only_copy(state: State, replica: Replica) -> bool:

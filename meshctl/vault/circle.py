@@ -1,0 +1,146 @@
+"""A vault's way to the other vaults, and to the supervisor."""
+
+import asyncio
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from meshctl import variables, wire
+from meshctl.errors import MeshError, SupervisionError
+from meshctl.process_log import tolerate
+from meshctl.remote import protocol, vaults
+from meshctl.remote.vaults import Neighbourhood, Stock, Version, Whole
+from meshctl.store import events as ev
+from meshctl.wire import Address
+
+log = logging.getLogger(__name__)
+R = TypeVar("R")
+
+_SUPERVISOR_TIMEOUTS = 4  # host_timeouts, in which another is elected
+_RETRY_SECONDS = 0.25
+_AT_ONCE = 256  # hosts that are asked
+
+
+class VaultSetting(NamedTuple):
+    host: str
+    agent_port: int
+    key: Path
+    timeout: float  # the run's host_timeout
+
+
+class Circle:
+    def __init__(self, setting: VaultSetting) -> None:
+        self.host, self._agent_port, self._key, self.timeout = setting
+        self._known: Neighbourhood | None = None
+        self._everyone: list[Address] = []  # as last heard: the supervisor may go before we do
+        self._peer: tuple[Address, wire.Connection] | None = None
+        self._telling: set[asyncio.Future[None]] = set()
+
+    async def connect(self, address: Address) -> wire.Connection:
+        return await wire.connect(
+            address, self._key, address.ip, self.timeout, keepalive=self.timeout
+        )
+
+    async def call(self, address: Address, request: wire.Request[R], timeout: float = 0) -> R:
+        connection = await self.connect(address)
+        try:
+            return await connection.call(request, timeout or self.timeout)
+        finally:
+            connection.close()
+
+    async def vault_of(self, agent: Address, *, start: bool = False) -> Address | None:
+        port = await self.call(agent, vaults.FindVault(start))
+        return Address(agent.ip, port) if port else None
+
+    # The supervisor
+
+    async def _ask_supervisor(self, request: wire.Request[R], patience: float) -> R:
+        loop, agent = asyncio.get_running_loop(), Address("127.0.0.1", self._agent_port)
+        deadline = loop.time() + patience
+        while True:
+            try:
+                if address := await self.call(agent, protocol.FindSupervisor()):
+                    return await self.call(address, request)
+                raise SupervisionError("the run has no supervisor")
+            except SupervisionError:
+                if loop.time() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def neighbourhood(self, *, fresh: bool = False, everyone: bool = False) -> Neighbourhood:
+        """Only the first call waits for a supervisor."""
+        if not self._known:
+            await self._learn(everyone, _SUPERVISOR_TIMEOUTS * self.timeout)
+        elif fresh or everyone:
+            with tolerate(log, "ask the supervisor for the hosts", MeshError):
+                await self._learn(everyone, 0)
+        assert self._known
+        return self._known
+
+    async def _learn(self, everyone: bool, patience: float) -> None:
+        known = await self._ask_supervisor(vaults.AskNeighbourhood(self.host, everyone), patience)
+        self._known, self._everyone = known, known.everyone or self._everyone
+        # As a worker has them, for RDMABuffer.
+        checked = {variables.ADDRESS: known.own.ip, variables.PORTS: ",".join(known.settings.ports)}
+        os.environ.update(known.settings.env | checked)
+
+    def tell(self, event: ev.CheckpointLoaded | ev.CheckpointWritten | ev.Notice) -> None:
+        async def send() -> None:
+            with tolerate(log, "tell the supervisor", MeshError):
+                patience = _SUPERVISOR_TIMEOUTS * self.timeout
+                await self._ask_supervisor(vaults.RecordNews(event), patience)
+
+        log.info("%s", ev.in_brief(event))
+        self._telling.add(task := asyncio.ensure_future(send()))
+        task.add_done_callback(self._telling.discard)
+
+    async def has_told(self) -> None:
+        if self._telling:
+            await asyncio.wait(self._telling, timeout=1)
+
+    # Other vaults
+
+    async def peer(self) -> wire.Connection | None:
+        """The vault that keeps this host's copies. A run of one host has none."""
+        is_broken = not self._peer or self._peer[1].closed.done()
+        agent = (await self.neighbourhood(fresh=is_broken)).peer
+        if agent and (is_broken or not self._peer or self._peer[0] != agent):
+            vault = await self.vault_of(agent, start=True)
+            assert vault
+            self._peer = agent, await self.connect(vault)
+        return self._peer[1] if agent and self._peer else None
+
+    async def survey(self) -> dict[Address, Stock]:
+        """What each vault that answers has."""
+        await self.neighbourhood(everyone=True)
+        found, turn = {}, asyncio.Semaphore(_AT_ONCE)
+
+        async def ask(agent: Address) -> None:
+            async with turn:
+                with tolerate(log, f"ask the vault at {agent.ip}", MeshError):
+                    if vault := await self.vault_of(agent):
+                        found[vault] = await self.call(vault, vaults.TakeStock())
+
+        await asyncio.gather(*map(ask, self._everyone))
+        return found
+
+
+def wholes(stocks: Mapping[Address, Stock]) -> list[Whole]:
+    """The newest first."""
+    marks: dict[Version, dict[int, list[int]]] = defaultdict(dict)
+    holders: dict[tuple[Version, int], list[Address]] = defaultdict(list)
+    saved = [(vault, part) for vault, stock in stocks.items() for part in stock.saved]
+    copies = [(vault, part) for vault, stock in stocks.items() for part in stock.copies]
+    for vault, part in (*saved, *copies):
+        marks[part.version][part.rank] = part.marks
+        holders[part.version, part.rank].append(vault)
+    found = []
+    for version in sorted(marks, key=lambda version: version.age, reverse=True):
+        if len(marks[version]) == version.ranks:
+            ranks = range(version.ranks)
+            by_rank = [marks[version][r] for r in ranks], [holders[version, r] for r in ranks]
+            found.append(Whole(version, *by_rank))
+    return found
