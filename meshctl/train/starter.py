@@ -6,11 +6,8 @@ quorum and average their gradients. One that has been away first fetches its sta
 
 import argparse
 import os
-import shutil
 import signal
 import sys
-import tempfile
-import warnings
 from datetime import timedelta
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import torchft
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -51,7 +47,7 @@ class LanguageModel(nn.Module):
 class Trainer:
     def __init__(self, text: bytes, checkpoints: Path) -> None:
         self.replica, self.rank = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ["RANK"])
-        self.checkpoints = checkpoints
+        self.checkpoints = meshctl.Checkpointer(checkpoints)
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
             index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
@@ -61,10 +57,10 @@ class Trainer:
         self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         self.model = LanguageModel().to(self.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-3)
-        resumed = self.load_checkpoint()
 
         nccl = os.environ.get("MESHCTL_BACKEND") == "nccl"
         dist.init_process_group("nccl" if nccl else "gloo", timeout=15 * TIMEOUT)
+        resumed = self.load_checkpoint()
         self.manager = torchft.Manager(
             pg=(torchft.ProcessGroupNCCL if nccl else torchft.ProcessGroupGloo)(timeout=TIMEOUT),
             state_dict=self.state,
@@ -109,35 +105,18 @@ class Trainer:
         self.optimizer.step()
         return loss.item()
 
-    def saved(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("step-*"))
-
     def load_checkpoint(self) -> int:
+        """It matters only if no other replica lives to heal this one."""
         state = self.state()
-        if not (saved := self.saved()):
-            return 0
-        dcp.load(state, checkpoint_id=saved[-1], no_dist=True)  # type: ignore[attr-defined]
+        step = self.checkpoints.load(state)
         self.restore(state)
-        print(f"resumed from {saved[-1]}")
-        return int(saved[-1].name.removeprefix("step-"))
+        return step or 0
 
-    def save_checkpoint(self) -> None:
-        """Every worker holds the whole model, so one can save it. The first to finish wins."""
-        final = self.checkpoints / f"step-{self.manager.current_step():09}"
-        if self.rank != 0 or final.exists():
-            return
-        try:
-            self.checkpoints.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.checkpoints) as scratch:
-                draft = Path(scratch, "draft")
-                dcp.save(self.state(), checkpoint_id=draft, no_dist=True)  # type: ignore[attr-defined]
-                draft.rename(final)
-        except (OSError, dcp.api.CheckpointException) as error:
-            if not final.exists():
-                print(f"could not save {final}, training goes on: {error}")
-            return
-        for old in self.saved()[:-3]:
-            shutil.rmtree(old, ignore_errors=True)
+    def save_checkpoint(self, write_every: int) -> None:
+        """Each replica keeps every step in memory, and one of them writes the files."""
+        step = self.manager.current_step()
+        write = step % write_every == 0 and self.manager.participating_rank() == 0
+        self.checkpoints.save(self.state(), step, write=write)
 
 
 def main() -> None:
@@ -145,7 +124,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--text", type=Path, help="a file to learn; default: Python's own manual")
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
-    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="to files")
     args = parser.parse_args()
     if "TORCHFT_LIGHTHOUSE" not in os.environ:
         parser.error("start this with `meshctl up`, from a config that has a `lighthouse:` section")
@@ -153,26 +132,18 @@ def main() -> None:
     if len(text) <= CONTEXT:
         parser.error(f"--text needs more than {CONTEXT} bytes")
     torch.set_num_threads(1)  # more only slow a model this small; drop the line as yours grows
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     signals: list[int] = []  # SIGTERM comes before the time limit, and with `meshctl down`
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     trainer = Trainer(text, args.checkpoints)
     manager = trainer.manager
-    try:
-        while manager.current_step() < args.steps and not signals:
-            loss, step = trainer.step(), manager.current_step()
-            if loss is not None and trainer.rank == 0 and (step == 1 or step % 50 == 0):
-                print(f"step {step:4}  loss {loss:.3f}  replicas {manager.num_participants()}")
-            if (
-                loss is not None
-                and step % args.save_every == 0
-                and manager.participating_rank() == 0
-            ):
-                trainer.save_checkpoint()
-    finally:
-        if signals or manager.current_step() >= args.steps:
-            trainer.save_checkpoint()
+    while manager.current_step() < args.steps and not signals:
+        loss, step = trainer.step(), manager.current_step()
+        if loss is None:
+            continue
+        trainer.save_checkpoint(args.save_every)
+        if trainer.rank == 0 and (step == 1 or step % 50 == 0):
+            print(f"step {step:4}  loss {loss:.3f}  replicas {manager.num_participants()}")
     manager.shutdown(wait=False)
     dist.destroy_process_group()
     sys.exit(128 + signals[0] if signals else 0)
