@@ -15,6 +15,7 @@ NAMES = (
     "recovery",
     "power_off",
     "trainer_restart",
+    "checkpoints",
     "soak",
     "startup",
     "release",

@@ -27,6 +27,7 @@ SCENARIOS = (
     Scenario("waits-torchft", _own("timed_waits_name_a_slow_replica")),
     Scenario("buffers", "tests/rdma/buffers/test_buffers.py::test_device_memory_at_either_end"),
     Scenario("healing", _own("a_killed_replica_heals_on_the_device")),
+    Scenario("checkpoints", _own("a_killed_worker_loads_its_last_step_from_memory")),
     Scenario("first-quorum", _own("the_first_quorum_heals_beside_the_backends_collectives")),
     Scenario("kills", _own("survivors_outlive_kills_and_the_victims_rejoin"), 240),
 )

@@ -140,6 +140,20 @@ def test_the_demo(local, device):
 
 
 @pytest.mark.long
+def test_a_killed_worker_loads_its_last_step_from_memory(local, device):
+    command = ["python", str(ROOT / "examples/fsdp_checkpoints.py"), "--steps", "1000000"]
+    local.cli("up", local.config(trainer={"command": command}, health=UNCHECKED), "--detach")
+    assert local.wait_event("prepared")["backend"] == BACKENDS[device]
+    step = wait_for(local, lambda: local.status()["replicas"][0]["step"], "a step")
+    local.cli("inject", "mesh", "kill")
+    loaded = local.wait_event("checkpoint_loaded")
+    assert (loaded["source"], loaded["step"] >= step - 1) == ("memory", True)
+    assert local.wait_event("replica_joined", 2)["step"] == loaded["step"] + 1
+    local.cli("down", "mesh")
+    assert local.events("checkpoint_written")[-1]["step"] > loaded["step"]
+
+
+@pytest.mark.long
 def test_restarts_are_warm(local, device):
     def starts(incarnation):
         paths = list(local.folder.glob(f"start.{incarnation}.*"))
