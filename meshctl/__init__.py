@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from meshctl.actors.actor import Actor, current_rank, current_size, endpoint
     from meshctl.actors.meshes import HostMesh, ProcMesh
     from meshctl.actors.shape import ValueMesh
+    from meshctl.checkpoints.checkpointer import Checkpointer
     from meshctl.client.job import LocalJob, SlurmJob
     from meshctl.client.run import Run, attach, up
     from meshctl.errors import (
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
     from meshctl.rdma.buffers.membership import rdma_available
     from meshctl.rdma.buffers.weights import WeightSync
-    from meshctl.train.checkpoints.checkpointer import Checkpointer
     from meshctl.train.healing import RDMATransport
     from meshctl.worker.steps import phase, progress
 
@@ -40,7 +40,7 @@ _HOMES = {
     "rdma.buffers.buffer": "RDMABatch RDMABuffer",
     "rdma.buffers.membership": "rdma_available",
     "rdma.buffers.weights": "WeightSync",
-    "train.checkpoints.checkpointer": "Checkpointer",
+    "checkpoints.checkpointer": "Checkpointer",
     "train.healing": "RDMATransport",
     "worker.steps": "phase progress",
 }

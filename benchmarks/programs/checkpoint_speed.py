@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 import meshctl
 
-ROUNDS = 5
+ROUNDS = 7
 REST_SECONDS = 0.5  # stands for a step, in which the work behind a save goes on
 
 mib, count = map(int, sys.argv[1:])

@@ -37,7 +37,7 @@ from meshctl.health import paths
 from meshctl.lighthouse.rule import Roll
 from meshctl.process_log import tolerate
 from meshctl.rdma.host import addresses, gpus
-from meshctl.remote import protocol, vaults
+from meshctl.remote import protocol
 from meshctl.remote.arguments import HostArgs
 from meshctl.remote.witnesses import DEAF
 from meshctl.store import atomic, epochs
@@ -191,7 +191,7 @@ class Agent:
             protocol.Reach: reach,
             **self._candidate.handlers(),
             protocol.AwaitFreeGpus: lambda _: self._gpus.wait_until_free(),
-            vaults.FindVault: self._vault.find,
+            protocol.FindVault: self._vault.find,
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key, r.port),
             protocol.Spawn: self._spawn,

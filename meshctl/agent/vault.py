@@ -13,7 +13,7 @@ from meshctl.agent.output import OutputPipe
 from meshctl.config.spec import Plan
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
-from meshctl.remote import vaults
+from meshctl.remote import protocol
 from meshctl.store.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class VaultKeeper:
         self._agent_port = agent_port
         self._await_a_knock()
 
-    def find(self, request: vaults.FindVault) -> int | None:
+    def find(self, request: protocol.FindVault) -> int | None:
         if request.start and not self._port:
             self._start()
         return self._port
@@ -75,6 +75,6 @@ class VaultKeeper:
             with tolerate(log, "have the checkpoints written", MeshError):
                 address = wire.Address("127.0.0.1", self._port)
                 vault = await wire.connect(address, self._folder.key, "the vault", seconds)
-                await vault.call(vaults.Evacuate(), seconds)
+                await vault.call(protocol.Evacuate(), seconds)
         if self._port:
             system.signal_group(self._pid, signal.SIGKILL)

@@ -233,6 +233,16 @@ class AwaitFreeGpus(Request[str | None], frozen=True):
     """Until ended workers hold no GPU memory. If it gives up, the reply tells who still does."""
 
 
+class FindVault(Request[int | None], frozen=True):
+    """The port of its host's vault."""
+
+    start: bool = False  # if there is none
+
+
+class Evacuate(Request[None], frozen=True):
+    """From an agent to its vault: the host is going, and no supervisor has had files written."""
+
+
 class Reserve(Request[int], frozen=True):
     """Listen on a free port, for a process that is yet to start."""
 

@@ -1,4 +1,4 @@
-"""What vaults ask of each other, of agents and of the supervisor."""
+"""What vaults ask of each other and of the supervisor."""
 
 from msgspec import Struct
 
@@ -55,15 +55,6 @@ class Neighbourhood(Struct, frozen=True):
     everyone: list[Address]  # all agents, if they were asked for
 
 
-# To an agent
-
-
-class FindVault(Request[int | None], frozen=True):
-    """The port of its host's vault."""
-
-    start: bool = False  # if there is none
-
-
 # To a vault
 
 
@@ -117,10 +108,6 @@ class Flush(Request[str], frozen=True):
     """
 
     sessions: list[str]
-
-
-class Evacuate(Request[None], frozen=True):
-    """From its agent: the host is going, and no supervisor has had the files written."""
 
 
 # To a supervisor

@@ -8,7 +8,7 @@ import time
 from meshctl import wire
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
-from meshctl.remote import vaults
+from meshctl.remote import protocol, vaults
 from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
 from meshctl.supervisor.context import Context
@@ -67,7 +67,7 @@ class Checkpoints:
         """Any vault can lead that. If its host is lost meanwhile, the next one does."""
         for host in self._hosts().values():
             with tolerate(log, f"have {host.name} write the checkpoints", MeshError):
-                if port := await host.call(vaults.FindVault()):
+                if port := await host.call(protocol.FindVault()):
                     where = wire.Address(host.address.ip, port), host.folder.key, host.name
                     vault = await wire.connect(*where, host.timeout, keepalive=host.timeout)
                     with contextlib.closing(vault):

@@ -52,7 +52,7 @@ class Circle:
             connection.close()
 
     async def vault_of(self, agent: Address, *, start: bool = False) -> Address | None:
-        port = await self.call(agent, vaults.FindVault(start))
+        port = await self.call(agent, protocol.FindVault(start))
         return Address(agent.ip, port) if port else None
 
     # The supervisor

@@ -1,4 +1,4 @@
-"""What a vault does for one worker. `train.checkpoints.session` is the other end."""
+"""What a vault does for one worker. `checkpoints.session` is the other end."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from meshctl.checkpoints.folder import WRITE_SECONDS
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote import vaults
 from meshctl.remote.vaults import Part, Version
 from meshctl.store import events as ev
-from meshctl.train.checkpoints.folder import WRITE_SECONDS
 from meshctl.vault.circle import Circle, wholes
 from meshctl.vault.copies import Copies, merged
 from meshctl.vault.disk import Writer

@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from meshctl import entry, future
+from meshctl.checkpoints import folder
+from meshctl.checkpoints.line import VaultLine
 from meshctl.errors import MeshError
 from meshctl.remote import vaults
 from meshctl.remote.vaults import Version, Whole
 from meshctl.store import events as ev
-from meshctl.train.checkpoints import folder
-from meshctl.train.checkpoints.line import Line
 from meshctl.vault.circle import Circle, wholes
 from meshctl.vault.copies import Copies
 from meshctl.wire import Address
@@ -38,7 +38,7 @@ class Scribe:
 
     def __init__(self, as_users: AsUsers) -> None:
         self._as_users = as_users
-        self._running: tuple[subprocess.Popen[bytes], Line] | None = None
+        self._running: tuple[subprocess.Popen[bytes], VaultLine] | None = None
         self._turn = asyncio.Lock()
 
     async def ask(self, what: str, python: str, fds: Sequence[int], **fields: object) -> None:
@@ -59,12 +59,14 @@ class Scribe:
             except OSError as error:
                 raise MeshError(f"its writer has failed ({error}); see logs/vault*") from None
 
-    def _start(self, python: str) -> tuple[subprocess.Popen[bytes], Line]:
-        command = entry.command("meshctl.train.checkpoints.scribe", python=python)
+    def _start(self, python: str) -> tuple[subprocess.Popen[bytes], VaultLine]:
+        command = entry.command("meshctl.checkpoints.scribe", python=python)
         argv, env = self._as_users(command, "/", {"CUDA_VISIBLE_DEVICES": ""})
         ours, theirs = socket.socketpair()
         with theirs:
-            return subprocess.Popen(argv, stdin=theirs.fileno(), env=os.environ | env), Line(ours)
+            return subprocess.Popen(argv, stdin=theirs.fileno(), env=os.environ | env), VaultLine(
+                ours
+            )
 
 
 class Writer:

@@ -12,11 +12,11 @@ import threading
 import msgspec
 
 from meshctl import process_log, system, wire
+from meshctl.checkpoints.folder import WRITE_SECONDS
+from meshctl.checkpoints.line import VaultLine
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
-from meshctl.remote import vaults
-from meshctl.train.checkpoints.folder import WRITE_SECONDS
-from meshctl.train.checkpoints.line import Line
+from meshctl.remote import protocol, vaults
 from meshctl.vault.circle import Circle, VaultSetting
 from meshctl.vault.copies import Copies
 from meshctl.vault.desk import Ask, Desk, Rooms
@@ -46,7 +46,7 @@ class Vault:
             vaults.WriteParts: rooms.writer.write_parts,
             vaults.Publish: rooms.writer.publish,
             vaults.Flush: lambda r: rooms.writer.flush(r.sessions),
-            vaults.Evacuate: lambda _: self._evacuate(),
+            protocol.Evacuate: lambda _: self._evacuate(),
         }
 
     def _stock(self) -> vaults.Stock:
@@ -77,11 +77,11 @@ class Vault:
             )
             if uid != os.geteuid():
                 return worker.close()
-            arguments = Line(worker), asyncio.get_running_loop()
+            arguments = VaultLine(worker), asyncio.get_running_loop()
             threading.Thread(target=self._attend, args=arguments, daemon=True).start()
         return None
 
-    def _attend(self, worker: Line, loop: asyncio.AbstractEventLoop) -> None:
+    def _attend(self, worker: VaultLine, loop: asyncio.AbstractEventLoop) -> None:
         desk = Desk(self._rooms)
         try:
             with contextlib.closing(worker), contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
@@ -19,15 +20,22 @@ SLOTS = 3  # for one rank: the version that is safe, the one being copied, and t
 COPIES = 2  # as a rule, for another host's rank: the one that is safe, and the next
 HEADROOM = 1 << 30  # bytes that are left to the scribe and the workers
 
+_PIECE = 16 << 20
+_hashers = ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0))), "meshctl-checksum")
 _GRAIN = 256 << 10  # of a slot's size, so that objects may grow a little
 
 
 def checksum(data: mmap.mmap, ranges: Iterable[tuple[int, int]]) -> int:
-    """It releases the GIL."""
-    digest, view = xxhash.xxh3_64(), memoryview(data)
-    for start, end in ranges:
-        digest.update(view[start:end])
-    return digest.intdigest()
+    """On several threads, none of which holds the GIL."""
+    view = memoryview(data)
+    pieces = (view[at : min(end, at + _PIECE)] for s, end in ranges for at in range(s, end, _PIECE))
+    return xxhash.xxh3_64_intdigest(b"".join(_hashers.map(_digest, pieces)))
+
+
+def _digest(piece: memoryview) -> bytes:
+    digest = xxhash.xxh3_64()
+    digest.update(piece)
+    return digest.digest()
 
 
 class PartSlot:

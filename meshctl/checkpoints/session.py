@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshctl import variables
+from meshctl.checkpoints import files
+from meshctl.checkpoints.folder import WRITE_SECONDS, DamagedCheckpointError
+from meshctl.checkpoints.line import VaultLine
+from meshctl.checkpoints.parts import Flattened, Layout, MappedPart, Marks
+from meshctl.checkpoints.ranks import Ranks
+from meshctl.checkpoints.reader import MemoryReader
 from meshctl.errors import ConfigError, MeshError
-from meshctl.train.checkpoints import files
-from meshctl.train.checkpoints.folder import WRITE_SECONDS, DamagedCheckpointError
-from meshctl.train.checkpoints.line import Line
-from meshctl.train.checkpoints.parts import Flattened, Layout, MappedPart, Marks
-from meshctl.train.checkpoints.ranks import Ranks
-from meshctl.train.checkpoints.reader import MemoryReader
 from meshctl.worker import reports
 
 _ANSWER_SECONDS = 120
@@ -37,12 +37,12 @@ class _Busy(NamedTuple):
     is_writing: int
 
 
-class Session:
+class VaultSession:
     """All ranks make the same calls, and so agree on which versions are copied and kept."""
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._line: Line | None = None
+        self._line: VaultLine | None = None
         restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         self._common = {
             "folder": str(folder),
@@ -66,7 +66,7 @@ class Session:
         """The answer, or with descriptors, both."""
         try:
             if not self._line:
-                line = Line.to_the_vault()
+                line = VaultLine.to_the_vault()
                 line.ask("attach", timeout, version=self._version(0), rank=self._ranks.rank)
                 self._line = line
             answer, fds = self._line.ask(what, timeout, (), **fields)

@@ -17,9 +17,9 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import WriteItem
 
 from meshctl import system
-from meshctl.train.checkpoints import folder
-from meshctl.train.checkpoints.line import Line
-from meshctl.train.checkpoints.parts import MappedPart, tensor_of
+from meshctl.checkpoints import folder
+from meshctl.checkpoints.line import VaultLine
+from meshctl.checkpoints.parts import MappedPart, tensor_of
 
 
 class _PartPlanner(DefaultSavePlanner):
@@ -73,7 +73,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is when it is needed most
     system.ignore_user_signals()
     torch.set_num_threads(1)
-    vault = Line(socket.socket(fileno=0))
+    vault = VaultLine(socket.socket(fileno=0))
     with contextlib.suppress(ConnectionError):
         while True:
             vault.send(_answer(*vault.receive()))

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from meshctl.train.checkpoints.parts import MappedPart, Marks, tensor_at
+from meshctl.checkpoints.parts import MappedPart, Marks, tensor_at
 
 Fetch = Callable[[int, list[tuple[int, int]]], MappedPart]
 """A rank's part, of which at least the given ranges of bytes are filled."""

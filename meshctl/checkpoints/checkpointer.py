@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from meshctl.checkpoints import files, parts
+from meshctl.checkpoints import folder as on_disk
+from meshctl.checkpoints.folder import DamagedCheckpointError
+from meshctl.checkpoints.ranks import Ranks
+from meshctl.checkpoints.session import NoVaultError, VaultSession
 from meshctl.errors import ConfigError, MeshError
-from meshctl.train.checkpoints import files, parts
-from meshctl.train.checkpoints import folder as on_disk
-from meshctl.train.checkpoints.folder import DamagedCheckpointError
-from meshctl.train.checkpoints.ranks import Ranks
-from meshctl.train.checkpoints.session import NoVaultError, Session
 from meshctl.worker import reports
 
 _SOURCES = {"memory": "this host's memory", "peer": "a peer's memory"}
@@ -42,7 +42,7 @@ class Checkpointer:
         self._folder = Path(folder).expanduser().resolve()
         self._write_every, self._keep = write_every, keep
         self._written_at = -math.inf  # on the monotonic clock
-        self._saves_in_memory = Session.is_possible()
+        self._saves_in_memory = VaultSession.is_possible()
         self._latest: int | None = None  # the step that was last saved, loaded or found
         self._is_saving = False
 
@@ -51,8 +51,12 @@ class Checkpointer:
         return Ranks()
 
     @functools.cached_property
-    def _session(self) -> Session | None:
-        return Session(self._folder, self._keep, self._ranks) if Session.is_possible() else None
+    def _session(self) -> VaultSession | None:
+        return (
+            VaultSession(self._folder, self._keep, self._ranks)
+            if VaultSession.is_possible()
+            else None
+        )
 
     def save(self, state: dict[str, Any], step: int, *, write: bool = False) -> None:
         """Returns once `state` is copied. It takes whatever torch.distributed.checkpoint does.

@@ -13,14 +13,14 @@ _HEADER = 8  # bytes, which give a message's length
 _MAX_DESCRIPTORS = 1
 
 
-class Line:
+class VaultLine:
     """It blocks, and raises OSError once the other end has gone."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
 
     @classmethod
-    def to_the_vault(cls) -> "Line":
+    def to_the_vault(cls) -> "VaultLine":
         line = cls(socket.socket(socket.AF_UNIX))
         line._socket.connect(f"\0{os.environ[variables.VAULT]}")  # an abstract address
         return line

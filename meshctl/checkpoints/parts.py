@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
+from meshctl.checkpoints.ranks import Ranks
 from meshctl.errors import ConfigError
-from meshctl.train.checkpoints.ranks import Ranks
 
 _ALIGNMENT = 64
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

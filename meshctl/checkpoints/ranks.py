@@ -19,7 +19,7 @@ class Ranks:
         self.rank, self.count, self.group = 0, 1, None
         if dist.is_initialized():
             self.rank, self.count = dist.get_rank(), dist.get_world_size()
-            self.group = dist.new_group(backend="gloo")
+            self.group = dist.new_group(backend="gloo") if self.count > 1 else None
         elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ConfigError(
                 "a Checkpointer's ranks work together; "

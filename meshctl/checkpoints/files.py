@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 from torch.distributed.checkpoint.storage import StorageReader
 
+from meshctl.checkpoints import folder
+from meshctl.checkpoints.ranks import Ranks
 from meshctl.errors import MeshError
-from meshctl.train.checkpoints import folder
-from meshctl.train.checkpoints.ranks import Ranks
 
 
 def save(state: dict[str, Any], step: int, into: Path, keep: int, ranks: Ranks) -> None:
