@@ -32,7 +32,9 @@ def run(args: list[str], preloaded_for: ModuleType | None = None) -> None:
     """Run `python ARGS` in this process. A template gives the `__main__` that its imports saw."""
     _take_mark()
     title.show(args)
-    attach.attach()
+    is_store = place.own() and variables.LISTENER in os.environ
+    if not is_store:  # which needs no patch, and for which a restarted worker waits
+        attach.attach()
     # A supervisor of release 0.1.0 has the first worker serve the store.
     if not place.own() and (fd := os.environ.pop(variables.LISTENER, None)):
         listener = socket.socket(fileno=int(fd))
