@@ -52,11 +52,9 @@ class Checkpointer:
 
     @functools.cached_property
     def _session(self) -> VaultSession | None:
-        return (
-            VaultSession(self._folder, self._keep, self._ranks)
-            if VaultSession.is_possible()
-            else None
-        )
+        if not VaultSession.is_possible():
+            return None
+        return VaultSession(self._folder, self._keep, self._ranks)
 
     def save(self, state: dict[str, Any], step: int, *, write: bool = False) -> None:
         """Returns once `state` is copied. It takes whatever torch.distributed.checkpoint does.

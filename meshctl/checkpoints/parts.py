@@ -4,6 +4,7 @@ A part has four regions: its tensors, its `Contents`, the `Metadata` of the whol
 alone), and its other objects. `Marks` says where they end. No part outlasts its run.
 """
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -198,6 +199,9 @@ def _pin(memory: mmap.mmap, for_the_life_of: object) -> None:
             for_the_life_of, lambda _: runtime.cudaHostUnregister(address), memory
         )
         unpin.atexit = False
+    else:
+        with contextlib.suppress(RuntimeError):  # the next kernel would raise that refusal
+            torch.ones(1, device="cuda")
 
 
 def _room_for(item: WriteItem) -> int:

@@ -37,6 +37,11 @@ class _Busy(NamedTuple):
     is_writing: int
 
 
+def _absolute(variable: str) -> str:
+    folders = filter(None, os.environ.get(variable, "").split(os.pathsep))
+    return os.pathsep.join(str(Path(folder).absolute()) for folder in folders)
+
+
 class VaultSession:
     """All ranks make the same calls, and so agree on which versions are copied and kept."""
 
@@ -50,7 +55,7 @@ class VaultSession:
             "session": ranks.from_first(lambda: f"{restarts:09}-{time.time_ns()}"),
             "ranks": ranks.count,
             "keep": keep,
-            "python": sys.executable,
+            "python": [sys.executable, *map(_absolute, ("PYTHONPATH", "LD_LIBRARY_PATH"))],
         }
         self._saves = 0
         self._layout: Layout | None = None

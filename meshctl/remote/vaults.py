@@ -1,9 +1,19 @@
 """What vaults ask of each other and of the supervisor."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from meshctl.store import events as ev
 from meshctl.wire import Address, Request
+
+
+class WorkersInterpreter(NamedTuple):
+    """With the variables by which it finds torch."""
+
+    program: str
+    python_path: str
+    library_path: str
 
 
 class Version(Struct, frozen=True):
@@ -16,7 +26,7 @@ class Version(Struct, frozen=True):
     step: int
     ranks: int
     keep: int  # how many checkpoints stay in the folder
-    python: str  # the interpreter that can write it there
+    python: WorkersInterpreter  # which can write it there
 
     @property
     def age(self) -> tuple[int, str, int]:

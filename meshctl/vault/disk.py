@@ -18,7 +18,7 @@ from meshctl.checkpoints import folder
 from meshctl.checkpoints.line import VaultLine
 from meshctl.errors import MeshError
 from meshctl.remote import vaults
-from meshctl.remote.vaults import Version, Whole
+from meshctl.remote.vaults import Version, Whole, WorkersInterpreter
 from meshctl.store import events as ev
 from meshctl.vault.circle import Circle, wholes
 from meshctl.vault.copies import Copies
@@ -41,7 +41,9 @@ class Scribe:
         self._running: tuple[subprocess.Popen[bytes], VaultLine] | None = None
         self._turn = asyncio.Lock()
 
-    async def ask(self, what: str, python: str, fds: Sequence[int], **fields: object) -> None:
+    async def ask(
+        self, what: str, python: WorkersInterpreter, fds: Sequence[int], **fields: object
+    ) -> None:
         def ask() -> None:
             self._running = self._running or self._start(python)
             process, line = self._running
@@ -59,9 +61,10 @@ class Scribe:
             except OSError as error:
                 raise MeshError(f"its writer has failed ({error}); see logs/vault*") from None
 
-    def _start(self, python: str) -> tuple[subprocess.Popen[bytes], VaultLine]:
-        command = entry.command("meshctl.checkpoints.scribe", python=python)
-        argv, env = self._as_users(command, "/", {"CUDA_VISIBLE_DEVICES": ""})
+    def _start(self, python: WorkersInterpreter) -> tuple[subprocess.Popen[bytes], VaultLine]:
+        command = entry.command("meshctl.checkpoints.scribe", python=python.program)
+        paths = {"PYTHONPATH": python.python_path, "LD_LIBRARY_PATH": python.library_path}
+        argv, env = self._as_users(command, "/", paths | {"CUDA_VISIBLE_DEVICES": ""})
         ours, theirs = socket.socketpair()
         with theirs:
             return subprocess.Popen(argv, stdin=theirs.fileno(), env=os.environ | env), VaultLine(

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,6 +195,16 @@ def test_a_folder_that_cannot_be_written_is_told_of_and_fails_the_run_only_at_it
     assert local.events("replica_failed") == []
     (notice,) = local.events("notice")
     assert re.search("could not be written to .*/saved/below: .*Not a directory", notice["message"])
+
+
+@pytest.mark.slow
+def test_files_are_written_by_the_workers_own_interpreter_and_paths(local):
+    """It has no meshctl, and finds torch only by a variable that a wrapper sets."""
+    local.run(sys.executable, "-m", "venv", "--without-pip", "bare")
+    local.write("job.py", "import meshctl; meshctl.Checkpointer('saved').save({'n': 1}, 7)")
+    local.write("job.sh", f"PYTHONPATH=$PYTHONPATH:{Path(torch.__file__).parents[1]} $1 job.py")
+    local.cli("up", local.config(trainer={"command": "sh job.sh bare/bin/python"}))
+    assert local.events("checkpoint_written")[0]["step"] == 7
 
 
 @pytest.mark.slow
