@@ -309,6 +309,7 @@ class ReplicaJoined(Event, frozen=True, tag="replica_joined"):
     replica: int
     step: int
     source: Source = "script"
+    torchft_id: str | None = None  # by which a later supervisor tells survivors of its loss
 
 
 class ReplicaBehind(Event, frozen=True, tag="replica_behind"):

@@ -117,6 +117,7 @@ class Replica:
     step: int | None = None  # of the latest incarnation
     source: Source = "script"  # of that step
     joined_at: float = 0
+    torchft_id: str | None = None  # of the latest incarnation, once it has joined
     stall: ev.Stalled | None = None  # that it is in
     behind_at: int | None = None  # the step at which the quorum left it, until it joins again
     leaves_between_steps: bool = False  # of its latest stop

@@ -338,7 +338,7 @@ class State:
                 replica.phase, replica.incarnation = "starting", event.incarnation
                 replica.hosts, replica.workers = list(self.groups[replica.group]), []
                 replica.started_at, replica.step = event.time, None
-                replica.behind_at = replica.stall = None
+                replica.behind_at = replica.stall = replica.torchft_id = None
                 for name in replica.hosts:
                     self.hosts[name].suspect = self.hosts[name].is_slow = False
             case ev.ReplicaStarted():
@@ -375,6 +375,7 @@ class State:
         if replica.step is None:
             replica.joined_at = event.time
         replica.source, replica.behind_at = event.source, None
+        replica.torchft_id = event.torchft_id or replica.torchft_id
         if event.source not in INFERRED:
             if not self.has_reported_steps:  # what was inferred may have been another count
                 self.best_step = None

@@ -33,6 +33,17 @@ def test_the_others_go_on_before_a_host_is_lost_and_it_heals_when_it_is_back(slu
     training.finish()
 
 
+def test_a_new_supervisor_frees_those_who_wait_for_the_last_ones_host(slurm):
+    recovery, mesh = {"host_timeout": 4}, {"replicas": 3, "spares": 1}
+    setup = supervisor_on("node1")
+    training = Training(slurm, timeout=HOUR, mesh=mesh, recovery=recovery, setup=setup).start()
+    training.train_for(1)
+    slurm.lab.power_off("node1")
+    slurm.wait_event("host_lost")
+    training.wait_full_strength()
+    training.finish()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seconds", [10, pytest.param(HOUR, marks=pytest.mark.long)])
 @pytest.mark.timeout(2 * HOUR)

@@ -73,7 +73,11 @@ class ProgressRecorder:
         )
         if is_news and worker.first_step is not None and replica.phase == "running":
             when = self._time_of(replica, rank, worker.first_step_ago)
-            joined = ev.ReplicaJoined(replica.index, worker.first_step, worker.source, time=when)
+            seen = news.host(self._heartbeats, replica.hosts[0])
+            name = seen.torchft_id if seen else None
+            joined = ev.ReplicaJoined(
+                replica.index, worker.first_step, worker.source, name, time=when
+            )
             self._context.record(joined)
             if not self._context.state.quorum or self._context.state.updates.under_way:
                 self._due = 0  # an update goes by the quorum, and by the steps that follow

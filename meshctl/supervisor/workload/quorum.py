@@ -153,6 +153,9 @@ class Quorum:
         return list(self._lost)
 
     def _note_the_dead(self) -> None:
+        for replica in self._context.state.replicas:  # its host may have died with our predecessor
+            if replica.live and replica.torchft_id and replica.torchft_id not in self._lost:
+                self._ids.setdefault((replica.index, replica.incarnation), replica.torchft_id)
         for index, incarnation in list(self._ids):
             replica = self._context.state.replicas[index]
             if incarnation != replica.incarnation or self._is_beyond_stepping(replica):
