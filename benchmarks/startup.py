@@ -38,8 +38,9 @@ def run(figures):
         for title, name, peer, target in [
             ("Submit to first call on 16 hosts", "ready_s", "Monarch", "0.8 or less"),
             ("Submit to first call on 16 hosts", "ready_s", "submitit", "1.5"),
-            ("Call to one actor", "call_one_ms", "Monarch", "1 or less"),
-            ("Call to all 16", "call_all_ms", "Monarch", "1 or less"),
+            ("Call to one actor", "call_one_ms", "Monarch", "0.5 or less"),
+            ("Call to all 16", "call_all_ms", "Monarch", "0.5 or less"),
+            ("Pipelined calls to one actor", "calls_per_s", "Monarch", "1 or more"),
             ("A host with one actor process", "rss_mib", "Monarch", "0.4 or less"),
         ]:
             figures.show(title, ("meshctl", name), (peer, name), target)

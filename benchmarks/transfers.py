@@ -54,11 +54,15 @@ def run(figures):
             figures.show("CPU", ("memory", cpu))
 
         for channel in ("memory", "tcp"):
-            output = site.run(
-                site.python, PROGRAMS / "heal_speed.py", env={"MESHCTL_CHANNELS": channel}
-            ).stdout
-            for row in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
-                figures.add(f"{row.pop('who')}, {channel}", **row)
+            for name in ("pull_speed.py", "heal_speed.py"):
+                done = site.run(site.python, PROGRAMS / name, env={"MESHCTL_CHANNELS": channel})
+                for line in done.stdout.splitlines():
+                    if line.startswith("{"):
+                        row = json.loads(line)
+                        figures.add(f"{row.pop('who')}, {channel}", **row)
+            pull, bare = f"pull, {channel}", f"bare, {channel}"
+            figures.show("Pulling 1 GiB into place", (pull, "Gb/s"), (bare, "Gb/s"), "0.8 or more")
+            figures.show("The reader's memory", (pull, "extra MiB"), target="51 MiB or less")
             http = f"HTTP, {channel}"
             for who in (f"meshctl, {channel}", f"meshctl in place, {channel}"):
                 figures.show("Healing 1 GiB", (who, "s"), (http, "s"), "0.5 or less")

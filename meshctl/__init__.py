@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from meshctl.future import Future
     from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
     from meshctl.rdma.buffers.membership import rdma_available
-    from meshctl.rdma.buffers.weights import WeightSync
+    from meshctl.rdma.weights.sync import WeightSync
     from meshctl.train.healing import RDMATransport
     from meshctl.worker.steps import phase, progress
 
@@ -39,7 +39,7 @@ _HOMES = {
     "actors.shape": "ValueMesh",
     "rdma.buffers.buffer": "RDMABatch RDMABuffer",
     "rdma.buffers.membership": "rdma_available",
-    "rdma.buffers.weights": "WeightSync",
+    "rdma.weights.sync": "WeightSync",
     "checkpoints.checkpointer": "Checkpointer",
     "train.healing": "RDMATransport",
     "worker.steps": "phase progress",

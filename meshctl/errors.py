@@ -26,11 +26,17 @@ class FabricError(MeshError):
 
 
 class ActorError(MeshError):
-    """A remote call raised. The message holds the rank and the remote traceback."""
+    """A remote call raised. The message holds the remote traceback."""
+
+    rank: int | None = None
+    host: str | None = None
 
 
 class SupervisionError(MeshError):
-    """The process or host behind a call is gone."""
+    """The process or host behind a call is gone. Only a call to a mesh sets the fields."""
+
+    rank: int | None = None
+    host: str | None = None
 
 
 INTERRUPTED = 130

@@ -7,29 +7,68 @@ works under any asyncio loop.
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import os
+import selectors
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
+from meshctl import forks
+
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-_loop: asyncio.AbstractEventLoop | None = None
+
+class _Background:
+    def __init__(self) -> None:
+        self.loop = asyncio.SelectorEventLoop(forks.withhold(selectors.EpollSelector()))
+        self._due: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+        threading.Thread(target=self.loop.run_forever, name="meshctl", daemon=True).start()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._due.append(callback)
+        if not self._is_woken:
+            self._is_woken = True
+            self.loop.call_soon_threadsafe(self._call_all)
+
+    def _call_all(self) -> None:
+        self._is_woken = False
+        for _ in range(len(self._due)):
+            try:
+                self._due.popleft()()
+            except Exception:
+                log.exception("a callback has failed")
+
+
+_current: _Background | None = None
+_inherited: list[_Background | None] = []  # collecting a parent's tasks would run their clean-up
 _lock = threading.Lock()
 
 
-def loop() -> asyncio.AbstractEventLoop:
-    global _loop
+def _background() -> _Background:
+    global _current
     with _lock:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="meshctl", daemon=True).start()
-        return _loop
+        _current = _current or _Background()
+        return _current
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    return _background().loop
+
+
+def soon(callback: Callable[[], object]) -> None:
+    """Call it on the background loop, in order. A burst of these wakes the loop only once."""
+    _background().soon(callback)
 
 
 def _forget_loop() -> None:
-    global _loop, _lock
-    _loop, _lock = None, threading.Lock()
+    global _current, _lock
+    _inherited.append(_current)
+    _current, _lock = None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_loop)

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec.inspect
 
 import meshctl
-from meshctl.actors.actor import Endpoint
+from meshctl.actors.endpoints import Endpoint
 from meshctl.actors.shape import Point
 from meshctl.cli import cli
 from meshctl.client.status import Status

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import time
@@ -36,6 +37,10 @@ def host_memory(job_id):
     )
 
 
+def mebibytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def median_ms(call, times=300):
     took = []
     for _ in range(times):
@@ -43,6 +48,14 @@ def median_ms(call, times=300):
         call()
         took.append(time.perf_counter() - start)
     return 1000 * statistics.median(took)
+
+
+def per_second(call, times=5000):
+    """All are made before any is waited for."""
+    start = time.perf_counter()
+    for reply in [call() for _ in range(times)]:
+        reply.get()
+    return times / (time.perf_counter() - start)
 
 
 def report(peer, nodes, **figures):

@@ -1,18 +1,15 @@
 """heal_speed.py: 1 GiB of state between two processes, through each checkpoint transport."""
 
 import json
-import re
 import time
 from datetime import timedelta
 from pathlib import Path
 
+from common import mebibytes
+
 import meshctl
 
 GIB, WAIT = 1 << 30, timedelta(seconds=120)
-
-
-def mebibytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 class Replica(meshctl.Actor):

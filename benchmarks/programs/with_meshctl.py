@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import host_memory, median_ms, report, run, wait_for_files
+from common import host_memory, median_ms, per_second, report, run, wait_for_files
 
 from meshctl import Actor, SlurmJob, attach, endpoint, up
 
@@ -46,6 +46,7 @@ def calls(nodes):
         one = actors.slice(hosts=nodes - 1)
         figures["call_one_ms"] = median_ms(lambda: one.hostname.call_one().get())
         figures["call_all_ms"] = median_ms(lambda: actors.hostname.call().get())
+        figures["calls_per_s"] = per_second(one.hostname.call_one)
         report("meshctl", nodes, **figures)
 
 

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 
-from common import host_memory, median_ms, report, run
+from common import host_memory, median_ms, per_second, report, run
 from monarch.actor import Actor, endpoint, this_host
 from monarch.job import LocalJob, ProcessJob, SlurmJob
 
@@ -49,6 +49,7 @@ def main(mode, nodes):
         one = actors.flatten("rank").slice(rank=nodes - 1)
         figures["call_one_ms"] = median_ms(lambda: one.hostname.call_one().get())
         figures["call_all_ms"] = median_ms(lambda: actors.hostname.call().get())
+        figures["calls_per_s"] = per_second(one.hostname.call_one)
         report(f"monarch-{mode}", nodes, **figures)
     finally:
         if job:

@@ -1,79 +1,137 @@
 """Meshes of hosts, and of the processes on them."""
 
 import asyncio
+import functools
 import math
+import os
 import secrets
 import sys
-from collections import Counter
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from meshctl import future, hostlist, wire
-from meshctl.actors import calls, remote_output
+from meshctl.actors import crew, messages
 from meshctl.actors.actor import Actor, ActorMesh
-from meshctl.actors.shape import Mesh, Point
-from meshctl.errors import ConfigError
+from meshctl.actors.history import Step, TorchGroup
+from meshctl.actors.line import Call
+from meshctl.actors.replies import Member, Replies
+from meshctl.actors.shape import Mesh
+from meshctl.actors.slot import Slot
+from meshctl.errors import ConfigError, MeshError
 from meshctl.future import Future, together
 from meshctl.lighthouse.rule import Settings
-from meshctl.remote import lighthouse, torch_env
-from meshctl.remote.host import Proc, RemoteHost, start_procs, stop_procs
+from meshctl.remote import lighthouse
+from meshctl.remote.host import RemoteHost
 from meshctl.remote.lighthouse import Lighthouse
-from meshctl.remote.protocol import ProcSpec
 
 A = TypeVar("A", bound=Actor)
 P = ParamSpec("P")
 
-_STOP_SECONDS = 5
-_ACTOR_MODULE = "meshctl.actors.server"
-# With this very meshctl, even where the agent's PYTHONPATH leads to that of an earlier release.
-_COLD_START = (
-    f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import meshctl; "
-    f"del sys.path[0]; from {_ACTOR_MODULE} import main; main()"
-)
 
-
-class ProcMesh(Mesh[Proc]):
+class ProcMesh(Mesh[Slot]):
     """Processes. They end with `stop`, with their run, or with the process that spawned them."""
 
     def __repr__(self) -> str:
-        hosts = hostlist.fold(proc.host.name for proc in self._members)
+        hosts = hostlist.fold(slot.proc.host.name for slot in self._members)
         return f"ProcMesh({self._extent()} on {hosts})"
 
     def spawn(self, name: str, actor: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
-        """Construct an actor in every process, and return the mesh of them. Blocks until then."""
+        """Construct an actor in every process, and return the mesh of them. Blocks until then.
+
+        If that fails anywhere, it is undone everywhere.
+        """
         if not (isinstance(actor, type) and issubclass(actor, Actor)):
             raise ConfigError(f"{actor!r} is not a subclass of meshctl.Actor")
-        recipe = calls.dumps((actor, args, kwargs), f"{actor.__name__} or one of its arguments")
-        self._ask_each(lambda rank: calls.CreateActor(name, rank, self._sizes, recipe))
-        return cast(A, ActorMesh(self._sizes, self._members, name, actor))
+        recipe = messages.dumps((actor, args, kwargs), f"{actor.__name__} or one of its arguments")
+        wire.codec.check_size(len(recipe))
+        attempt, ranks = secrets.token_hex(4), range(len(self))
+        requests = [messages.CreateActor(name, attempt, r, self._sizes, recipe) for r in ranks]
+        self._refresh()
+        self._set_up(requests, requests, undo=messages.DestroyActor(name, attempt))
+        return cast(A, ActorMesh(self._sizes, self._ranked, name, actor))
 
     def setup_torch_env(self, env: Mapping[str, str] | None = None) -> None:
         """Make these processes one torch.distributed group, with torchrun's variables and `env`.
 
         Each call serves a fresh store. Blocks until the variables are set.
         """
+        self._refresh()
         first = self._members[0]
-        port = future.start(calls.send(first, calls.ListenForStore())).get()
-        per_host = Counter(proc.host.name for proc in self._members)
-        ranks = torch_env.rank_variables(list(per_host.values()), first.host.address.ip, port)
-        for own, proc in zip(ranks, self._members, strict=True):
-            own["LOCAL_RANK"] = str(proc.local_rank)  # a slice keeps its own GPUs
-        self._ask_each(lambda rank: calls.JoinGroup({**ranks[rank], **(env or {})}))
+        port = future.start(first.ask(messages.ListenForStore())).get()
+        group = TorchGroup(self._members, dict(env or {}))
+        requests = group.requests([slot.proc for slot in self._members], port)
+        self._set_up(requests, [group] * len(self))
+
+    def mend(self, timeout: float | None = None) -> list[int]:
+        """Start the dead processes again, on a spare if their host is gone, with their actors.
+
+        Blocks until then, and returns their ranks. After a TimeoutError the mending goes on.
+        """
+        if self._crew is None:
+            raise ConfigError("a mesh is mended by the process that spawned it, until its stop")
+        return future.start(self._crew.mend(self._members)).get(timeout)
 
     def stop(self) -> Future[None]:
         """End the processes and all their children: SIGTERM, then SIGKILL after 5 s."""
+        first, ours = self._members[0], self._crew
+        if first.mends_itself and not first.on_death:
+            raise ConfigError("only the process that spawned it can stop a mesh with max_restarts")
 
         async def stop() -> None:
-            await stop_procs(self._members, _STOP_SECONDS)
-            for proc in self._members:
-                await asyncio.to_thread(remote_output.finish, proc.host.folder.path, proc.key)
+            if ours and (called_off := ours.dismiss(self._members)):
+                await asyncio.wait(called_off)
+            await together(slot.follow() for slot in self._members if not slot.on_death)
+            await crew.stop([slot.proc for slot in self._members], crew.STOP_SECONDS)
 
         return future.start(stop())
 
-    def _ask_each(self, request: Callable[[int], wire.Request[None]]) -> None:
-        sends = (calls.send(proc, request(rank)) for rank, proc in enumerate(self._members))
-        future.start(together(sends)).get()
+    @property
+    def _crew(self) -> crew.Crew | None:
+        return crew.of(self._members[0])
+
+    @property
+    def _ranked(self) -> list[Member]:
+        return [Member(slot, rank) for rank, slot in enumerate(self._members)]
+
+    def _refresh(self) -> None:
+        if (ours := self._crew) and ours.spoiled:
+            future.start(ours.refresh(self._members)).get()
+
+    def _set_up(
+        self,
+        requests: Sequence[wire.Request[None]],
+        steps: Sequence[Step],
+        undo: wire.Request[None] | None = None,
+    ) -> None:
+        """Send each process its request, and keep its step for a successor."""
+        ours, members, is_wanted = self._crew, self._ranked, True
+        replies = Replies(members, len)
+
+        def hear(member: Member, outcome: MeshError | None) -> None:
+            if ours and is_wanted and outcome is None:
+                ours.history.add(member.slot, steps[member.rank])
+            replies.hear(member, outcome)
+
+        def send() -> None:
+            for member, request in zip(members, requests, strict=True):
+                member.slot.send(Call(request, functools.partial(hear, member)))
+
+        def take_back() -> None:
+            for slot, step in zip(self._members, steps, strict=True):
+                if ours:
+                    ours.history.remove(slot, step)
+                if undo:
+                    slot.send(Call(undo, lambda _: None))
+
+        try:
+            future.soon(send)
+            replies.get()
+        except BaseException:
+            is_wanted = False
+            future.soon(take_back)
+            if ours and undo:
+                ours.spoiled.update(self._members)
+            raise
 
 
 class HostMesh(Mesh[RemoteHost]):
@@ -94,37 +152,27 @@ class HostMesh(Mesh[RemoteHost]):
         *,
         env: Mapping[str, str] | None = None,
         name: str = "proc",
+        max_restarts: int = 0,
     ) -> ProcMesh:
         """Start processes, with `per_host` as further dimensions. Blocks until all have run
         `bootstrap`. Each is bound to its GPU's NUMA node, and its output is printed here.
+
+        One that dies is mended unasked, up to `max_restarts` times.
         """
         per_host = dict(per_host or {})
         for dimension, length in per_host.items():
             if dimension in self._sizes or not isinstance(length, int) or not 1 <= length <= 1024:
                 raise ConfigError(f"per_host needs new dimensions of 1 to 1024, not {per_host}")
-        function = calls.dumps(bootstrap, "the bootstrap function") if bootstrap else None
-        sizes, batch = self._sizes | per_host, secrets.token_hex(4)
-        extra = {"PYTHONUNBUFFERED": "1", **{key: str(v) for key, v in (env or {}).items()}}
-        command, cwd = [sys.executable, "-Pc", _COLD_START], str(Path.cwd())
-        forked = None if env else _ACTOR_MODULE  # some variables act only when Python starts
-
-        folder = self._members[0].folder
-
-        def spec(rank: int) -> ProcSpec:
-            key = f"{batch}.{rank}."
-            log = folder.actor_log(key).name
-            return ProcSpec(
-                key, command, log, cwd, extra, listener=key, fork_module=forked, tied=True
-            )
-
-        counts = [math.prod(per_host.values())] * len(self._members)
-        procs = future.start(start_procs(self._members, counts, spec)).get()
-        mesh = ProcMesh(sizes, procs)
-        for rank, proc in enumerate(procs):
-            label = " ".join([name, *(f"{d}={at}" for d, at in Point(rank, sizes).items())])
-            remote_output.watch(folder.path, proc.key, folder.actor_log(proc.key), label)
+        if not isinstance(max_restarts, int) or max_restarts < 0:
+            raise ConfigError(f"max_restarts needs a whole number from 0 up, not {max_restarts!r}")
+        function = messages.dumps(bootstrap, "the bootstrap function") if bootstrap else None
+        sizes, path = self._sizes | per_host, [os.fsencode(entry) for entry in sys.path]
+        ours = crew.Crew(name, sizes, env or {}, max_restarts)
+        slots = future.start(ours.start(self._members, math.prod(per_host.values()))).get()
+        mesh = ProcMesh(sizes, slots)
+        requests = [messages.Bootstrap(slot.rank, sizes, path, function) for slot in slots]
         try:
-            mesh._ask_each(lambda rank: calls.Bootstrap(rank, sizes, sys.path, function))
+            mesh._set_up(requests, requests)
         except BaseException:
             mesh.stop().get()
             raise

@@ -1,164 +1,113 @@
 """The process behind one member of a ProcMesh. It answers on a socket that its agent passed it."""
 
 import asyncio
-import contextvars
 import faulthandler
 import inspect
 import os
-import queue
 import socket
 import sys
 import threading
-import traceback
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from meshctl import future, variables, wire
-from meshctl.actors import actor, calls
+from meshctl.actors import actor, messages
+from meshctl.actors.mailbox import Mailbox
 from meshctl.actors.shape import Point
-from meshctl.errors import ActorError, ConfigError, MeshError
+from meshctl.errors import ActorError, ConfigError, SupervisionError
 from meshctl.store import runfolder
 from meshctl.worker import hooks
 
+_CALLER_HOST_SECONDS = 600  # of silence, after which its connection is let go
 
-class Mailbox:
-    """Runs work in order on one thread. With `interleave`, async work overlaps at its awaits.
 
-    The connection bounds the queue: it stops reading while too many requests are unanswered.
-    """
-
-    def __init__(self, point: Point) -> None:
-        self.point = point
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def serve(self) -> None:
-        actor.place.set(self.point)
-        while work := self._queue.get():
-            work()
-
-    def close(self) -> None:
-        self._queue.put(None)
-
-    def interleave(self) -> None:
-        """From the next piece of work on, run it all in an event loop."""
-        self._context = contextvars.copy_context()
-        self._loop = loop = asyncio.new_event_loop()
-        self._queue.put(loop.run_forever)
-
-    def post(
-        self, what: str, work: Callable[[], Any], finish: Callable[[Any], Any]
-    ) -> asyncio.Future[Any]:
-        """The future of `finish(work())`, to be used on the caller's loop."""
-        io = asyncio.get_running_loop()
-        reply = io.create_future()
-
-        def fail(error: BaseException) -> None:
-            io.call_soon_threadsafe(reply.set_exception, self._explain(what, error))
-
-        def plain() -> None:
-            try:
-                io.call_soon_threadsafe(reply.set_result, finish(work()))
-            except BaseException as error:
-                fail(error)
-
-        async def awaited() -> None:
-            try:
-                result = work()
-                result = await result if inspect.iscoroutine(result) else result
-                io.call_soon_threadsafe(reply.set_result, finish(result))
-            except BaseException as error:
-                fail(error)
-
-        def schedule() -> None:
-            self._tasks.add(task := asyncio.ensure_future(awaited()))
-            task.add_done_callback(self._tasks.discard)
-
-        if self._loop:
-            self._loop.call_soon_threadsafe(schedule, context=self._context)
-        else:
-            self._queue.put(plain)
-        return reply
-
-    def _explain(self, what: str, error: BaseException) -> ActorError:
-        where = f"{what} failed on {self.point!r} ({os.environ['MESHCTL_HOST']})"
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals["__name__"] in (__name__, calls.__name__):
-            trace = trace.tb_next
-        if isinstance(error, MeshError) and trace is None:
-            return ActorError(f"{where}: {error}")
-        lines = traceback.format_exception(type(error), error, trace)
-        return ActorError(f"{where}: {lines[-1].strip()}\n\n{''.join(lines)}".strip())
+@dataclass
+class _Resident:
+    attempt: str
+    mailbox: Mailbox
+    instance: object = None
 
 
 class ActorProcess:
     def __init__(self) -> None:
         self.main = Mailbox(Point(0, {}))
-        self._mailboxes: dict[str, Mailbox] = {}
-        self._actors: dict[str, object] = {}
+        self._actors: dict[str, _Resident] = {}
         self._store: socket.socket | None = None
 
     def handlers(self) -> wire.Handlers:
         return {
-            calls.Bootstrap: self._bootstrap,
-            calls.CreateActor: self._create,
-            calls.CallActor: self._call,
-            calls.ListenForStore: self._listen_for_store,
-            calls.JoinGroup: self._join_group,
+            messages.Greet: _greet,
+            messages.Bootstrap: self._bootstrap,
+            messages.CreateActor: self._create,
+            messages.DestroyActor: self._destroy,
+            messages.CallActor: self._call,
+            messages.ListenForStore: self._listen_for_store,
+            messages.JoinGroup: self._join_group,
         }
 
-    def _bootstrap(self, request: calls.Bootstrap) -> asyncio.Future[None]:
+    def _bootstrap(self, request: messages.Bootstrap) -> asyncio.Future[None]:
         self.main.point = point = Point(request.rank, request.sizes)
-        sys.path[:0] = [entry for entry in request.search_path if entry not in sys.path]
+        sys.path[:0] = [
+            each for each in map(os.fsdecode, request.search_path) if each not in sys.path
+        ]
 
         def bootstrap() -> None:
             actor.place.set(point)
             if request.function:
-                calls.loads(request.function, "the bootstrap function")()
+                messages.loads(request.function, "the bootstrap function")()
 
-        return self.main.post("the bootstrap function", bootstrap, lambda _: None)
+        return self.main.post("the bootstrap function", bootstrap)
 
-    def _create(self, request: calls.CreateActor) -> asyncio.Future[None]:
+    def _create(self, request: messages.CreateActor) -> asyncio.Future[None]:
         name = request.name
-        if name in self._mailboxes:
+        if name in self._actors:
             raise ConfigError(f"an actor called {name!r} is already there; choose another name")
-        self._mailboxes[name] = mailbox = Mailbox(Point(request.rank, request.sizes))
+        mailbox = Mailbox(Point(request.rank, request.sizes))
+        self._actors[name] = resident = _Resident(request.attempt, mailbox)
         threading.Thread(target=mailbox.serve, name=name, daemon=True).start()
 
         def construct() -> None:
-            try:
-                kind, args, kwargs = calls.loads(request.recipe, "the actor's class or arguments")
-                self._actors[name] = kind(*args, **kwargs)
-            except BaseException:
-                del self._mailboxes[name]
-                mailbox.close()
-                raise
+            kind, args, kwargs = messages.loads(request.recipe, "the actor's class or arguments")
+            resident.instance = kind(*args, **kwargs)
             if any(map(inspect.iscoroutinefunction, actor.endpoints_of(kind).values())):
                 mailbox.interleave()
 
-        return mailbox.post(f"creating {name}", construct, lambda _: None)
+        return mailbox.post(f"creating {name}", construct)
 
-    def _call(self, request: calls.CallActor) -> asyncio.Future[bytes]:
-        what = f"{request.name}.{request.method}"
+    def _destroy(self, request: messages.DestroyActor) -> None:
+        """Its name is free at once, though its constructor may still be running."""
+        resident = self._actors.get(request.name)
+        if resident and resident.attempt == request.attempt:
+            del self._actors[request.name]
+            resident.mailbox.post("dropping it", lambda: setattr(resident, "instance", None))
+            resident.mailbox.close()
+
+    def _call(self, request: messages.CallActor) -> asyncio.Future[bytes]:
+        if (resident := self._actors.get(request.name)) is None:
+            raise ActorError(
+                f"this process was started again without {request.name!r}; mending constructs only "
+                "the actors that were spawned by the process that called spawn_procs"
+            )
 
         def call() -> Any:
-            args, kwargs = calls.loads(request.arguments, "an argument")
-            return getattr(self._actors[request.name], request.method)(*args, **kwargs)
+            args, kwargs = messages.loads(request.arguments, "an argument")
+            return getattr(resident.instance, request.method)(*args, **kwargs)
 
         def pack(result: object) -> bytes:
-            return calls.dumps(result, "its result") if request.wants_reply else b""
+            packed = messages.dumps(result, "its result") if request.wants_reply else b""
+            wire.codec.check_size(len(packed))
+            return packed
 
-        reply = self._mailboxes[request.name].post(what, call, pack)
+        reply = resident.mailbox.post(f"{request.name}.{request.method}", call, pack)
         if not request.wants_reply:
             reply.add_done_callback(_print_error)
         return reply
 
-    def _listen_for_store(self, _: calls.ListenForStore) -> int:
+    def _listen_for_store(self, _: messages.ListenForStore) -> int:
         self._store = wire.listening_socket(loopback=os.environ[variables.ADDRESS] == "127.0.0.1")
         return int(self._store.getsockname()[1])
 
-    def _join_group(self, request: calls.JoinGroup) -> asyncio.Future[None]:
+    def _join_group(self, request: messages.JoinGroup) -> asyncio.Future[None]:
         store, self._store = self._store, None
 
         def join() -> None:
@@ -166,7 +115,12 @@ class ActorProcess:
             if store:
                 hooks.serve_store_on_import(store)
 
-        return self.main.post("setup_torch_env", join, lambda _: None)
+        return self.main.post("setup_torch_env", join)
+
+
+def _greet(request: messages.Greet) -> None:
+    if request.pid not in (os.getpid(), os.getpgid(0)):  # the latter behind a wrapper
+        raise SupervisionError("another process has its port")
 
 
 def _print_error(reply: asyncio.Future[bytes]) -> None:
@@ -180,8 +134,10 @@ def main() -> None:
     listener.set_inheritable(False)
     hooks.patch_torchft_on_import()
     process, key = ActorProcess(), runfolder.current().key
-    future.start(wire.serve(listener, key, process.handlers())).get()
+    wire.probe_host(listener, _CALLER_HOST_SECONDS)
+    serving = future.start(wire.serve(listener, key, process.handlers(), always_reads=True)).get()
     process.main.serve()
+    future.soon(serving.cancel)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class Agent:
         await self._vault.close(0 if self._is_dismissed else deadline - time.monotonic())
         await self._candidate.wait_for_own(_SUPERVISOR_SECONDS)
         await output.flush_logs()
-        server.close()
+        server.cancel()
 
     def drain(self) -> None:
         """The scheduler is taking the host back. Workers get time to save."""
@@ -195,7 +195,7 @@ class Agent:
             protocol.Warm: processes.warm,
             protocol.Reserve: lambda r: processes.reserve(r.key, r.port),
             protocol.Spawn: self._spawn,
-            protocol.Wait: lambda r: processes.wait(r.key, for_port=r.for_port),
+            protocol.Wait: self._wait,
             protocol.Signal: lambda r: processes.signal(r.key, r.number, to_script=r.to_script),
             protocol.Stacks: lambda r: processes.stacks(r.key),
             protocol.Look: self._look,
@@ -261,6 +261,16 @@ class Agent:
             self._relay.replica_id = None
             self._alarms.end_the_quiet()
         return self._processes.spawn(request.spec, wire.Connection.caller(), supervised=supervised)
+
+    def _wait(self, request: protocol.Wait) -> asyncio.Future[protocol.ProcState]:
+        """Whoever calls an actor waits for its end, and may go long before that."""
+        waiting = asyncio.ensure_future(
+            self._processes.wait(request.key, for_port=request.for_port)
+        )
+        hung_up = wire.Connection.caller().closed
+        hung_up.add_done_callback(waiting.cancel)
+        waiting.add_done_callback(lambda _: hung_up.remove_done_callback(waiting.cancel))
+        return waiting
 
     async def _stop(self, request: protocol.Stop) -> None:
         self._candidate.admit(request.epoch)

@@ -1,5 +1,6 @@
 """Jobs: named meshes of checked hosts, for programs that do their own orchestration."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -28,10 +29,12 @@ class MeshJob:
 
     def __enter__(self) -> Self:
         self.apply()
+        self._pid = os.getpid()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
+        if os.getpid() == self._pid:  # and not in a forked child, on its way out
+            self.kill()
 
     def apply(self, *, detach: bool = False, timeout: float | None = None) -> None:
         """Allocate, check the fabric and swap in spares. If that fails, nothing stays allocated.

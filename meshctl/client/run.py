@@ -1,5 +1,6 @@
 """A run, as its user holds it."""
 
+import os
 import pickle
 import sys
 import time
@@ -7,17 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from meshctl import text, wire
-from meshctl.actors import remote_output
-from meshctl.actors.calls import dumps
+from meshctl import future, text, wire
+from meshctl.actors import crew, remote_output
 from meshctl.actors.meshes import HostMesh
+from meshctl.actors.messages import dumps
 from meshctl.client import requests, status
 from meshctl.client.control import RunControl
 from meshctl.client.status import Status
 from meshctl.client.submission import submit
 from meshctl.errors import AllocationError, ConfigError, MeshError, error_for
 from meshctl.rdma.analysis.results import Report
-from meshctl.rdma.buffers import membership
+from meshctl.rdma.buffers import membership, owner
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 from meshctl.store import events as ev
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from meshctl.config.load import Source
 
 _CHECK_SECONDS = 24 * 3600  # every probe in it has a deadline of its own
+_NOTICE = 3  # host_timeouts, within which the supervisor gives up a dead host
+_PROBE_SECONDS = 1
 
 
 class JobState:
@@ -52,7 +55,7 @@ class Run:
 
     def __init__(self, control: RunControl) -> None:
         self._control, self._view = control, control.view
-        self._asked = False
+        self._asked, self._pid = False, os.getpid()
         self._hosts: dict[tuple[str, int], RemoteHost] = {}
 
     @property
@@ -70,7 +73,8 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
+        if os.getpid() == self._pid:  # and not in a forked child, on its way out
+            self.kill()
 
     def status(self) -> Status:
         asked_before, self._asked = self._asked, True
@@ -95,12 +99,12 @@ class Run:
     def state(self, timeout: float | None = None) -> JobState:
         """The checked meshes as they are now. Blocks while one waits for a host or its check."""
 
+        noticed_by = time.monotonic() + _NOTICE * self._view.plan.config.recovery.host_timeout
+
         def settled(state: State) -> bool:
-            spare = any(host.is_spare for host in state.hosts.values())
-            pending = any(host.health == "unchecked" for host in state.hosts.values())
-            return state.ready and (
-                all(map(state.is_whole, state.groups)) or not (spare or pending)
-            )
+            if time.monotonic() < noticed_by and self._lists_a_dead_host(state):
+                return False
+            return state.ready and (all(map(state.is_whole, state.groups)) or not state.may_mend)
 
         state = self._until(settled, timeout)
         if state.ended:
@@ -136,8 +140,7 @@ class Run:
         requests.ask_with_failover(self._view, protocol.Exclude(host))
         self._until(lambda state: not state.hosts[host].usable, timeout)
         self.state(timeout)
-        while host in state.replaced_by and not state.hosts[host].group:
-            host = state.replaced_by[host]
+        host = state.successor(host)
         if not state.hosts[host].usable:
             raise AllocationError(f"no spare passed its check: {host} {state.hosts[host].reason}")
         return host
@@ -148,7 +151,9 @@ class Run:
 
     def kill(self) -> None:
         """Stop everything, and return once the scheduler agrees. Safe to repeat."""
+        future.start(crew.disband(self.run_dir)).get()
         self._control.stop(ev.stopped("stopped on request"))
+        owner.this_process().leave(self._view.folder.key)
         remote_output.finish(self.run_dir)
 
     def _until(self, holds: Callable[[State], bool], timeout: float | None) -> State:
@@ -161,6 +166,16 @@ class Run:
                 waiting = f", waiting for {reason}" if reason else ""
                 raise TimeoutError(f"{self.name} goes on{waiting}")
         return self._view.state
+
+    def _lists_a_dead_host(self, state: State) -> bool:
+        """We may learn of a death before the supervisor does."""
+        placed = {
+            (host.name, host.agent.port)
+            for host in state.hosts.values()
+            if host.agent and host.group and host.usable
+        }
+        doubted = (host for key, host in self._hosts.items() if key in placed and host.was_cut_off)
+        return not all(future.start(host.answers(_PROBE_SECONDS)).get() for host in doubted)
 
     def _join(self) -> None:
         """Let this process share RDMABuffers with the run's."""

@@ -52,7 +52,8 @@ class RemoteHost:
         if self._abandoned:
             raise SupervisionError(self._abandoned)
         dialling = self._dialling
-        if dialling is None or (dialling.done() and not _is_open(dialling)):
+        is_ours = dialling and dialling.get_loop() is asyncio.get_running_loop()  # or a parent's
+        if not (dialling and is_ours) or (dialling.done() and not _is_open(dialling)):
             keepalive = None if self.epoch else self.timeout
             self._dialling = dialling = asyncio.ensure_future(
                 wire.connect(
@@ -70,6 +71,19 @@ class RemoteHost:
         """With no timeout, the call lasts as long as the host does."""
         connection = await self.connection()
         return await (connection.call(request, timeout) if timeout else connection.send(request))
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether the last connection to the agent has failed."""
+        return bool(self._dialling and self._dialling.done() and not _is_open(self._dialling))
+
+    async def answers(self, timeout: float) -> bool:
+        with tolerate(
+            log, f"reach {self.name}", SupervisionError, TimeoutError, level=logging.INFO
+        ):
+            async with asyncio.timeout(timeout):
+                return not (await self.call(protocol.Hello(), None)).draining
+        return False
 
     def disconnect(self) -> None:
         """Fail the calls in progress. The next one dials again."""

@@ -76,6 +76,10 @@ class RunFolder:
     def actor_log(self, key: str) -> Path:
         return self.log(_ACTOR, key.rstrip("."))
 
+    def mesh_file(self, mesh: str) -> Path:
+        """Where a mesh's processes are, once some have been started again."""
+        return self.path / "meshes" / f"{mesh}.json"
+
     def worker_log(self, replica: int, rank: int, host: str) -> Path:
         return self.logs / f"replica{replica}.rank{rank}.{host}.log"
 

@@ -73,6 +73,17 @@ class State:
         return good and len(hosts) == self.plan.groups[group]
 
     @property
+    def may_mend(self) -> bool:
+        """Whether a spare or a check could still fill a gap in a group."""
+        return any(host.is_spare or host.health == "unchecked" for host in self.hosts.values())
+
+    def successor(self, host: str) -> str:
+        """The host that has this one's place now, or that had it last."""
+        while host in self.replaced_by and not (host in self.hosts and self.hosts[host].group):
+            host = self.replaced_by[host]
+        return host
+
+    @property
     def supervisor_address(self) -> Address | None:
         host = self.hosts.get(self.supervisor.host) if self.supervisor else None
         if self.supervisor and host and host.agent:

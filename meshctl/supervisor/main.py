@@ -82,7 +82,7 @@ class Supervisor:
         context.spawn(disk.keep_epoch())
         await disk.replay(handover.backup)
         listener = wire.listening_socket(loopback=context.plan.on_one_machine)
-        await wire.serve(listener, context.folder.key, self._handlers())
+        self._serving = await wire.serve(listener, context.folder.key, self._handlers())
         port = listener.getsockname()[1]
         if not context.state.ended:
             planned = context.state.supervisor_leaves

@@ -29,15 +29,15 @@ class RDMATransport:
 
     def metadata(self) -> str:
         # torchft asks before there is anything to send, so this names a place and no buffers.
-        if (contact := owner.this_process().contact()) is None:
+        if not (contacts := owner.this_process().contacts()):
             raise MeshError("RDMATransport works only in processes that meshctl started")
-        return json.dumps([self._name, *contact])
+        return json.dumps([self._name, *contacts[0]])
 
     def send_checkpoint(
         self, dst_ranks: list[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
         self.disallow_checkpoint()
-        self._offered = snapshot.Snapshot(state_dict, step, copy=False)
+        self._offered = snapshot.Snapshot.of(state_dict, step)
         owner.this_process().publish(self._name, self._offered)
 
     def disallow_checkpoint(self) -> None:
@@ -56,7 +56,8 @@ class RDMATransport:
         def place(entry: snapshot.Entry) -> Any:
             mine: Any = own.pop(entry.path[_MANAGER_KEYS:], None) if entry.path else None
             fits = mine is not None and (mine.shape, mine.dtype) == (entry.shape, entry.dtype)
-            return mine if fits and mine.is_contiguous() else snapshot.allocate(entry)
+            is_usable = fits and mine.is_contiguous()
+            return mine if is_usable else snapshot.allocate(entry.shape, entry.dtype)
 
         seconds = timeout.total_seconds()
         sent, state, self.last_transfer = snapshot.fetch(contact, name, step - 1, seconds, place)

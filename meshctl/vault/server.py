@@ -110,7 +110,7 @@ def serve(
         async with asyncio.TaskGroup() as tasks:
             vault = Vault(setting, listener.getsockname()[1], as_users, tasks)
             asyncio.get_running_loop().add_reader(door, vault.admit, door)
-            await (await wire.serve(listener, setting.key, vault.handlers())).serve_forever()
+            await (await wire.serve(listener, setting.key, vault.handlers()))
 
     system.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the scheduler's, after which files are written

@@ -10,14 +10,16 @@ from pathlib import Path
 
 import msgspec
 
-from meshctl import text
+from meshctl import forks, text
 from meshctl.wire import tls
-from meshctl.wire.connection import Connection, Handlers, SilenceError, UnreachableError
+from meshctl.wire.codec import Handlers
+from meshctl.wire.connection import Connection, SilenceError, UnreachableError
+from meshctl.wire.doorway import Doorway
 
-_HANDSHAKE_SECONDS = 60
 _BACKLOG = 4096
 _PROBES_PER_TIMEOUT = 10
 _GIVE_UP_SHARE = 0.7  # of the timeout; the kernel looks only at its next probe or retransmission
+_TCP_INFO = struct.Struct("2xBB52xI")  # tcpi_retransmits, tcpi_probes and tcpi_last_ack_recv
 
 
 class RefusedError(UnreachableError):
@@ -47,14 +49,18 @@ def listening_socket(*, loopback: bool, port: int = 0) -> socket.socket:
     return socket.create_server(("0.0.0.0", port), backlog=_BACKLOG)
 
 
-async def serve(listener: socket.socket, key: Path, handlers: Handlers) -> asyncio.Server:
-    return await asyncio.get_running_loop().create_server(
-        lambda: Connection("a client", handlers),
-        sock=listener,
-        backlog=_BACKLOG,
-        ssl=tls.context(key, server=True),
-        ssl_handshake_timeout=_HANDSHAKE_SECONDS,
-    )
+async def serve(
+    listener: socket.socket, key: Path, handlers: Handlers, *, always_reads: bool = False
+) -> asyncio.Task[None]:
+    """Answer members until the task is cancelled."""
+    loop, context = asyncio.get_running_loop(), tls.context(key, server=True)
+
+    async def shake_hands(sock: socket.socket) -> None:
+        await loop.connect_accepted_socket(
+            lambda: Connection("a client", handlers, always_reads=always_reads), sock, ssl=context
+        )
+
+    return loop.create_task(Doorway(listener, shake_hands).keep())
 
 
 async def connect(
@@ -63,12 +69,12 @@ async def connect(
     """Dial `peer`, or raise UnreachableError.
 
     With `keepalive`, the kernel breaks the connection once the peer's host has been silent for
-    that many seconds. A peer that is only busy, even with the GIL held, does not trip it.
+    that many seconds, or its socket has been full for as long. So it is for peers that always read.
     """
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as stack:
         try:
-            sock = stack.enter_context(socket.socket(address.family))
+            sock = stack.enter_context(forks.withhold(socket.socket(address.family)))
             sock.setblocking(False)
             if keepalive:
                 watch_host(sock, keepalive)
@@ -102,15 +108,27 @@ def local_ip_towards(address: Address) -> str:
         return str(sock.getsockname()[0])
 
 
-def watch_host(sock: socket.socket, timeout: float) -> None:
-    """Have the kernel fail `sock` within `timeout` of its peer's host falling silent."""
+def probe_host(sock: socket.socket, timeout: float) -> None:
+    """Have the kernel ask after the peer's host while `sock` is idle."""
     tick = max(1, int(timeout / _PROBES_PER_TIMEOUT))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, tick)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, tick)
+
+
+def watch_host(sock: socket.socket, timeout: float) -> None:
+    """Have the kernel fail `sock` within `timeout` of its peer's host falling silent."""
+    probe_host(sock, timeout)
     sock.setsockopt(
         socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * _GIVE_UP_SHARE * 1000)
     )
+
+
+def host_is_silent(sock: socket.socket, timeout: float) -> bool:
+    """Unlike `watch_host`, this tells a dead host from a process that only does not read."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    resent, unanswered_probes, silent_ms = _TCP_INFO.unpack(info)
+    return bool(resent or unanswered_probes > 1) and silent_ms > timeout * _GIVE_UP_SHARE * 1000
 
 
 def reset_on_close(sock: socket.socket) -> None:

@@ -36,11 +36,13 @@ class RDMABuffer:
         self._name = here.export(memory, read_only=read_only)
         self._owner, self._on_device = here.id, memory.on_device
         self._contact: Contact | None = None
+        self._other_contacts: list[Contact | None] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        contact = owner.this_process().contact() if self._is_local else self._contact
+        known = [self._contact, *self._other_contacts]
+        contacts = owner.this_process().contacts() if self._is_local else filter(None, known)
         facts = self.nbytes, self.read_only, self._name, self._owner, self._on_device
-        return _handle, (*facts, contact and tuple(contact))
+        return _handle, (*facts, *(tuple(contact) for contact in contacts))
 
     def __repr__(self) -> str:
         access = ", read-only" if self.read_only else ""
@@ -76,17 +78,18 @@ class RDMABuffer:
     def _peer(self) -> peer.Peer:
         if self._contact is None:
             raise MeshError("the buffer was sent from outside any run, so nobody can reach it")
-        return peer.for_owner(self._contact)
+        return peer.for_owner(self._contact, self._owner)
 
 
 def _handle(
-    nbytes: int, read_only: bool, name: str, home: str, on_device: bool, contact: Any
+    nbytes: int, read_only: bool, name: str, home: str, on_device: bool, *contacts: Any
 ) -> RDMABuffer:
     """Unpickle a buffer. Pickles name this function, so its name and arguments must stay."""
     buffer = RDMABuffer.__new__(RDMABuffer)
     buffer.nbytes, buffer.read_only, buffer._name = nbytes, read_only, name
     buffer._owner, buffer._on_device = home, on_device
-    buffer._contact = contact and Contact(*contact)
+    known: list[Contact | None] = [*owner.ours_first(Contact(*each) for each in contacts if each)]
+    buffer._contact, *buffer._other_contacts = known or [None]
     return buffer
 
 

@@ -1,7 +1,10 @@
-"""Which run this process belongs to, and what the run found out about its host."""
+"""Which runs this process belongs to, and what they found out about its host."""
 
 import functools
 import os
+import re
+import socket
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,34 +23,51 @@ class Membership(NamedTuple):
     mode: str  # the run's rdma.mode
 
 
-_joined: Membership | None = None
+_joined: dict[Path, Membership] = {}
 
 
 def join(membership: Membership) -> None:
     """For a program that drives a run from outside. Its workers are told by their environment."""
-    global _joined
-    _joined = membership
+    _joined[membership.key] = membership
 
 
-def current() -> Membership | None:
-    if _joined is None and {variables.RUN_DIR, variables.ADDRESS} <= os.environ.keys():
-        env = os.environ
-        key = Path(env[variables.RUN_DIR], "key.pem")
-        return Membership(key, env[variables.ADDRESS], env.get(variables.RDMA_MODE, "auto"))
-    return _joined
+def leave(key: Path) -> None:
+    _joined.pop(key, None)
 
 
-def mode() -> str:
-    run = current()
+def runs() -> dict[Path, Membership]:
+    """By key, beginning with the one that started this process, if one did."""
+    env = os.environ
+    if not {variables.RUN_DIR, variables.ADDRESS} <= env.keys():
+        return dict(_joined)
+    key = Path(env[variables.RUN_DIR], "key.pem")
+    own = Membership(key, env[variables.ADDRESS], env.get(variables.RDMA_MODE, "auto"))
+    return {key: own} | _joined
+
+
+def mode(key: Path | None = None) -> str:
+    """That of the run with this key, or else of the first."""
+    known = runs()
+    run = known[key] if key in known else next(iter(known.values()), None)
     return os.environ.get(variables.RDMA, "").lower() or (run.mode if run else "auto")
 
 
-def channels() -> list[str]:
+def is_first_to_say(key: Path, problem: str) -> bool:
+    """Among all the processes of a run, since they mostly have the same to say."""
+    kind = re.sub(r"\d", "", problem.replace(socket.gethostname(), ""))
+    try:
+        (key.parent / "warned" / f"{zlib.crc32(kind.encode()):08x}").mkdir(parents=True)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def channels(key: Path | None = None) -> list[str]:
     """Those that this process may use. MESHCTL_CHANNELS narrows them."""
     listed = os.environ.get(variables.CHANNELS, ",".join(CHANNELS)).replace(" ", "").split(",")
     if unknown := set(listed) - set(CHANNELS):
         raise ConfigError(f"{variables.CHANNELS} has {unknown.pop()!r}; use {', '.join(CHANNELS)}")
-    return [name for name in listed if name != "verbs" or mode() != "off"]
+    return [name for name in listed if name != "verbs" or mode(key) != "off"]
 
 
 @functools.cache
@@ -61,7 +81,7 @@ def rails() -> list[LocalPort]:
     else:
         chosen = [port for port in ports.values() if port.selected]
     usable = [port for port in chosen if port.fabric in ("infiniband", "roce")]
-    if not usable or not verbs.binding():
+    if not usable or not verbs.binding(for_dmabuf=True):
         return []
     return [nccl.local_port(port, settings) for port in usable]
 

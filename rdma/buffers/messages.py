@@ -21,6 +21,7 @@ class HandshakeReply(Struct, frozen=True):
     reads_caller: bool  # the owner can read the caller's memory
     channels: list[str]
     rails: int
+    owner: str = ""  # its id, as its port may have been another's. The first release gives none.
 
 
 class Handshake(Request[HandshakeReply], frozen=True):

@@ -1,32 +1,31 @@
 """The process that holds buffers: its table of them, and the threads that answer for them."""
 
+import asyncio
+import concurrent.futures
 import contextlib
+import functools
 import logging
 import math
 import os
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
-from meshctl import wire
+from meshctl import future, wire
 from meshctl.errors import MeshError
 from meshctl.rdma.buffers import gpu, membership, messages, rails, same_host
-from meshctl.rdma.buffers.connection import BlockingConnection, Deadline
+from meshctl.rdma.buffers.connection import BlockingConnection, Deadline, admit
 from meshctl.rdma.buffers.memory import Memory
 from meshctl.rdma.buffers.messages import ByteRange
 from meshctl.rdma.verbs import Access
 from meshctl.rdma.verbs.channel import Channel
 
 log = logging.getLogger(__name__)
-
-_MAX_UNAUTHENTICATED = 64  # connections that have yet to show the key
-_HANDSHAKE_SECONDS = 20
-_HOST_SECONDS = 60  # of silence, after which a peer's host counts as dead
 
 
 class Contact(NamedTuple):
@@ -35,6 +34,12 @@ class Contact(NamedTuple):
     ip: str
     port: int
     key: str
+
+
+def ours_first(contacts: Iterable[Contact]) -> list[Contact]:
+    """An owner that holds several jobs has a contact for each."""
+    runs = membership.runs()
+    return sorted(contacts, key=lambda contact: Path(contact.key) not in runs)
 
 
 class Export(NamedTuple):
@@ -58,9 +63,8 @@ class Owner:
         self.id = secrets.token_hex(6)
         self._exports: dict[str, Export] = {}
         self._publications: dict[str, Publication] = {}
-        self._contacts: dict[Path, Contact] = {}
+        self._doors: dict[Path, tuple[Contact, concurrent.futures.Future[None]]] = {}
         self._changed = threading.Condition()
-        self._unauthenticated = threading.BoundedSemaphore(_MAX_UNAUTHENTICATED)
 
     def export(self, memory: Memory, *, read_only: bool) -> str:
         name = secrets.token_hex(8)
@@ -99,70 +103,59 @@ class Owner:
         with self._changed:
             return self._changed.wait_for(fresh, wait)
 
-    def contact(self) -> Contact | None:
-        """Listen for the current run's members, if there is a run."""
-        run = membership.current()
-        if run is None:
-            return None
+    def contacts(self) -> list[Contact]:
+        """Listen for the members of each run that this process belongs to."""
         with self._changed:
-            if run.key not in self._contacts:
-                listener = wire.listening_socket(loopback=run.ip == "127.0.0.1")
-                self._contacts[run.key] = Contact(run.ip, listener.getsockname()[1], str(run.key))
-                _in_thread(self._accept, listener, run.key)
-            return self._contacts[run.key]
+            runs = membership.runs()
+            for key in runs.keys() - self._doors.keys():
+                prove = functools.partial(self._admit, key, key.read_bytes())
+                listener = wire.listening_socket(loopback=runs[key].ip == "127.0.0.1")
+                contact = Contact(runs[key].ip, listener.getsockname()[1], str(key))
+                keeping = wire.Doorway(listener, prove).keep()
+                self._doors[key] = contact, asyncio.run_coroutine_threadsafe(keeping, future.loop())
+            return [self._doors[key][0] for key in runs]
 
-    def _accept(self, listener: socket.socket, key: Path) -> None:
-        failing = False  # a lasting failure, such as having no descriptor left, is logged once
-        while True:
-            self._unauthenticated.acquire()
-            try:
-                sock, address = listener.accept()
-                _in_thread(self._serve, sock, address[0], key)
-                failing = False
-            except OSError as error:
-                self._unauthenticated.release()
-                if not failing:
-                    log.warning("could not accept a connection for buffers: %s", error)
-                failing = True
+    def leave(self, key: Path) -> None:
+        with self._changed:
+            membership.leave(key)
+            if door := self._doors.pop(key, None):
+                door[1].cancel()
 
-    def _serve(self, sock: socket.socket, peer_ip: str, key: Path) -> None:
-        with sock:
-            try:
-                wire.watch_host(sock, _HOST_SECONDS)
-                connection = BlockingConnection(sock, "the peer")
-                connection.deadline = Deadline(_HANDSHAKE_SECONDS)
-                connection.authenticate(key, as_owner=True)
-            except (MeshError, OSError) as error:
-                log.warning("refused a connection for buffers from %s: %s", peer_ip, error)
-                return
-            finally:
-                self._unauthenticated.release()
-            connection.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
-            try:
-                with contextlib.closing(_Session(self, connection)) as session:
-                    session.serve()
-            except (MeshError, OSError) as error:  # every session ends so, when its peer hangs up
-                log.debug("stopped serving buffers to %s: %s", peer_ip, error)
-            except msgspec.DecodeError as error:
-                log.warning("hung up on %s, which sent a malformed request: %s", peer_ip, error)
-
-
-def _in_thread(work: Callable[..., None], *args: object) -> None:
-    threading.Thread(target=work, args=args, name="meshctl-buffers", daemon=True).start()
+    async def _admit(self, key: Path, secret: bytes, sock: socket.socket) -> None:
+        with contextlib.ExitStack() as unless_proven:
+            unless_proven.enter_context(sock)
+            await admit(sock, secret)
+            session = _Session(self, BlockingConnection(sock, "the peer"), key)
+            threading.Thread(target=session.serve, name="meshctl-buffers", daemon=True).start()
+            unless_proven.pop_all()
 
 
 class _Session:
     """All that an owner holds on behalf of one peer."""
 
-    def __init__(self, owner: Owner, connection: BlockingConnection) -> None:
-        self._owner, self._connection = owner, connection
+    def __init__(self, owner: Owner, connection: BlockingConnection, key: Path) -> None:
+        self._owner, self._connection, self._key = owner, connection, key
+        self._streaming: messages.StreamBytes | None = None
         self._channels: dict[int, Channel] = {}
         self._stage: gpu.Stage | None = None
         self._slots: list[str] = []
         self._pinned: Publication | None = None
 
     def serve(self) -> None:
-        handlers: dict[Any, Callable[[Any], object]] = {
+        self._connection.deadline = Deadline(math.inf)  # the peer has the deadlines, and hangs up
+        dispatch = wire.codec.Dispatcher(self._handlers())
+        try:
+            while True:
+                self._answer(dispatch)
+        except (MeshError, OSError) as error:  # every session ends so, when its peer hangs up
+            log.debug("stopped serving buffers to a peer: %s", error)
+        except msgspec.DecodeError as error:
+            log.warning("hung up on a peer that sent a malformed frame: %s", error)
+        finally:
+            self._close()
+
+    def _handlers(self) -> wire.Handlers:
+        return {
             messages.Handshake: self._handshake,
             messages.LocateRanges: self._locate,
             messages.ConnectRail: self._connect_rail,
@@ -176,32 +169,33 @@ class _Session:
                 self._stage.synchronize(request.slot) if self._stage else None
             ),
         }
-        kinds = {wire.name_of(kind): kind for kind in handlers}
-        while True:
-            name, body = self._connection.receive()
-            request = msgspec.msgpack.decode(body, type=kinds[name])
-            try:
-                self._connection.send("", handlers[kinds[name]](request))
-            except MeshError as error:
-                self._connection.send("error", str(error))
-                continue
-            if isinstance(request, messages.StreamBytes):  # from here on, failing means hanging up
-                for span in request.spans:
-                    memory = self._owner.find(span, write=request.write).memory
-                    self._connection.stream(memory, span.offset, span.length, out=not request.write)
 
-    def close(self) -> None:
+    def _answer(self, dispatch: wire.codec.Dispatcher) -> None:
+        name, body = self._connection.receive()
+        try:
+            reply = "", wire.codec.encode(dispatch(name, body))
+        except Exception as error:
+            reply = wire.codec.refusal(error)
+        self._connection.send(*reply)
+        request, self._streaming = self._streaming, None
+        if request:  # from here on, failing means hanging up
+            for span in request.spans:
+                memory = self._owner.find(span, write=request.write).memory
+                self._connection.stream(memory, span.offset, span.length, out=not request.write)
+
+    def _close(self) -> None:
+        self._connection.close()
+        self._pinned = None
         for channel in self._channels.values():
             channel.qp.close()
         for name in self._slots:
             self._owner.drop(name)
 
     def _handshake(self, request: messages.Handshake) -> messages.HandshakeReply:
-        self._caller, allowed = request.identity, membership.channels()
+        self._caller, allowed = request.identity, membership.channels(self._key)
         count = len(membership.rails()) if "verbs" in allowed else 0
-        return messages.HandshakeReply(
-            same_host.identity(), same_host.can_read(request.identity), allowed, count
-        )
+        reads = same_host.can_read(request.identity)
+        return messages.HandshakeReply(same_host.identity(), reads, allowed, count, self._owner.id)
 
     def _locate(self, request: messages.LocateRanges) -> list[tuple[int, list[int]]]:
         found = []
@@ -222,6 +216,7 @@ class _Session:
     def _accept_stream(self, request: messages.StreamBytes) -> None:
         for span in request.spans:
             self._owner.find(span, write=request.write)
+        self._streaming = request
 
     def _copy_from_caller(self, request: messages.CopyFromCaller) -> None:
         span = request.span

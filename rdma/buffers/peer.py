@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -16,7 +17,7 @@ from typing import TypeVar
 from meshctl import variables, wire
 from meshctl.errors import FabricError, MeshError, SupervisionError
 from meshctl.rdma.buffers import gpu, membership, messages, rails, same_host, staging
-from meshctl.rdma.buffers.connection import BlockingConnection, Deadline
+from meshctl.rdma.buffers.connection import HOST_SECONDS, BlockingConnection, Deadline
 from meshctl.rdma.buffers.move import Move
 from meshctl.rdma.buffers.owner import Contact
 from meshctl.rdma.verbs.channel import Channel
@@ -28,11 +29,12 @@ T = TypeVar("T")
 _MAX_QUEUED = 4096
 _IDLE_SECONDS = 300  # after which the thread, the connection and its queue pairs go
 _BACKOFF_SECONDS = 30  # before a rail that failed is tried again
-_HOST_SECONDS = 30  # of silence, after which an owner's host counts as dead
+_TICK_SECONDS = 0.25  # how soon they go after their owner has
+_DIALS = 3  # an owner hangs up on a proof that our own pause has made late
 _MAX_QUEUE_SECONDS = 3600  # a deadline may be infinite, which Queue.put does not accept
 
 # The reasons that have been reported, so that a loop of transfers reports each only once.
-_reported_tcp: set[str] = set()
+_reported_tcp: set[tuple[Path, str]] = set()
 _reported_staging: set[str] = set()
 
 
@@ -41,8 +43,8 @@ class _NoVerbsError(Exception):
 
 
 class Peer:
-    def __init__(self, contact: Contact) -> None:
-        self._contact = contact
+    def __init__(self, contact: Contact, owner_id: str = "") -> None:
+        self._contact, self._owner_id, self._key = contact, owner_id, Path(contact.key)
         self._connection: BlockingConnection | None = None
         self._channels: dict[int, Channel] = {}
         self._failed_rails: dict[int, tuple[float, str]] = {}  # by rail: until when, and why
@@ -77,14 +79,18 @@ class Peer:
         return result
 
     def _work(self) -> None:
+        used_at = time.monotonic()
         while True:
             try:
-                work = self._queue.get(timeout=_IDLE_SECONDS)
+                work = self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 work = None
+                if self._is_connected and time.monotonic() < used_at + _IDLE_SECONDS:
+                    continue
             if work:
                 work()
                 del work  # it holds the caller's memory
+                used_at = time.monotonic()
                 continue
             with self._lock:
                 if self._queue.empty():
@@ -101,28 +107,48 @@ class Peer:
         assert self._connection
         return self._connection
 
+    @property
+    def _is_connected(self) -> bool:
+        return bool(self._connection and self._connection.is_open)
+
     def _connect(self, deadline: Deadline) -> None:
-        if self._connection:
-            self._connection.deadline = deadline
+        if self._is_connected:
+            self.connection.deadline = deadline
             return
-        ip, port, key = self._contact
-        who = f"the buffer's owner at {wire.Address(ip, port)}"
-        try:
-            sock = socket.create_connection((ip, port), min(deadline.seconds, _HOST_SECONDS))
-            wire.watch_host(sock, _HOST_SECONDS)
-            self._connection = connection = BlockingConnection(sock, who)
-            connection.deadline = deadline
-            connection.authenticate(Path(key), as_owner=False)
-        except (FileNotFoundError, PermissionError):
-            raise MeshError(
-                f"only members of its run can reach a buffer: cannot read {key}"
-            ) from None
-        except OSError as error:
-            deadline.check()
-            raise SupervisionError(f"{who} is gone: {error.strerror or error}") from None
-        self._owner = connection.call(messages.Handshake(same_host.identity()))
+        if self._connection:
+            self._hang_up()
+        who = f"the buffer's owner at {wire.Address(self._contact.ip, self._contact.port)}"
+        self._dial(who, deadline)
+        self._owner = self.connection.call(messages.Handshake(same_host.identity()))
+        if self._owner_id and self._owner.owner not in ("", self._owner_id):
+            raise SupervisionError(f"{who} is gone")
         self._reads_owner = same_host.can_read(self._owner.identity)
         self._slots: list[str] = []
+
+    def _dial(self, who: str, deadline: Deadline) -> None:
+        try:
+            secret = self._key.read_bytes()
+        except OSError:
+            raise MeshError(
+                f"only members of its run can reach a buffer: cannot read {self._key}"
+            ) from None
+        for dials_left in reversed(range(_DIALS)):
+            try:
+                sock = socket.create_connection(
+                    self._contact[:2], min(deadline.seconds, HOST_SECONDS)
+                )
+            except OSError as error:
+                deadline.check()
+                raise SupervisionError(f"{who} is gone: {error.strerror or error}") from None
+            self._connection = BlockingConnection(sock, who)
+            self._connection.deadline = deadline
+            try:
+                self._connection.prove(secret)
+                return
+            except SupervisionError:
+                if not dials_left:
+                    raise
+                self._connection.close()
 
     def _hang_up(self) -> None:
         while self._channels:
@@ -146,7 +172,7 @@ class Peer:
         return used
 
     def _on_host(self, moves: list[Move]) -> str:
-        allowed = [name for name in membership.channels() if name in self._owner.channels]
+        allowed = [name for name in membership.channels(self._key) if name in self._owner.channels]
         write = moves[0].write
         if "memory" in allowed and (self._owner.reads_caller if write else self._reads_owner):
             self._by_memory(moves)
@@ -156,16 +182,20 @@ class Peer:
             return "verbs"
         except _NoVerbsError as problem:
             self._locate(moves)  # a dropped buffer or a dead owner is the better explanation
-            if membership.mode() == "require" or "tcp" not in allowed:
+            if membership.mode(self._key) == "require" or "tcp" not in allowed:
                 raise FabricError(f"RDMA is required, but {problem}") from None
-            if "verbs" in membership.channels() and str(problem) not in _reported_tcp:
-                _reported_tcp.add(str(problem))
-                message = f"RDMABuffer is using TCP: {problem}"
-                # Below WARNING, as the program is about to be warned in its own way.
-                log.info("%s", message)
-                warnings.warn_explicit(message, RuntimeWarning, "<meshctl>", 0)
+            if "verbs" in membership.channels(self._key):
+                self._warn_of_tcp(str(problem))
         self._by_tcp(moves)
         return "tcp"
+
+    def _warn_of_tcp(self, problem: str) -> None:
+        if (self._key, problem) not in _reported_tcp:
+            _reported_tcp.add((self._key, problem))
+            message = f"RDMABuffer is using TCP: {problem}"
+            log.info("%s", message)  # below WARNING, as the program is warned in its own way
+            if membership.is_first_to_say(self._key, problem):
+                warnings.warn_explicit(message, RuntimeWarning, "<meshctl>", 0)
 
     def _locate(self, moves: list[Move], on: Sequence[int] = ()) -> list[tuple[int, list[int]]]:
         return self.connection.call(
@@ -245,7 +275,7 @@ class Peer:
         self._failed_rails |= dict.fromkeys(failed, (time.monotonic() + _BACKOFF_SECONDS, why))
 
     def _connect_rails(self) -> list[int]:
-        if not membership.rdma_available():
+        if "verbs" not in membership.channels(self._key) or not membership.rails():
             raise _NoVerbsError(f"{socket.gethostname()} has no RDMA port that can be used")
         if not self._owner.rails:
             raise _NoVerbsError("the buffer's owner has no RDMA port that can be used")
@@ -291,9 +321,10 @@ class Peer:
         return staging.transfer(move, stage, self.connection, slots, self._on_host)
 
 
-_peers: dict[tuple[int, Contact], Peer] = {}
+# A peer's thread keeps it for as long as it has a connection.
+_peers: "weakref.WeakValueDictionary[tuple[int, str], Peer]" = weakref.WeakValueDictionary()
 
 
-def for_owner(contact: Contact) -> Peer:
-    key = os.getpid(), contact
-    return _peers.get(key) or _peers.setdefault(key, Peer(contact))
+def for_owner(contact: Contact, owner_id: str) -> Peer:
+    key = os.getpid(), f"{owner_id} {contact.key}"
+    return _peers.get(key) or _peers.setdefault(key, Peer(contact, owner_id))

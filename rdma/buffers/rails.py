@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 @functools.cache
 def _device(name: str, _pid: int) -> verbs.Device:
-    binding = verbs.binding()
+    binding = verbs.binding(for_dmabuf=True)
     assert binding
     return binding.open(name)
 

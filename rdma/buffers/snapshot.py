@@ -1,10 +1,11 @@
 """A whole state_dict as buffers and one small manifest, and the way back."""
 
+import concurrent.futures
 import contextlib
 import io
 import pickle
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshctl import system
@@ -44,23 +45,20 @@ def tensors_in(state: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from tensors_in(value, (*path, key))
 
 
-def split_tensors(state: object) -> tuple[bytes, list[Entry], list[Any]]:
-    """The state pickled without its tensors, and those tensors."""
-    paths = {id(tensor): path for path, tensor in tensors_in(state)}
+def pickle_without(state: object, is_apart: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
+    """The state pickled without some of its tensors, and those tensors."""
     found: dict[int, tuple[int, Any]] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            if not _is_plain(value):
+            if not is_apart(value):
                 return None
             index, _ = found.setdefault(id(value), (len(found), value))  # tied tensors share one
             return index
 
     skeleton = io.BytesIO()
     Pickler(skeleton).dump(state)
-    tensors = [tensor for _, tensor in found.values()]
-    entries = [Entry(paths.get(id(t)), tuple(t.shape), t.dtype) for t in tensors]
-    return skeleton.getvalue(), entries, [tensor.detach() for tensor in tensors]
+    return skeleton.getvalue(), [tensor for _, tensor in found.values()]
 
 
 def join_tensors(skeleton: bytes, tensors: list[Any]) -> Any:
@@ -71,59 +69,86 @@ def join_tensors(skeleton: bytes, tensors: list[Any]) -> Any:
     return Unpickler(io.BytesIO(skeleton)).load()
 
 
-def allocate(entry: Entry) -> Any:
+def allocate(shape: Sequence[int], dtype: Any) -> Any:
     import torch
 
-    tensor = torch.empty(entry.shape, dtype=entry.dtype)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if tensor.nbytes >= _HUGE_PAGE:  # first touch is most of the cost of a copy
         system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
 class Snapshot:
-    """A published state. Its buffers go with `drop`, or when nobody holds it any more."""
+    """Published tensors. Their buffers go with `drop`, or when nobody holds this any more."""
 
-    def __init__(self, state: object, version: int, *, copy: bool) -> None:
-        import torch
-
-        skeleton, entries, tensors = split_tensors(state)
-        dense = {"memory_format": torch.contiguous_format}
-        tensors = [t.clone(**dense) if copy else t.resolve_conj().contiguous() for t in tensors]
+    def __init__(self, version: int, description: Sequence[object], tensors: list[Any]) -> None:
         buffers = [RDMABuffer(tensor, read_only=True) for tensor in tensors]
         self.version = version
-        self.manifest = pickle.dumps((version, skeleton, entries, buffers))
-        self.drop = weakref.finalize(self, _drop_all, buffers)
+        self.manifest = pickle.dumps((version, *description, buffers))
+        self.drop = weakref.finalize(self, _drop_all, owner.this_process(), buffers)
         self.drop.atexit = False
 
+    @classmethod
+    def of(cls, state: object, version: int) -> "Snapshot":
+        """For `fetch`. Only tensors that are not contiguous are copied."""
+        paths = {id(tensor): path for path, tensor in tensors_in(state)}
+        skeleton, tensors = pickle_without(state, _is_plain)
+        entries = [Entry(paths.get(id(t)), tuple(t.shape), t.dtype) for t in tensors]
+        dense = [tensor.detach().resolve_conj().contiguous() for tensor in tensors]
+        return cls(version, (skeleton, entries), dense)
 
-def _drop_all(buffers: list[RDMABuffer]) -> None:
+
+def _drop_all(home: owner.Owner, buffers: list[RDMABuffer]) -> None:
     for buffer in buffers:
-        buffer.drop().get()
+        home.drop(buffer._name)
+
+
+class Pin:
+    """Keeps the version that it was last given alive, by a connection of its own.
+
+    `contact` is None for a publication of this process.
+    """
+
+    def __init__(self, contact: Contact | None, name: str, owner_id: str = "") -> None:
+        self._contact, self._name = contact, name
+        self._peer = contact and peer.Peer(contact, owner_id)
+        self._held: owner.Publication | None = None
+
+    def ask(self, after: int, wait: float) -> Callable[[], Any]:
+        """Returns what waits for the manifest of a version newer than `after`, or gives None."""
+        if not (there := self._peer):
+            return lambda: self._look_here(after, wait)
+        request = messages.GetManifest(self._name, after, wait)
+        asked = there.submit(
+            lambda: there.connection.call(request), Deadline(wait + _REPLY_SECONDS)
+        )
+        return lambda: self._load(asked)
+
+    def _look_here(self, after: int, wait: float) -> Any:
+        self._held = owner.this_process().wait_for_publication(self._name, after, wait)
+        return self._held and pickle.loads(self._held.manifest)
+
+    def _load(self, asked: "concurrent.futures.Future[bytes | None]") -> Any:
+        manifest = pickle.loads(data) if (data := asked.result()) else None
+        for buffer in manifest[-1] if manifest else ():
+            buffer._contact = self._contact  # our run may be younger than the manifest
+        return manifest
+
+    def close(self) -> None:
+        self._held = None
+        if self._peer:
+            self._peer.close()
 
 
 def fetch(
-    contact: Contact | None,
-    name: str,
-    after: int,
-    timeout: float,
-    place: Callable[[Entry], Any] = allocate,
+    contact: Contact, name: str, after: int, timeout: float, place: Callable[[Entry], Any]
 ) -> tuple[int, Any, Transfer]:
-    """The first version of `name` that is newer than `after`. `contact` is None for our own."""
+    """The first version of `name` that is newer than `after`."""
     deadline = Deadline(timeout)
-    with contextlib.ExitStack() as stack:
-        if contact:
-            # A connection of its own, which keeps this version alive until it closes.
-            there = stack.enter_context(contextlib.closing(peer.Peer(contact)))
-            request = messages.GetManifest(name, after, timeout)
-            manifest = there.submit(
-                lambda: there.connection.call(request), Deadline(timeout + _REPLY_SECONDS)
-            ).result()
-        else:
-            pinned = owner.this_process().wait_for_publication(name, after, timeout)
-            manifest = pinned.manifest if pinned else None
-        if manifest is None:
+    with contextlib.closing(Pin(contact, name)) as pin:
+        if (manifest := pin.ask(after, timeout)()) is None:
             raise TimeoutError(f"nothing newer than version {after} was published in {timeout:g} s")
-        version, skeleton, entries, buffers = pickle.loads(manifest)
+        version, skeleton, entries, buffers = manifest
         tensors, batch = [place(entry) for entry in entries], RDMABatch()
         for buffer, tensor in zip(buffers, tensors, strict=True):
             batch.read_into(buffer, tensor)

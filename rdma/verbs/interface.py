@@ -152,9 +152,9 @@ class Binding(Protocol):
 
 
 @functools.cache
-def binding() -> Binding | None:
-    """pyverbs if it sees a device, else libibverbs through ctypes. MESHCTL_VERBS names one."""
-    names = ("pyverbs", "ctypes")
+def binding(*, for_dmabuf: bool = False) -> Binding | None:
+    """The first that sees a device. MESHCTL_VERBS names one. Only ctypes takes a GPU's dma-buf."""
+    names = ("ctypes", "pyverbs") if for_dmabuf else ("pyverbs", "ctypes")
     wanted = os.environ.get(variables.VERBS)
     if wanted and wanted not in names:
         raise ConfigError(f"{variables.VERBS} is {wanted!r}; use pyverbs or ctypes")

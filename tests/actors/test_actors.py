@@ -51,19 +51,16 @@ class Waiter(meshctl.Actor):
         return meshctl.current_rank().rank
 
     @endpoint
+    async def run(self, function, *args):
+        return function(*args)
+
+    @endpoint
     async def open(self):
         self.opened.set()
 
     @endpoint
     async def relay(self, other):
         return await other.note.call_one("relayed")
-
-
-@pytest.fixture
-def procs(shared_job):
-    mesh = shared_job.state().a.spawn_procs({"gpus": 2})
-    yield mesh
-    mesh.stop().get()
 
 
 def test_shapes():
@@ -162,6 +159,65 @@ def test_a_dead_process_fails_its_calls_and_no_others(procs):
         ):
             call.get(timeout=10)
     assert actors.slice(hosts=1).note.call(2).get().values() == [[0, 1, 2]] * 2
+
+
+class TakesTwoError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+class Unprintable(BaseException):
+    def __getattr__(self, name):
+        raise RuntimeError
+
+    def __str__(self):
+        raise RuntimeError
+
+
+def throw(make):
+    raise make()
+
+
+@pytest.mark.parametrize("kind", [Plain, Waiter])
+def test_whatever_an_actor_raises_or_returns_is_answered(procs, kind):
+    one = procs.spawn("actor", kind).slice(hosts=1, gpus=0)
+    for arguments, words in [
+        ((throw, lambda: ValueError(os.fsdecode(b"caf\xe9"))), r"caf\\udce9"),
+        ((throw, lambda: ValueError("x" * (200 << 20))), "cut short"),
+        ((throw, Unprintable), "Unprintable"),
+        ((throw, StopIteration), "StopIteration"),
+        ((throw, asyncio.CancelledError), "CancelledError"),
+        ((sys.exit, 3), "SystemExit: 3"),
+        ((exec, "raise KeyError(1)", {}), "KeyError: 1"),
+        ((lambda: TakesTwoError(1, 2),), "cannot unpickle the reply of rank 2"),
+        ((bytes, 129 << 20), "over the limit"),
+    ]:
+        with pytest.raises(ActorError, match=words) as caught:
+            one.run.call_one(*arguments).get(60)
+        assert (caught.value.rank, caught.value.host) == (2, "local1")
+    assert one.run.call_one(abs, -1).get(60) == 1
+
+
+def test_a_forked_child_has_connections_of_its_own(local):
+    code = """
+import os, sys, meshctl
+class A(meshctl.Actor):
+    @meshctl.endpoint
+    def offer(self): return meshctl.RDMABuffer(b"abc")
+def read():
+    a.offer.call_one().get(60).read_into(got := bytearray(3)).get()
+    print(got.decode(), flush=True)
+with meshctl.LocalJob({"a": 1}) as job:
+    a = job.state().a.spawn_procs().spawn("a", A)
+    read()
+    if not os.fork():
+        read()
+        sys.exit()
+    assert os.wait()[1] == 0
+    read()
+"""
+    assert local.run(local.python, "-c", code).stdout == "abc\n" * 3
+    local.assert_nothing_left()
 
 
 def test_environment_bootstrap_output_and_stop(shared_job, capsys):

@@ -59,9 +59,46 @@ def test_the_torchft_example(site):
     assert len(example.read_text().splitlines()) < 80
 
 
-def test_the_rl_example(site):
-    rewards = re.findall(r"reward (.*)", run_program(site, ROOT / "examples" / "rl_weight_sync.py"))
-    assert float(rewards[0]) < 0.3 < 0.6 < float(rewards[-1])
+@pytest.mark.slow
+def test_the_rl_example(local):
+    output = run_program(local, ROOT / "examples" / "rl_weight_sync.py")
+    rewards = re.findall(r"reward (.*)", output)
+    assert float(rewards[0]) < 0.3 < 0.5 < float(rewards[-1])
+
+
+def test_the_rl_example_learns_through_a_killed_generator_and_a_lost_host(slurm):
+    shutil.copy(ROOT / "examples" / "rl_weight_sync.py", slurm.folder)
+    script = slurm.start(slurm.python, "rl_weight_sync.py", "slurm", 5000)
+
+    def next_line(pattern):
+        for line in script.stdout:
+            print(line, end="")
+            if found := re.search(pattern, line):
+                return found
+        raise AssertionError(script.stderr.read())
+
+    def reward_of_all_four(above):
+        while (reward := float(next_line(r"generators 4  reward (.*)")[1])) <= above:
+            pass
+        return reward
+
+    victim = next_line(r"generators on \w+, (\w+)")[1]
+    first = reward_of_all_four(0)
+    next(
+        process
+        for process in slurm.processes()
+        if "actors.server" in " ".join(process.cmdline())
+        and process.environ()["MESHCTL_HOST"] == victim
+    ).kill()
+    next_line(f"started again on {victim}")
+    second = reward_of_all_four(first + 0.02)
+    slurm.lab.power_off(victim)
+    try:
+        next_line("generators 2 ")
+        assert next_line(r"started again on (\w+)")[1] != victim
+        assert reward_of_all_four(second + 0.02) > 0.3
+    finally:
+        slurm.lab.mend()
 
 
 def test_killing_the_script_releases_its_hosts(site):

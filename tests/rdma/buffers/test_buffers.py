@@ -1,12 +1,10 @@
-"""RDMABuffer, WeightSync and the healing transport."""
+"""RDMABuffer and the healing transport."""
 
 import contextlib
-import os
 import pickle
 import shutil
 import socket
 import sys
-import threading
 import warnings
 
 import cloudpickle
@@ -82,7 +80,7 @@ def test_a_killed_replica_heals_with_identical_weights(local):
     assert Training(local, healing=True).start().kill_and_heal() == "memory"
 
 
-def test_falling_back_warns_once_and_is_an_error_if_rdma_is_required(shared_job):
+def test_falling_back_warns_once_in_a_run_and_is_an_error_if_rdma_is_required(shared_job):
     def read_twice(_, buffer):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -92,6 +90,8 @@ def test_falling_back_warns_once_and_is_an_error_if_rdma_is_required(shared_job)
     buffer = RDMABuffer(b"abc")
     with remote(shared_job, MESHCTL_CHANNELS="verbs,tcp") as run:
         available, channels, (warning,) = run(read_twice, buffer)
+    with remote(shared_job, MESHCTL_CHANNELS="verbs,tcp") as run:
+        assert run(read_twice, buffer)[2] == []
     assert (available, channels, "has no RDMA port" in warning) == (False, ["tcp", "tcp"], True)
     with (
         remote(shared_job, MESHCTL_CHANNELS="verbs,tcp", MESHCTL_RDMA="require") as run,
@@ -177,35 +177,30 @@ def test_device_memory_at_either_end(shared_job, device):
                 assert owner(lambda kept: kept["tensor"]._version) == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("files", [False, True])
-def test_a_reader_never_gets_a_mix_of_versions(shared_job, tmp_path, files):
-    import torch
+def test_a_dead_owners_port_in_new_hands(shared_job):
+    with remote(shared_job) as run:
+        dead = run(lambda _: RDMABuffer(b"old"))
+        dead.read_into(bytearray(3)).get()
+    with remote(shared_job) as run:
+        live = run(lambda _: RDMABuffer(b"new"))
+        dead._contact = live._contact
+        for _ in range(2):
+            with pytest.raises(meshctl.SupervisionError, match="is gone"):
+                dead.read_into(bytearray(3)).get()
+            live.read_into(local := bytearray(3)).get()
+    assert local == b"new"
 
-    def publish_for_ever(kept):
-        sync = meshctl.WeightSync(tmp_path if files else None)
-        weights = {f"w{i}": torch.zeros(100, 200, dtype=torch.bfloat16).T for i in range(8)}
 
-        def loop():
-            for version in range(1, 10**9):
-                for tensor in weights.values():
-                    tensor.fill_(version % 200)
-                sync.publish({"model": weights, "tied": weights["w0"], "step": version})
+def test_two_jobs_in_one_script_keep_their_own_buffers(shared_job, local):
+    def read(_, buffer):
+        return buffer.read_into(local := bytearray(4)).get().channel, bytes(local)
 
-        threading.Thread(target=loop, daemon=True).start()
-        return sync
-
-    with remote(shared_job, OMP_NUM_THREADS="1") as run:
-        sync, seen = run(publish_for_ever), 0
-        for _ in range(20):
-            version, state, channel = sync.pull(newer_than=seen)
-            assert (version > seen, state["step"]) == (True, version)
-            assert torch.cat([*state["model"].values()]).unique().tolist() == [version % 200]
-            assert (state["tied"] is state["model"]["w0"], channel) == (
-                True,
-                "files" if files else "memory",
+    ours = RDMABuffer(b"ours")
+    with remote(shared_job, MESHCTL_CHANNELS="tcp") as first:
+        with meshctl.LocalJob({"a": 1}, rdma={"mode": "off"}) as job, remote(job) as second:
+            assert (first(read, ours), second(read, ours)) == (
+                ("tcp", b"ours"),
+                ("memory", b"ours"),
             )
-            seen = version
-        with pytest.raises(TimeoutError):
-            sync.pull(newer_than=10**9, timeout=0.1)
-    assert len(os.listdir(tmp_path)) == files  # noqa: PTH208
+        shutil.rmtree(local.run_dir("job"))
+        assert first(read, RDMABuffer(b"late")) == ("tcp", b"late")

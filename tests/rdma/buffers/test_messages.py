@@ -24,7 +24,7 @@ def test_names_on_the_wire_are_those_of_the_first_release():
         "Copy": "slot span upload",
         "Settle": "slot",
     }
-    assert encoded_names(messages.HandshakeReply) == "card reads_caller channels rails"
+    assert encoded_names(messages.HandshakeReply) == "card reads_caller channels rails owner"
     assert encoded_names(messages.ProcessIdentity) == "machine pid address content"
     assert encoded_names(messages.QueuePairAddress) == "number psn lid gid mtu max_reads"
     assert msgspec.to_builtins(messages.ByteRange("b", 1, 2)) == ["b", 1, 2]
