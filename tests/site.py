@@ -33,6 +33,15 @@ def eventually(check, what="the condition", timeout=90):
     return result
 
 
+def _can_run(pid):
+    """SIGSTOP takes hold only once a thread has been scheduled to receive it."""
+    try:
+        threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
+        return any(t.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING) for t in threads)
+    except psutil.NoSuchProcess:
+        return False
+
+
 @contextlib.contextmanager
 def frozen(*pids):
     def send(number):
@@ -42,6 +51,7 @@ def frozen(*pids):
 
     send(signal.SIGSTOP)
     try:
+        eventually(lambda: not any(map(_can_run, pids)), "every thread to stop")
         yield
     finally:
         send(signal.SIGCONT)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ov
 
 from meshctl import text
 from meshctl.actors.endpoints import Endpoint
-from meshctl.actors.replies import Member
+from meshctl.actors.replies import Callee
 from meshctl.actors.shape import Mesh, Point
 from meshctl.errors import MeshError
 
@@ -57,11 +57,11 @@ def endpoints_of(kind: type) -> dict[str, Callable[..., Any]]:
     return dict(inspect.getmembers_static(kind, lambda member: hasattr(member, _MARK)))
 
 
-class ActorMesh(Mesh[Member]):
+class ActorMesh(Mesh[Callee]):
     """Handles on actors. It can be pickled and sent to other actors, which can then call them."""
 
     def __init__(
-        self, sizes: Mapping[str, int], members: Sequence[Member], name: str, kind: type
+        self, sizes: Mapping[str, int], members: Sequence[Callee], name: str, kind: type
     ) -> None:
         super().__init__(sizes, members)
         self._name, self._kind = name, kind.__name__

@@ -243,7 +243,7 @@ class Crew:
     async def _record_places(self) -> None:
         with tolerate(log, f"record where {self._name}'s processes are", OSError):
             async with asyncio.timeout(_RECORD_SECONDS), self._recording:
-                moved = {slot.rank: places.Place.of(slot.proc) for slot in self._starts}
+                moved = {slot.rank: places.Whereabouts.of(slot.proc) for slot in self._starts}
                 await future.in_thread(places.write, self.folder, self._id, moved)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from meshctl import future, wire
 from meshctl.actors import allowance, messages
 from meshctl.actors.line import Call
-from meshctl.actors.replies import Member, Replies
+from meshctl.actors.replies import Callee, Replies
 from meshctl.actors.shape import ValueMesh
 from meshctl.actors.slot import UnsentError
 from meshctl.errors import ConfigError
@@ -19,7 +19,7 @@ from meshctl.future import Future
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Hear = Callable[[Member, Any], None]
+Hear = Callable[[Callee, Any], None]
 
 _random = random.Random()  # the user may have seeded the shared one
 
@@ -46,26 +46,26 @@ class _Parcel:
         self._request, self._encoded = request, wire.codec.encode(request)
         self._cost = len(self._encoded) + allowance.PER_CALL
 
-    def send(self, members: Sequence[Member], hear: Hear) -> None:
+    def send(self, members: Sequence[Callee], hear: Hear) -> None:
         """Blocks while one of them has too much unanswered."""
         allowance.take([self._allowance(member) for member in members], self._cost)
         future.soon(lambda: self._hand_over(members, hear))
 
-    def redirect(self, member: Member, hear: Hear) -> None:
+    def redirect(self, member: Callee, hear: Hear) -> None:
         self._allowance(member).add(self._cost)
         self._hand_over([member], hear)
 
-    def _allowance(self, member: Member) -> allowance.Allowance:
+    def _allowance(self, member: Callee) -> allowance.Allowance:
         return member.slot.allowances[self._request.name]
 
-    def _hand_over(self, members: Sequence[Member], hear: Hear) -> None:
+    def _hand_over(self, members: Sequence[Callee], hear: Hear) -> None:
         for member in members:
             answer = functools.partial(_answer, self._allowance(member), self._cost, member, hear)
             member.slot.send(Call(self._request, answer, self._encoded))
 
 
 def _answer(
-    taken: allowance.Allowance, cost: int, member: Member, hear: Hear, outcome: Any
+    taken: allowance.Allowance, cost: int, member: Callee, hear: Hear, outcome: Any
 ) -> None:
     taken.give_back(cost)
     hear(member, outcome)
@@ -75,7 +75,7 @@ class Endpoint(Generic[P, R]):
     """One method of every actor in a mesh. Calls from one caller arrive in the order made."""
 
     def __init__(
-        self, members: Sequence[Member], sizes: Mapping[str, int], actor: str, method: str
+        self, members: Sequence[Callee], sizes: Mapping[str, int], actor: str, method: str
     ) -> None:
         self._members, self._sizes, self._actor, self._method = members, sizes, actor, method
 
@@ -112,7 +112,7 @@ class Endpoint(Generic[P, R]):
         first = self._pick(untried)
         replies: Replies[R] = Replies([first], _only)
 
-        def hear(member: Member, outcome: Any) -> None:
+        def hear(member: Callee, outcome: Any) -> None:
             if isinstance(outcome, UnsentError) and untried:
                 parcel.redirect(self._pick(untried), hear)
             else:
@@ -127,13 +127,13 @@ class Endpoint(Generic[P, R]):
 
     def stream(self, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
         """Call every actor, and take the replies as they come."""
-        each: dict[Member, Replies[R]] = {m: Replies([m], _only) for m in self._members}
+        each: dict[Callee, Replies[R]] = {m: Replies([m], _only) for m in self._members}
         parcel = self._parcel(args, kwargs)
         parcel.send(self._members, lambda member, outcome: each[member].hear(member, outcome))
         return Stream(list(each.values()))
 
-    def _pick(self, untried: list[Member]) -> Member:
-        def burden(member: Member) -> tuple[bool, bool, int, float]:
+    def _pick(self, untried: list[Callee]) -> Callee:
+        def burden(member: Callee) -> tuple[bool, bool, int, float]:
             slot = member.slot
             if is_down := slot.is_down:
                 future.soon(slot.revisit)

@@ -14,7 +14,7 @@ from meshctl.actors import crew, messages
 from meshctl.actors.actor import Actor, ActorMesh
 from meshctl.actors.history import Step, TorchGroup
 from meshctl.actors.line import Call
-from meshctl.actors.replies import Member, Replies
+from meshctl.actors.replies import Callee, Replies
 from meshctl.actors.shape import Mesh
 from meshctl.actors.slot import Slot
 from meshctl.errors import ConfigError, MeshError
@@ -90,8 +90,8 @@ class ProcMesh(Mesh[Slot]):
         return crew.of(self._members[0])
 
     @property
-    def _ranked(self) -> list[Member]:
-        return [Member(slot, rank) for rank, slot in enumerate(self._members)]
+    def _ranked(self) -> list[Callee]:
+        return [Callee(slot, rank) for rank, slot in enumerate(self._members)]
 
     def _refresh(self) -> None:
         if (ours := self._crew) and ours.spoiled:
@@ -107,7 +107,7 @@ class ProcMesh(Mesh[Slot]):
         ours, members, is_wanted = self._crew, self._ranked, True
         replies = Replies(members, len)
 
-        def hear(member: Member, outcome: MeshError | None) -> None:
+        def hear(member: Callee, outcome: MeshError | None) -> None:
             if ours and is_wanted and outcome is None:
                 ours.history.add(member.slot, steps[member.rank])
             replies.hear(member, outcome)

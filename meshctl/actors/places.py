@@ -14,7 +14,7 @@ from meshctl.store.runfolder import RunFolder
 _VERSION = 1
 
 
-class Place(msgspec.Struct, frozen=True):
+class Whereabouts(msgspec.Struct, frozen=True):
     host: str
     ip: str
     agent_port: int
@@ -33,9 +33,9 @@ class Place(msgspec.Struct, frozen=True):
         return Proc(host, self.key, self.local_rank, self.pid, self.port)
 
 
-class _Record(msgspec.Struct):
+class _MeshFile(msgspec.Struct):
     version: int
-    ranks: dict[int, Place]
+    ranks: dict[int, Whereabouts]
 
 
 @functools.cache
@@ -44,17 +44,17 @@ def _host(name: str, address: wire.Address, run_dir: Path, timeout: float) -> Re
     return RemoteHost(name, address, RunFolder(run_dir), timeout)
 
 
-def write(folder: RunFolder, mesh: str, ranks: Mapping[int, Place]) -> None:
+def write(folder: RunFolder, mesh: str, ranks: Mapping[int, Whereabouts]) -> None:
     path = folder.mesh_file(mesh)
     path.parent.mkdir(exist_ok=True)
     draft = path.with_suffix(".new")
-    draft.write_bytes(msgspec.json.encode(_Record(_VERSION, dict(ranks))))
+    draft.write_bytes(msgspec.json.encode(_MeshFile(_VERSION, dict(ranks))))
     draft.replace(path)
 
 
-def read(folder: RunFolder, mesh: str) -> dict[int, Place]:
+def read(folder: RunFolder, mesh: str) -> dict[int, Whereabouts]:
     """Empty for a mesh that has never been mended."""
     path = folder.mesh_file(mesh)
     is_there = path.name in files.names(path.parent)  # a listing, as NFS remembers a missing name
     content = files.read_text(path) if is_there else None
-    return msgspec.json.decode(content, type=_Record).ranks if content else {}
+    return msgspec.json.decode(content, type=_MeshFile).ranks if content else {}

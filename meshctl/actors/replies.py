@@ -17,7 +17,7 @@ R = TypeVar("R")
 _GRACE_SECONDS = 0.05
 
 
-class Member(NamedTuple):
+class Callee(NamedTuple):
     slot: Slot
     rank: int  # in the mesh that spawned the actor
 
@@ -30,7 +30,7 @@ class Replies(Future[R]):
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[Callee],
         shape: Callable[[dict[int, Any]], R],
         *,
         skips_dead: bool = False,
@@ -45,7 +45,7 @@ class Replies(Future[R]):
         self._result: list[R] = []
         self._taking = threading.RLock()
 
-    def hear(self, member: Member, outcome: bytes | MeshError | None) -> None:
+    def hear(self, member: Callee, outcome: bytes | MeshError | None) -> None:
         """On the background loop, once for each member."""
         if self._work.done():
             return

@@ -14,7 +14,7 @@ from meshctl import future, wire
 from meshctl.actors import places
 from meshctl.actors.allowance import Allowance
 from meshctl.actors.line import Call, Line, ask
-from meshctl.actors.places import Place
+from meshctl.actors.places import Whereabouts
 from meshctl.errors import SupervisionError
 from meshctl.remote.host import Proc
 
@@ -51,7 +51,7 @@ class Slot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         host = self.proc.host
-        where = Place.of(self.proc), host.folder.path, host.timeout
+        where = Whereabouts.of(self.proc), host.folder.path, host.timeout
         return _slot, (self.mesh, self.rank, self.mends_itself, *where)
 
     @property
@@ -145,7 +145,7 @@ _lock = threading.Lock()
 
 
 def _slot(
-    mesh: str, rank: int, mends_itself: bool, place: Place, run_dir: Path, timeout: float
+    mesh: str, rank: int, mends_itself: bool, place: Whereabouts, run_dir: Path, timeout: float
 ) -> Slot:
     with _lock:
         known = _slots.get((mesh, rank))

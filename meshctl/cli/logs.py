@@ -14,7 +14,7 @@ from meshctl.cli import options
 from meshctl.errors import ConfigError
 
 if TYPE_CHECKING:
-    from meshctl.store.log_reader import Line
+    from meshctl.store.log_reader import LogLine
 
 _LOGS_PER_SECOND = 256  # that a follower looks at
 _REST_PER_LISTING = 20  # times as long as it took to look for new logs
@@ -108,7 +108,7 @@ def moment(words: str, now: datetime) -> float:
     )
 
 
-def _print(lines: Iterable["Line"], timestamps: bool) -> None:
+def _print(lines: Iterable["LogLine"], timestamps: bool) -> None:
     from meshctl.cli.narrator import print_text
 
     shown = (

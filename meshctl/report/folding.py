@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from meshctl import hostlist
-from meshctl.store.log_reader import Line
+from meshctl.store.log_reader import LogLine
 
 WINDOW_SECONDS = 2  # within which identical lines fold
 _DISORDER_SECONDS = 0.5  # by which a line may be given early, so that a later one of its log folds
@@ -17,7 +17,7 @@ _MAX_HELD_BYTES, _OVERHEAD_BYTES = 64 << 20, 500
 _WORKER = re.compile(r"replica (?P<replica>\d+) rank (?P<rank>\d+)")
 
 
-def count_repeats(lines: Iterable[Line]) -> Iterator[Line]:
+def count_repeats(lines: Iterable[LogLine]) -> Iterator[LogLine]:
     """Give a line that one process repeats once, with a count."""
     first, count, latest = None, 0, 0.0
     for line in lines:
@@ -32,20 +32,20 @@ def count_repeats(lines: Iterable[Line]) -> Iterator[Line]:
         yield _counted(first, count)
 
 
-def _goes_on(line: Line, latest: float) -> bool:
+def _goes_on(line: LogLine, latest: float) -> bool:
     in_same_period = line.order // _REPEATS_SECONDS == latest // _REPEATS_SECONDS
     return in_same_period and line.order - latest <= WINDOW_SECONDS and not line.is_first
 
 
-def _counted(line: Line, count: int) -> Line:
+def _counted(line: LogLine, count: int) -> LogLine:
     return line if count == 1 else line._replace(text=f"{line.text} (x{count})")
 
 
 @dataclass(eq=False, slots=True)
 class _SharedLine:
-    first: Line
+    first: LogLine
     labels: set[str] = field(default_factory=set)
-    unshown: dict[str, Line] = field(default_factory=dict)  # by label
+    unshown: dict[str, LogLine] = field(default_factory=dict)  # by label
 
 
 class Folder:
@@ -61,7 +61,7 @@ class Folder:
         self._by_label: defaultdict[str, deque[_SharedLine]] = defaultdict(deque)
         self._reached: dict[str, float] = {}  # by label, the order of its latest line
 
-    def add(self, line: Line) -> list[Line]:
+    def add(self, line: LogLine) -> list[LogLine]:
         """Returns the lines that nothing can fold with any more."""
         done, label = self.release(line.order - WINDOW_SECONDS), line.label
         reached = self._reached.get(label, -math.inf)
@@ -82,7 +82,7 @@ class Folder:
         self._held_bytes += _size(line)
         return done
 
-    def release(self, before: float = math.inf, *, or_after: float = math.inf) -> list[Line]:
+    def release(self, before: float = math.inf, *, or_after: float = math.inf) -> list[LogLine]:
         """Stop waiting for more logs to share the lines that came `before`, `or_after`."""
         done = []
         while self._held:
@@ -97,7 +97,7 @@ class Folder:
                 done.append(self._show(oldest))
         return done
 
-    def _show(self, shared: _SharedLine) -> Line:
+    def _show(self, shared: _SharedLine) -> LogLine:
         """For those of its logs that have no earlier line left."""
         text = shared.first.text
         if len(shared.unshown) == len(shared.labels):
@@ -113,7 +113,7 @@ class Folder:
         return line if len(labels) == 1 else line._replace(label=_joint_label(labels))
 
 
-def _size(line: Line) -> int:
+def _size(line: LogLine) -> int:
     return len(line.text) + _OVERHEAD_BYTES
 
 

@@ -17,7 +17,7 @@ from meshctl import log_times
 from meshctl.report import folding
 from meshctl.report.restarts import Restarts
 from meshctl.store import logs
-from meshctl.store.log_reader import Line, LogReader
+from meshctl.store.log_reader import LogLine, LogReader
 
 _SETTLE_SECONDS = 0.4  # for which a follower holds a line, as an earlier one may be on its way
 _FOLD_SECONDS = 0.5  # and for which it then waits for other logs to share it
@@ -36,7 +36,7 @@ class MergedLogs:
     def __init__(self, restarts: Restarts, *, since: float = -math.inf, fold: bool = True) -> None:
         self._restarts, self._since, self._fold = restarts, since, fold
         self._readers: dict[Path, LogReader] = {}
-        self._early: dict[Path, Iterator[Line]] = {}  # what was read before it was due
+        self._early: dict[Path, Iterator[LogLine]] = {}  # what was read before it was due
         self._markers_given = 0
         self._folder = folding.Folder()
         self.untimed = 0  # logs to which `since` could not be applied
@@ -49,13 +49,13 @@ class MergedLogs:
             if path not in self._readers:
                 self._readers[path] = LogReader(path, label, self._restarts.moves.get(path, 0))
 
-    def backlog(self) -> Iterator[Line]:
+    def backlog(self) -> Iterator[LogLine]:
         """All that the logs hold by now."""
         if self._since > -math.inf:
             self._seek(-math.inf)
         return self.rest()
 
-    def tail(self, count: int) -> Iterable[Line]:
+    def tail(self, count: int) -> Iterable[LogLine]:
         """The last lines of `backlog`. It reads ever more of the logs' ends until it has them."""
         nbytes = _USUAL_LINE_BYTES * (1 + count // max(1, len(self)))
         margin = _MARGIN_CHUNKS * logs.chunk_for(len(self))
@@ -69,18 +69,18 @@ class MergedLogs:
                 return last
             nbytes *= 4
 
-    def news(self) -> Iterator[Line]:
+    def news(self) -> Iterator[LogLine]:
         """What has come since the last call, apart from the last moment's. Floods are skipped."""
         until = time.time() - _SETTLE_SECONDS
         markers = self._take_markers(until)
         restarted = {marker.label: marker.order for marker in markers}
 
-        def lines_of(reader: LogReader) -> Iterator[Line]:
+        def lines_of(reader: LogReader) -> Iterator[LogLine]:
             yield from self._read(reader, keep_up=True)
             yield from reader.unfinished(before=restarted.get(_replica_of(reader), -math.inf))
             yield from reader.new_drawing()
 
-        def due(reader: LogReader) -> Iterator[Line]:
+        def due(reader: LogReader) -> Iterator[LogLine]:
             for lines in (self._early.pop(reader.path, iter(())), lines_of(reader)):
                 for line in lines:
                     if until < line.order <= time.time():  # any later, and its host's clock is off
@@ -91,10 +91,10 @@ class MergedLogs:
         yield from self._merge(map(due, self._readers.values()), markers)
         yield from _split(self._folder.release(until - _FOLD_SECONDS, or_after=time.time()))
 
-    def rest(self) -> Iterator[Line]:
+    def rest(self) -> Iterator[LogLine]:
         """All that has not been given, unfinished lines too."""
 
-        def lines_of(reader: LogReader) -> Iterator[Line]:
+        def lines_of(reader: LogReader) -> Iterator[LogLine]:
             yield from self._early.pop(reader.path, ())
             yield from self._read(reader, keep_up=False)
             yield from reader.unfinished()
@@ -112,11 +112,11 @@ class MergedLogs:
         self.untimed = sum(not reader.seek(order, self._since) for reader in self._readers.values())
         self._markers_given, self._folder = 0, folding.Folder()
 
-    def _read(self, reader: LogReader, *, keep_up: bool) -> Iterator[Line]:
+    def _read(self, reader: LogReader, *, keep_up: bool) -> Iterator[LogLine]:
         for lines in logs.lines_so_far(reader, logs.chunk_for(len(self)), keep_up=keep_up):
             yield from lines
 
-    def _take_markers(self, until: float) -> list[Line]:
+    def _take_markers(self, until: float) -> list[LogLine]:
         taken = []
         for marker in self._restarts.markers[self._markers_given :]:
             if until < marker.order <= time.time():
@@ -126,7 +126,9 @@ class MergedLogs:
         shown = set(map(_replica_of, self._readers.values())) if taken else set()
         return [marker for marker in taken if marker.label in shown]
 
-    def _merge(self, each_log: Iterable[Iterator[Line]], markers: list[Line]) -> Iterator[Line]:
+    def _merge(
+        self, each_log: Iterable[Iterator[LogLine]], markers: list[LogLine]
+    ) -> Iterator[LogLine]:
         streams = [_join_tracebacks(filter(self._is_wanted, lines)) for lines in each_log]
         if self._fold:
             streams = list(map(folding.count_repeats, streams))
@@ -138,7 +140,7 @@ class MergedLogs:
             elif done := self._folder.add(line):
                 yield from _split(done)
 
-    def _is_wanted(self, line: Line) -> bool:
+    def _is_wanted(self, line: LogLine) -> bool:
         return line.time is None or line.time >= self._since
 
 
@@ -146,7 +148,7 @@ def _replica_of(reader: LogReader) -> str:
     return reader.label.partition(" rank ")[0]
 
 
-def _join_tracebacks(lines: Iterable[Line]) -> Iterator[Line]:
+def _join_tracebacks(lines: Iterable[LogLine]) -> Iterator[LogLine]:
     """Make each traceback one line of several, which is merged and folded as a whole."""
     begun = None
     for line in lines:
@@ -165,7 +167,7 @@ def _join_tracebacks(lines: Iterable[Line]) -> Iterator[Line]:
         yield begun
 
 
-def _split(lines: Iterable[Line]) -> Iterator[Line]:
+def _split(lines: Iterable[LogLine]) -> Iterator[LogLine]:
     for line in lines:
         if "\n" in line.text:
             yield from (line._replace(text=text) for text in line.text.split("\n"))

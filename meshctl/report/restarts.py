@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from meshctl.store import events as ev
-from meshctl.store.log_reader import Line
+from meshctl.store.log_reader import LogLine
 from meshctl.store.runfolder import RunFolder
 
 
 class Restarts:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self.markers: list[Line] = []  # each with the label `replica N`
+        self.markers: list[LogLine] = []  # each with the label `replica N`
         self.moves: dict[Path, int] = {}  # by log, how many hosts its rank had been on before
         self._hosts_seen: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._causes: dict[int, str] = {}
@@ -38,7 +38,7 @@ class Restarts:
         cause = self._causes.pop(event.replica, "").partition("\n")[0]
         if event.incarnation > 0:
             text = f"--- restart {event.incarnation}{f': {cause}' if cause else ''} ---"
-            self.markers.append(Line(f"replica {event.replica}", text, event.time, event.time))
+            self.markers.append(LogLine(f"replica {event.replica}", text, event.time, event.time))
 
     def _note_hosts(self, event: ev.ReplicaStarted) -> None:
         for worker in event.workers:

@@ -26,7 +26,7 @@ _FIRST_DRAWING_SECONDS, _SLOWEST_DRAWING_SECONDS = 1, 30  # between two lines fo
 _BLOCK_BYTES, _ORDER_PER_BLOCK, _ORDER_PER_MOVE = 16 << 10, 0.5, 100_000
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     label: str
     text: str
     time: float | None  # at which its last byte came, if that is known
@@ -55,7 +55,7 @@ class LogReader:
         self._drawn_at = -math.inf
         self._drawing_pause: float = _FIRST_DRAWING_SECONDS
 
-    def read(self, chunk: int, *, keep_up: bool = False) -> list[Line]:
+    def read(self, chunk: int, *, keep_up: bool = False) -> list[LogLine]:
         """The lines that end in the next `chunk` bytes. `keep_up` skips most of a flood."""
         try:
             with contextlib.ExitStack() as opened:
@@ -87,7 +87,7 @@ class LogReader:
             lines += self._split(piece)
         return lines
 
-    def unfinished(self, *, forget: bool = False, before: float = math.inf) -> list[Line]:
+    def unfinished(self, *, forget: bool = False, before: float = math.inf) -> list[LogLine]:
         """The line that has not ended, if it is news, and if it last changed `before`."""
         text = last_drawing(self._partial)
         is_due = text not in ("", self._shown) and self._order < before
@@ -97,7 +97,7 @@ class LogReader:
             self._partial, self._shown = b"", ""
         return [self._line(text)] if is_due else []
 
-    def new_drawing(self) -> list[Line]:
+    def new_drawing(self) -> list[LogLine]:
         """That of a progress bar that is yet to end its line, ever less often."""
         now = time.monotonic()
         is_bar = b"\r" in self._partial and last_drawing(self._partial).strip()
@@ -201,7 +201,7 @@ class LogReader:
     def _untimed_order(self, position: int) -> float:
         return self._moves * _ORDER_PER_MOVE + position // _BLOCK_BYTES * _ORDER_PER_BLOCK
 
-    def _split(self, piece: bytes) -> list[Line]:
+    def _split(self, piece: bytes) -> list[LogLine]:
         *ended, partial = (self._partial + piece).split(b"\n")
         self._partial = partial[max(0, partial.rstrip(b"\r").rfind(b"\r")) :]
         if len(self._partial) > _MAX_LINE:
@@ -212,13 +212,13 @@ class LogReader:
             texts, self._shown = texts[1:] if texts[0] == self._shown else texts, ""
         return list(map(self._line, texts))
 
-    def _line(self, text: str) -> Line:
+    def _line(self, text: str) -> LogLine:
         is_first, self._is_first = self._is_first, False
-        return Line(self.label, text, self._time, self._order, is_first)
+        return LogLine(self.label, text, self._time, self._order, is_first)
 
-    def _note(self, text: str) -> Line:
+    def _note(self, text: str) -> LogLine:
         self._partial = b""
-        return Line(self.label, text, None, max(0, self._order))
+        return LogLine(self.label, text, None, max(0, self._order))
 
 
 def last_drawing(line: bytes) -> str:

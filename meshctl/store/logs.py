@@ -9,7 +9,7 @@ from pathlib import Path
 
 from meshctl import log_file
 from meshctl.process_log import tolerate
-from meshctl.store.log_reader import Line, LogReader, last_drawing
+from meshctl.store.log_reader import LogLine, LogReader, last_drawing
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def chunk_for(logs: int) -> int:
     return max(_MIN_CHUNK, min(_CHUNK, _ALL_CHUNKS // max(1, logs)))
 
 
-def lines_so_far(reader: LogReader, chunk: int, *, keep_up: bool) -> Iterator[list[Line]]:
+def lines_so_far(reader: LogReader, chunk: int, *, keep_up: bool) -> Iterator[list[LogLine]]:
     """A chunk at a time, up to about where the log ends now, however fast it grows."""
     yield reader.read(chunk, keep_up=keep_up)
     end = reader.passed + reader.unread
@@ -64,7 +64,7 @@ class Follower:
             yield from _pairs(reader.unfinished(forget=True))
 
 
-def _pairs(lines: Iterable[Line]) -> Iterator[tuple[str, str]]:
+def _pairs(lines: Iterable[LogLine]) -> Iterator[tuple[str, str]]:
     return ((line.label, line.text) for line in lines)
 
 

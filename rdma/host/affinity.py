@@ -24,7 +24,7 @@ _GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")  # VGA, 3D, other displa
 _NETWORK_CLASS = "0x02"
 
 
-class Slot(Struct, frozen=True):
+class PciSlot(Struct, frozen=True):
     """Where a PCI device sits."""
 
     kind: Literal["gpu", "nic"]
@@ -32,7 +32,7 @@ class Slot(Struct, frozen=True):
     switches: tuple[str, ...]  # from the CPU down
 
 
-def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, Slot]:
+def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, PciSlot]:
     """The slots of every GPU and of the given NICs, by PCI address."""
     folder = sysfs / "bus" / "pci" / "devices"
     slots = {}
@@ -48,11 +48,11 @@ def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, Slot]:
             ]
             numa = number_in(path / "numa_node")
             known = None if numa is None or numa < 0 else int(numa)
-            slots[address] = Slot("nic" if address in nics else "gpu", known, _merged(models))
+            slots[address] = PciSlot("nic" if address in nics else "gpu", known, _merged(models))
     return slots
 
 
-def from_topology(path: Path) -> dict[str, Slot]:
+def from_topology(path: Path) -> dict[str, PciSlot]:
     """The slots in an NCCL topology file. One that cannot be read has none."""
     content = files.read_text(path)
     if not content:
@@ -61,17 +61,17 @@ def from_topology(path: Path) -> dict[str, Slot]:
 
     def walk(
         node: ElementTree.Element, numa: int | None, above: list[tuple[str, str | None, str | None]]
-    ) -> Iterator[tuple[str, Slot]]:
+    ) -> Iterator[tuple[str, PciSlot]]:
         for child in node.findall("pci"):
             address, kind = child.get("busid", "").lower(), child.get("class", "")
             if _is_gpu(kind) or kind.startswith(_NETWORK_CLASS):
-                yield address, Slot("gpu" if _is_gpu(kind) else "nic", numa, _merged(above))
+                yield address, PciSlot("gpu" if _is_gpu(kind) else "nic", numa, _merged(above))
             else:
                 model = (address, child.get("vendor"), child.get("device"))
                 yield from walk(child, numa, [*above, model])
 
     try:
-        slots: dict[str, Slot] = {}
+        slots: dict[str, PciSlot] = {}
         for cpu in ElementTree.fromstring(content).findall("cpu"):
             slots.update(walk(cpu, int(cpu.get("numaid", "0")), []))
         return slots
@@ -96,7 +96,7 @@ def _merged(switches: Sequence[tuple[str, str | None, str | None]]) -> tuple[str
     return tuple(kept)
 
 
-def distance(a: Slot, b: Slot) -> Distance:
+def distance(a: PciSlot, b: PciSlot) -> Distance:
     if a.switches and a.switches[:1] == b.switches[:1]:
         return "PIX" if a.switches == b.switches else "PXB"
     if a.numa is None or b.numa is None:
@@ -105,7 +105,7 @@ def distance(a: Slot, b: Slot) -> Distance:
 
 
 def nearest(
-    slots: Mapping[str, Slot], rates: Mapping[str, float]
+    slots: Mapping[str, PciSlot], rates: Mapping[str, float]
 ) -> dict[str, tuple[str, Distance]]:
     """For each GPU, a NIC from `rates`: the nearest, then the fastest, then the least used."""
     nics = [address for address in sorted(rates) if address in slots]

@@ -196,7 +196,7 @@ def describe(
     nearest = affinity.nearest(slots, {pci: port.rate_gbps or 0 for pci, port in nics.items()})
     gpus = []
     for pci in sorted(health if health is not None else slots):
-        slot = slots.get(pci, affinity.Slot("gpu", None, ()))
+        slot = slots.get(pci, affinity.PciSlot("gpu", None, ()))
         if slot.kind != "gpu":
             continue
         nic, distance = nearest.get(pci, ("", "unknown"))

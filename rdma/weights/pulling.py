@@ -12,8 +12,8 @@ from meshctl.rdma.buffers import membership, snapshot
 from meshctl.rdma.buffers.connection import Deadline
 from meshctl.rdma.weights import sources
 from meshctl.rdma.weights.shards import Box
-from meshctl.rdma.weights.sources import Offer, Read, Source
-from meshctl.rdma.weights.targets import Fresh, InPlace, Target
+from meshctl.rdma.weights.sources import Fetch, Offer, Source
+from meshctl.rdma.weights.targets import Destination, Fresh, InPlace
 
 _SCRATCH = 16 << 20  # bytes at a time, for parts that cannot be read straight into their place
 _TRANSFER_SECONDS, _SLOWEST = 60, 5 << 20  # a transfer gets that, and a second for so many bytes
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
     """What one rank holds of one target."""
 
     offer: Offer
-    target: Target
+    target: Destination
     box: Box
 
     @property
@@ -47,8 +47,8 @@ class _Part(NamedTuple):
     def place(self) -> Any:
         return self.target.memory[self.box.within(self.target.box)]
 
-    def read_to(self, memory: Any) -> Read:
-        return Read(
+    def read_to(self, memory: Any) -> Fetch:
+        return Fetch(
             self.offer, self.target.number, self.box.starts[0] - self.held.starts[0], memory
         )
 
@@ -104,7 +104,7 @@ def _agree(
             raise TimeoutError("the ranks do not publish their versions in step")
 
 
-def _parts(target: Target, offers: Sequence[Offer]) -> list[_Part]:
+def _parts(target: Destination, offers: Sequence[Offer]) -> list[_Part]:
     """Of ranks that hold the same, the first is read."""
     number, parts = target.number, {}
     for offer in offers:

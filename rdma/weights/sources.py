@@ -49,7 +49,7 @@ class Offer(NamedTuple):
     data: list[RDMABuffer] | Path
 
 
-class Read(NamedTuple):
+class Fetch(NamedTuple):
     offer: Offer
     number: int  # of the shard
     first_row: int
@@ -72,7 +72,7 @@ def withdraw(source: Source) -> None:
         _remove(source.folder)
 
 
-def read(reads: Sequence[Read], timeout: float) -> str:
+def read(reads: Sequence[Fetch], timeout: float) -> str:
     """Returns the slowest channel. Raises OSError if newer versions have pushed files out."""
     batch, channel = RDMABatch(), None
     for offer, number, first_row, target in reads:

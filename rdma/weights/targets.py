@@ -11,7 +11,7 @@ from meshctl.rdma.weights.shards import Box
 from meshctl.rdma.weights.sources import Offer
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     number: int  # of the published tensor
     box: Box
     memory: Any
@@ -24,7 +24,9 @@ class Fresh:
         self._offer = offer
         self._tensors = [snapshot.allocate(shard.shape, shard.dtype) for shard in offer.shards]
         parts = map(shards.local_part, self._tensors)
-        self.targets = [Target(i, shard.box, memory) for i, (shard, memory) in enumerate(parts)]
+        self.targets = [
+            Destination(i, shard.box, memory) for i, (shard, memory) in enumerate(parts)
+        ]
 
     def finish(self) -> Any:
         from torch.nn import Parameter
@@ -46,7 +48,7 @@ class InPlace:
         stand_ins = [torch.empty(shard.shape, device="meta") for shard in offer.shards]
         self._numbers = {id(tensor): number for number, tensor in enumerate(stand_ins)}
         self._values: list[tuple[Any, Any, Any]] = []  # containers, keys, and what is no tensor
-        self.targets: list[Target] = []
+        self.targets: list[Destination] = []
         self._match(into, snapshot.join_tensors(offer.skeleton, stand_ins), "into")
 
     def finish(self) -> Any:
@@ -82,7 +84,7 @@ class InPlace:
             ours, published = tuple(mine.shape), tuple(theirs.shape)
             raise ConfigError(f"{where} has the shape {ours}, but {published} was published")
         shard, memory = shards.local_part(mine)
-        self.targets.append(Target(self._numbers[id(theirs)], shard.box, memory))
+        self.targets.append(Destination(self._numbers[id(theirs)], shard.box, memory))
 
 
 def has_tensors(state: object) -> bool:

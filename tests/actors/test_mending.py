@@ -166,6 +166,7 @@ def test_the_processes_of_a_lost_host_move_to_a_spare(local):
         with frozen(agent, *pids(actors)[2:]):
             assert actors.run.call_alive(rank).get(60) == {0: 0, 1: 1}
             assert procs.mend(60) == [2, 3]
+            os.kill(agent, signal.SIGKILL)  # thawed, it would come back as a spare
         assert where() == ["local0", "local0", "local2", "local2"]
 
         os.kill(actors.run.call(os.getppid).get().values()[2], signal.SIGKILL)
