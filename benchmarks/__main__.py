@@ -20,6 +20,7 @@ NAMES = (
     "startup",
     "release",
     "scale",
+    "old_runs",
     "transfers",
     "fabric",
 )

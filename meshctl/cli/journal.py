@@ -11,28 +11,22 @@ from meshctl.errors import MeshError
 @options.as_json
 def events(name: str | None, as_json: bool) -> None:
     """Print a run's journal."""
-    import time
+    from meshctl.report import event_list
+    from meshctl.store import runfolder
+    from meshctl.store.journal import JournalReader
 
-    from rich.text import Text
-
-    from meshctl.client.view import RunView
-    from meshctl.report import terminal
-    from meshctl.store import narration, runfolder
-
-    view = RunView(runfolder.find(name))
-    view.refresh()
-    if view.disk_error:
-        raise MeshError(f"cannot read {view.folder.journal}: {view.disk_error.strerror}")
-    if as_json:
-        options.print_json({"version": 1, "events": view.take_events()})
-        return
-    rows = []
-    for event in view.take_events():
-        remark = narration.describe(event)
-        when = Text(time.strftime("%m-%d %H:%M:%S", time.localtime(event.time)), "dim")
-        message = Text(terminal.clean(remark.message), terminal.style_of(remark.tone))
-        rows.append((when, remark.topic, message))
-    terminal.show(terminal.console(), terminal.table(("", "", ""), rows))
+    folder = runfolder.find(name)
+    folder.plan()  # refuses a damaged run, and one of a newer release
+    try:
+        every = JournalReader(folder.journal).read_all()
+        if as_json:
+            options.print_json({"version": 1, "events": list(every)})
+        else:
+            event_list.show(every)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise MeshError(f"cannot read {folder.journal}: {error.strerror}") from None
 
 
 @click.command(epilog=options.examples("report llama --html llama.html", "report --json"))
@@ -41,12 +35,11 @@ def events(name: str | None, as_json: bool) -> None:
 @options.as_json
 def report(name: str | None, html: str | None, as_json: bool) -> None:
     """Show goodput, where the rest of the time went, and each failure."""
-    from meshctl.client.view import RunView
     from meshctl.report import summary, terminal, timeline_views
     from meshctl.store import runfolder
 
     options.check_writable(html)
-    found = summary.Summariser(RunView(runfolder.find(name))).now()
+    found = summary.Summariser(runfolder.find(name)).now()
     if as_json:
         options.print_json(summary.document(found))
     else:

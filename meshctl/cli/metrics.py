@@ -14,13 +14,12 @@ from meshctl.cli import options
 )
 def metrics(name: str | None, listen: str | None) -> None:
     """Print a run's metrics for Prometheus, or serve them."""
-    from meshctl.client.view import RunView
     from meshctl.report import metrics, metrics_follower, metrics_server
     from meshctl.report.summary import Summariser
     from meshctl.store import runfolder
 
     if listen is None:
-        summary = Summariser(RunView(runfolder.find(name))).now()
+        summary = Summariser(runfolder.find(name)).now()
         click.echo(metrics.of(summary).as_text(), nl=False)
         return
 
@@ -28,7 +27,7 @@ def metrics(name: str | None, listen: str | None) -> None:
         click.echo(f"meshctl: the run's state is unknown: {trouble}", err=True)
 
     metrics_server.parse_address(listen)  # a wrong flag is told of before a missing run
-    run = metrics_follower.NewestRun(name, RunView(runfolder.find(name)), complain)
+    run = metrics_follower.NewestRun(name, complain)
     with metrics_server.listen(listen, run) as server:
         click.echo(f"listening on {server.url}", err=True)
         server.serve_forever()

@@ -3,33 +3,35 @@
 import click
 
 from meshctl.cli import options
-from meshctl.errors import ConfigError
+
+_RECENT_RUNS = 100
 
 
-@click.command(epilog=options.examples("ls"))
+@click.command(epilog=options.examples("ls", "ls --all"))
+@click.option(
+    "--all", "every", is_flag=True, help=f"Ended runs before the last {_RECENT_RUNS} too."
+)
 @options.as_json
-def ls(as_json: bool) -> None:
+def ls(every: bool, as_json: bool) -> None:
     """List runs, oldest first."""
+    from meshctl import text
     from meshctl.client.status import current_of_all
-    from meshctl.client.view import RunView
     from meshctl.report import runs, terminal
     from meshctl.store import runfolder
 
-    views = []
-    for folder in runfolder.all_runs():
-        try:
-            view = RunView(folder)
-            view.refresh()
-            views.append(view)
-        except ConfigError as error:
-            click.echo(f"meshctl: {error}", err=True)
-    statuses = current_of_all(views)
+    if every or as_json:
+        folders, older = runfolder.all_runs(), 0
+    else:
+        folders, older = runfolder.recent_runs(_RECENT_RUNS)
+    statuses = current_of_all(folders, lambda error: click.echo(f"meshctl: {error}", err=True))
     if as_json:
         options.print_json({"version": 1, "runs": statuses})
     elif statuses:
         terminal.show(terminal.console(), runs.listing(statuses))
     else:
         click.echo(f"there are no runs under {runfolder.home()}", err=True)
+    if older:
+        click.echo(f"`meshctl ls --all` adds {text.count(older, 'older run')}", err=True)
 
 
 @click.command(epilog=options.examples("status llama --watch"))

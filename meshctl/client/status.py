@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 
 from msgspec import Struct, field
@@ -14,12 +14,13 @@ from meshctl import text
 from meshctl.client import job_ends, requests, updates
 from meshctl.client.view import SCHEDULER_SECONDS, RunView
 from meshctl.diagnosis import stalls
-from meshctl.errors import MeshError, SupervisionError
+from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.readings import Read, Readings
 from meshctl.store import events as ev
 from meshctl.store import lease, moves
+from meshctl.store.runfolder import RunFolder
 from meshctl.store.state import State
 
 log = logging.getLogger(__name__)
@@ -131,20 +132,30 @@ def current(
         return _status(view, "unknown", f"cannot read the run's folder: {error.strerror}")
 
 
-def current_of_all(views: Sequence[RunView]) -> list[Status]:
-    """A scheduler that hangs is waited for once, and not once for each run."""
+def current_of_all(
+    folders: Sequence[RunFolder], complain: Callable[[ConfigError], None]
+) -> list[Status]:
+    """Of those that can be opened. A scheduler that hangs is waited for once, not for each run."""
     hung = threading.Event()
 
-    def one(view: RunView) -> Status:
-        found = current(
-            view, patience=_HUNG_SCHEDULER_SECONDS if hung.is_set() else SCHEDULER_SECONDS
-        )
+    def ask(view: RunView) -> Status:
+        patience = _HUNG_SCHEDULER_SECONDS if hung.is_set() else SCHEDULER_SECONDS
+        found = current(view, patience=patience)
         if view.is_asking:
             hung.set()
         return found
 
+    statuses: list[Status | Future[Status]] = []
     with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
-        return list(pool.map(one, views))
+        for folder in folders:
+            try:
+                view = RunView(folder)
+                has_ended = view.refresh().ended
+            except ConfigError as error:
+                complain(error)
+            else:
+                statuses.append(current(view) if has_ended else pool.submit(ask, view))
+    return [each if isinstance(each, Status) else each.result() for each in statuses]
 
 
 def _ask_supervisor(view: RunView, with_ranks: bool) -> bool:

@@ -57,7 +57,9 @@ def _query(allocator: Allocator, jobs: list[str]) -> _SchedulerAnswer:
 
 
 class RunView:
-    def __init__(self, folder: RunFolder) -> None:
+    """Without `every_step`, its events leave out the progress that later events outdate."""
+
+    def __init__(self, folder: RunFolder, *, every_step: bool = False) -> None:
         self.folder, self.plan = folder, folder.plan()
         self.allocator = allocator_for(self.plan, folder.path)
         self.state = State(self.plan)
@@ -68,7 +70,8 @@ class RunView:
         self.readings: Readings | None = None  # as the supervisor told when last asked
         self.disk_error: OSError | None = None
         self.scheduler_error: AllocationError | None = None
-        self._journal = JournalReader(folder.journal)
+        journal = JournalReader(folder.journal)
+        self._new_events = journal.read_all if every_step else journal.read
         self._deletion = DeletionWatch(folder)
         self._unseen: list[ev.Event] = []
         self._first_seen: dict[tuple[str, str, bool], float] = {}  # a job, in a phase, hopeless
@@ -108,7 +111,7 @@ class RunView:
         return self.state
 
     def _read_journal(self) -> None:
-        for event in self._journal.read():
+        for event in self._new_events():
             self.state.apply(event)
             self._unseen.append(event)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from meshctl.client.view import RunView
 from meshctl.errors import MeshError
 from meshctl.report import metrics
 from meshctl.report.summary import Summariser
@@ -24,12 +23,12 @@ class NewestRun(Collector):
     A run that cannot be read is in the state `unknown`, and `complain` is told why, once.
     """
 
-    def __init__(self, name: str | None, view: RunView, complain: Callable[[str], None]) -> None:
+    def __init__(self, name: str | None, complain: Callable[[str], None]) -> None:
         self._name, self._complain = name, complain
-        self._summariser = Summariser(view)
+        self._summariser = Summariser(runfolder.find(name))
         self._lock = threading.Lock()
         self._reader: threading.Thread | None = None
-        self._latest = metrics.of_unreadable(view.name)
+        self._latest = metrics.of_unreadable(self._summariser.view.name)
         self._read_at = -float("inf")
         self._trouble = ""
 
@@ -49,7 +48,7 @@ class NewestRun(Collector):
         try:
             folder = runfolder.find(self._name)
             if folder.path != self._summariser.view.folder.path:
-                self._summariser = Summariser(RunView(folder))
+                self._summariser = Summariser(folder)
             self._latest, self._trouble = metrics.of(self._summariser.now()), ""
         except (MeshError, OSError) as error:
             self._latest = metrics.of_unreadable(self._latest.run)

@@ -14,6 +14,7 @@ from meshctl.report.timeline import Timeline
 from meshctl.store import events as ev
 from meshctl.store import paces
 from meshctl.store.paces import RankPace
+from meshctl.store.runfolder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class RunSummary:
 class Summariser:
     """Each call reads only what the journal has gained."""
 
-    def __init__(self, view: RunView) -> None:
-        self.view = view
+    def __init__(self, folder: RunFolder) -> None:
+        self.view = RunView(folder, every_step=True)
         self._events: list[ev.Event] = []
         self._has_asked = False
 

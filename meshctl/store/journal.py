@@ -5,12 +5,14 @@ whoever reaps a run whose jobs have gone. A replaced supervisor may still get a 
 readers drop those.
 """
 
+import contextlib
 import functools
+import itertools
 import logging
 import operator
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -23,31 +25,68 @@ from meshctl.store.events import Event
 log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 100_000
+_BATCH_BYTES = 1 << 20
 
 _decode = msgspec.json.Decoder(functools.reduce(operator.or_, events.KINDS)).decode
+_is_progress = operator.methodcaller("startswith", b'{"event":"progress",')
 
 
 class JournalReader:
+    """A line that a crash or a full disk tore is skipped."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
         self._latest = (0, 0)  # the epoch and number of the last event from a supervisor
+        self._replicas: set[int] = set()
 
     def read(self) -> list[Event]:
-        """The events since the last call. A line that a crash or a full disk tore is skipped."""
+        """The events since the last call, as far as a run's state depends on them.
+
+        Nearly all of an old journal is progress. Of each stretch of that, this decodes only the
+        lines with a replica's last step.
+        """
+        found: list[Event] = []
+        before = self._offset, self._latest
         try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                data = file.read()
-        except FileNotFoundError:
-            return []
-        whole = data[: data.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        return self.parse(whole.splitlines())
+            for batch in self._batches():
+                for is_progress, lines in itertools.groupby(batch, _is_progress):
+                    found += (self._last_steps if is_progress else self.parse)(list(lines))
+        except OSError:
+            self._offset, self._latest = before
+            raise
+        return found
+
+    def read_all(self) -> Iterator[Event]:
+        """Every event since the last call."""
+        for batch in self._batches():
+            yield from self.parse(batch)
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        """Whole lines. The last of the file may still be in writing."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb", _BATCH_BYTES) as file:
+            file.seek(self._offset)
+            rest = b""
+            while not rest and (lines := file.readlines(_BATCH_BYTES)):
+                rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+                self._offset = file.tell() - len(rest)
+                yield lines
+
+    def _last_steps(self, lines: list[bytes]) -> list[Event]:
+        kept: list[Event] = []
+        missing = self._replicas.copy()
+        for event in map(self._parse, reversed(lines)):
+            if isinstance(event, events.Progress) and not self._is_outdated(event):
+                if not kept or not missing.isdisjoint(event.steps):
+                    kept.append(event)
+                missing.difference_update(event.steps)
+                if not missing:
+                    break
+        return list(filter(self._is_in_order, reversed(kept)))
 
     def parse(self, lines: Iterable[bytes]) -> list[Event]:
         """The events in `lines`, taken to follow all that this reader has had."""
-        found = (self._parse(line) for line in lines if line)
+        found = (self._parse(line) for line in lines if line.strip())
         return [event for event in found if event and self._is_in_order(event)]
 
     def _parse(self, line: bytes) -> Event | None:
@@ -58,17 +97,21 @@ class JournalReader:
             return None
         if isinstance(event, events.Created) and event.version > events.VERSION:
             raise ConfigError(f"{self._path} was written by a newer meshctl; upgrade to read it")
+        if isinstance(event, events.ReplicaStarting | events.ReplicaJoined):
+            self._replicas.add(event.replica)
         # Line by line, since a live run's journal can be begun by one release and go on in another.
         return event if event.seq else version1.upgrade(event)
 
+    def _is_outdated(self, event: Event) -> bool:
+        """True for an event from a replaced supervisor, and for one that was written twice."""
+        return bool(event.epoch) and (event.epoch, event.seq) <= self._latest
+
     def _is_in_order(self, event: Event) -> bool:
-        """False for an event from a replaced supervisor, and for one that was written twice."""
-        if not event.epoch:
-            return True
-        if (event.epoch, event.seq) <= self._latest:
+        if self._is_outdated(event):
             log.debug("dropping event %d of epoch %d", event.seq, event.epoch)
             return False
-        self._latest = event.epoch, event.seq
+        if event.epoch:
+            self._latest = event.epoch, event.seq
         return True
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 OUTCOME_BYTES = 4096
 _NO_OUTCOME = b'{"version":1}'.ljust(OUTCOME_BYTES)
-_ACTOR = "proc"
+_ACTOR, _ENDED = "proc", "ended"
 _STAMP = "%Y%m%d-%H%M%S"  # how a run folder's name begins, in UTC
 _DELETED_SECONDS = 5  # for which a folder must stay missing
 
@@ -43,7 +43,7 @@ class RunFolder:
         self.key = path / "key.pem"
         self.journal = path / "events.jsonl"
         self.lease = path / "lease"  # there while an owner holds the run
-        self.ended = path / "ended"  # tells agents that nobody can reach to go
+        self.ended = path / _ENDED  # tells agents that nobody can reach to go
         self.epochs = path / "epochs"
         self.hosts = path / "hosts"
         self.logs = path / "logs"
@@ -193,17 +193,39 @@ def current() -> RunFolder:
 
 def all_runs() -> list[RunFolder]:
     """Oldest first."""
-    found = [RunFolder(path) for name in _entries(home() / "runs") for path in _entries(name)]
-    return sorted(filter(_may_be_a_run, found), key=lambda run: run.path.name)
+    return list(_open(reversed(_newest_first(_names()))))
 
 
-def _entries(folder: Path) -> list[Path]:
+def recent_runs(count: int) -> tuple[list[RunFolder], int]:
+    """The newest runs and any older one that may be live, oldest first; and how many others."""
+    paths = _newest_first(_names())
+    # Paths stay strings: there may be 100,000.
+    unended = [path for path in paths[count:] if not os.access(f"{path}/{_ENDED}", os.F_OK)]
+    chosen = [*paths[:count], *unended]
+    return list(_open(reversed(chosen))), len(paths) - len(chosen)
+
+
+def _names() -> list[str]:
+    return _entries(str(home() / "runs"))
+
+
+def _newest_first(names: Iterable[str]) -> list[str]:
+    runs = home() / "runs"
+    found = [(stamp, name) for name in names for stamp in _entries(f"{runs}/{name}")]
+    return [f"{runs}/{name}/{stamp}" for stamp, name in sorted(found, reverse=True)]
+
+
+def _entries(folder: str) -> list[str]:
     try:
-        return list(folder.iterdir())
+        return os.listdir(folder)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
     except OSError as error:
         raise ConfigError(f"cannot list the runs in {folder}: {error.strerror}") from None
+
+
+def _open(paths: Iterable[str]) -> Iterator[RunFolder]:
+    return filter(_may_be_a_run, (RunFolder(Path(path)) for path in paths))
 
 
 def _may_be_a_run(folder: RunFolder) -> bool:
@@ -221,14 +243,16 @@ def find(name: str | None) -> RunFolder:
             return RunFolder(Path(name).resolve())
     except OSError as error:
         raise ConfigError(f"cannot open {name}: {error.strerror}; is it your own run?") from None
-    runs = all_runs()
-    if matching := [run for run in runs if name in (None, run.path.parent.name, run.id)]:
-        return matching[-1]
-    if name is None or not runs:
+    names = _names()
+    group, _, stamp = (name or "").partition("/")
+    paths = _newest_first(each for each in names if name is None or each == group)
+    if found := next(
+        _open(path for path in paths if not stamp or path.endswith(f"/{stamp}")), None
+    ):
+        return found
+    if name is None or not names:
         raise ConfigError(f"there are no runs under {home()}; start one with `meshctl up`")
-    raise ConfigError(
-        f"no run is called {name!r}; {text.suggest(name, {run.path.parent.name for run in runs})}"
-    )
+    raise ConfigError(f"no run is called {name!r}; {text.suggest(name, names)}")
 
 
 def logs_of(

@@ -1,5 +1,6 @@
 """Looking at a run changes nothing."""
 
+import shutil
 import time
 
 import psutil
@@ -10,6 +11,7 @@ from meshctl.client import requests
 from meshctl.client.view import RunView
 from meshctl.remote import protocol
 from meshctl.store import runfolder
+from tests.site import eventually
 
 
 def contents(folder):
@@ -47,3 +49,20 @@ def test_a_live_supervisors_error_is_not_taken_for_its_death(local, monkeypatch)
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits for a successor"))
     with pytest.raises(meshctl.SupervisionError, match="gpu07"):
         requests.ask_with_failover(view, protocol.Steps())
+
+
+def test_ls_leaves_out_old_runs_that_have_ended_and_says_so(local):
+    local.cli("up", local.config("live"))
+    local.cli("up", "--set", "name=short", "--", "true")
+    ended = local.run_dir("short")
+    eventually((ended / "ended").exists)
+    for number in range(102):
+        shutil.copytree(ended, ended.with_name(f"{ended.name}{number:03}"))
+
+    listed = local.cli("ls")
+    names = [line.split()[6] for line in listed.stdout.splitlines()[1:]]
+    assert (len(names), names[0], names[-1]) == (101, "live", "short")
+    assert "`meshctl ls --all` adds 3 older runs" in listed.stderr
+    assert len(local.cli("ls", "--all").stdout.splitlines()[1:]) == 104
+    assert len(local.json("ls")["runs"]) == 104
+    assert local.status(f"short/{ended.name}")["run_dir"] == str(ended)

@@ -15,7 +15,6 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from meshctl.client.view import RunView
 from meshctl.report import metrics, metrics_follower, metrics_server
 from meshctl.store import events as ev
 from meshctl.store import runfolder
@@ -169,9 +168,9 @@ def test_scrapes_share_one_reading_and_outlast_a_disk_that_hangs(stored, monkeyp
         disk_answers.wait()
         return folder
 
+    run = metrics_follower.NewestRun("demo", pytest.fail)
     monkeypatch.setattr(runfolder, "find", find)
     monkeypatch.setattr(metrics_follower, "_WAIT_SECONDS", 0.1)
-    run = metrics_follower.NewestRun("demo", RunView(folder), pytest.fail)
     with metrics_server.listen("0", run) as server, ThreadPoolExecutor(101) as pool:
         pool.submit(server.serve_forever, 0.01)
         try:

@@ -1,12 +1,19 @@
+from unittest import mock
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from meshctl import ConfigError
+from meshctl.config.load import load
 from meshctl.store import events as ev
+from meshctl.store import journal
 from meshctl.store.journal import JournalReader, JournalWriter
+from meshctl.store.state import State
 
 
-def messages(journal):
-    return [event.message for event in journal.read()]
+def messages(reader):
+    return [event.message for event in reader.read()]
 
 
 def test_a_torn_line_costs_only_itself(tmp_path):
@@ -55,3 +62,42 @@ def test_a_successor_writes_the_events_that_only_the_voters_had(tmp_path):
     assert new.is_behind
     new.write()
     assert (messages(JournalReader(tmp_path / "j")), new.is_behind) == (["written", "held"], False)
+
+
+_HAPPENINGS = st.sampled_from(["restart", "torn", "late"]) | st.sets(st.integers(0, 2), min_size=1)
+
+
+@given(st.lists(_HAPPENINGS, max_size=40), st.sampled_from([2, 300, 1 << 20]))
+def test_passing_over_old_progress_leaves_the_same_state(tmp_path_factory, happenings, batch):
+    path = tmp_path_factory.mktemp("journal") / "j"
+    replaced, writer = JournalWriter(path, 1), JournalWriter(path, 2)
+    for replica in range(3):
+        writer.append(ev.ReplicaStarting(replica, 0))
+    for step, what in enumerate(happenings):
+        if what == "restart":
+            writer.append(ev.ReplicaStarting(0, step))
+        elif what == "late":
+            replaced.append(ev.Progress(dict.fromkeys(range(3), 999)))
+        elif what == "torn":
+            path.write_bytes(path.read_bytes() + b'{"event":"progress","ste')
+        else:
+            writer.append(ev.Progress(dict.fromkeys(what, step), quorum=step))
+
+    def state_after(events):
+        state = State(load({"mesh": {"replicas": 3}, "trainer": {"command": "true"}}))
+        for event in events:
+            state.apply(event)
+        return [r.step for r in state.replicas], state.best_step, state.quorum, state.changed_at
+
+    whole = state_after(JournalReader(path).read_all())
+    with mock.patch.object(journal, "_BATCH_BYTES", batch):
+        assert state_after(JournalReader(path).read()) == whole
+
+
+def test_of_a_months_progress_only_a_few_lines_are_decoded(tmp_path):
+    writer = JournalWriter(tmp_path / "j", 1)
+    for step in range(43_200):
+        writer.add(ev.Progress({0: step}))
+    writer.write()
+    found = JournalReader(tmp_path / "j").read()
+    assert (len(found) < 10, found[-1].steps) == (True, {0: 43_199})
