@@ -16,6 +16,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 from meshctl import forks
+from meshctl.errors import MeshError
 
 log = logging.getLogger(__name__)
 
@@ -78,16 +79,29 @@ class Future(Generic[T]):
     """The result of work that has already begun. Call `get`, or `await` it."""
 
     def __init__(self, work: "concurrent.futures.Future[T]") -> None:
-        self._work = work
+        self._work, self._pid = work, os.getpid()
 
     def get(self, timeout: float | None = None) -> T:
         """Block for the result. After a TimeoutError the work goes on, so ask again."""
-        return self._work.result(timeout)
+        self._refuse_if_inherited()
+        try:
+            return self._work.result(timeout)
+        except TimeoutError:
+            if self._work.done():  # the work's own, or it has ended just now
+                return self._work.result()
+            raise TimeoutError(f"not done within {timeout:g} s; the work goes on") from None
+
+    def _refuse_if_inherited(self) -> None:
+        if self._pid != os.getpid() and not self.done():
+            raise MeshError(
+                "this future was made before a fork, so only the parent gets its result"
+            )
 
     def done(self) -> bool:
         return self._work.done()
 
     def __await__(self) -> Generator[Any, None, T]:
+        self._refuse_if_inherited()
         return asyncio.shield(asyncio.wrap_future(self._work)).__await__()
 
     def __repr__(self) -> str:

@@ -92,6 +92,10 @@ class Crew:
         _crews[self._id] = self
         return self.slots
 
+    @property
+    def _spares(self) -> Spares:
+        return _spares.setdefault(self.folder.path, Spares(self.folder))
+
     def _spec(self, which: str) -> ProcSpec:
         key = f"{self._id}.{which}."
         return ProcSpec(
@@ -128,8 +132,10 @@ class Crew:
         under_way = {slot.mending for slot in slots if slot.mending}
         wanted = [slot for slot in slots if not slot.mending and slot not in self._stopped]
         are_alive = await together(_is_alive(slot) for slot in wanted)
-        dead = [slot for slot, lives in zip(wanted, are_alive, strict=True) if not lives]
-        await _finish(under_way | {self._begin(slot) for slot in dead if slot.is_down})
+        dead = {slot for slot, lives in zip(wanted, are_alive, strict=True) if not lives}
+        given_up = await self._spares.given_up()
+        due = [s for s in wanted if s.proc.host.name in given_up or (s in dead and s.is_down)]
+        await _finish(under_way | set(map(self._begin, due)))
         return [slot.rank for slot in self.slots if slot.proc is not before[slot]]
 
     async def refresh(self, slots: Sequence[Slot]) -> None:
@@ -196,8 +202,7 @@ class Crew:
     async def _replace(self, slots: Sequence[Slot]) -> None:
         if self._stopped.intersection(slots):
             raise SupervisionError("some of its torch group have been stopped")
-        spares = _spares.setdefault(self.folder.path, Spares(self.folder))
-        olds = list({slot.proc.host for slot in slots})
+        spares, olds = self._spares, list({slot.proc.host for slot in slots})
         for moves_left in reversed(range(_MOVES)):
             hosts = dict(zip(olds, await together(map(spares.successor, olds)), strict=True))
             try:
@@ -210,11 +215,14 @@ class Crew:
         return None
 
     async def _retire(self, slots: Sequence[Slot], hosts: Mapping[RemoteHost, RemoteHost]) -> None:
+        procs, given_up = [slot.proc for slot in slots], await self._spares.given_up()
         for slot in slots:
+            is_moved = slot.proc.host.name in given_up
+            where = "on a spare" if is_moved else "with the rest of its torch group"
             if slot.line:
-                slot.line.cut("was stopped, to start again with the rest of its torch group")
-        procs = [slot.proc for slot in slots]
-        await stop_procs([proc for proc in procs if hosts[proc.host] is proc.host], STOP_SECONDS)
+                slot.line.cut(f"was stopped, to start again {where}")
+        running = [p for p in procs if hosts[p.host] is p.host or p.host.name in given_up]
+        await stop_procs(running, STOP_SECONDS)
         await _print_last_output(procs)
 
     async def _start_again(

@@ -17,7 +17,7 @@ from meshctl.actors.line import Call
 from meshctl.actors.replies import Callee, Replies
 from meshctl.actors.shape import Mesh
 from meshctl.actors.slot import Slot
-from meshctl.errors import ConfigError, MeshError
+from meshctl.errors import ConfigError, MeshError, SupervisionError
 from meshctl.future import Future, together
 from meshctl.lighthouse.rule import Settings
 from meshctl.remote import lighthouse
@@ -65,7 +65,8 @@ class ProcMesh(Mesh[Slot]):
     def mend(self, timeout: float | None = None) -> list[int]:
         """Start the dead processes again, on a spare if their host is gone, with their actors.
 
-        Blocks until then, and returns their ranks. After a TimeoutError the mending goes on.
+        Those on a host that `replace` has given up move too. Blocks until then, and returns their
+        ranks. After a TimeoutError the mending goes on.
         """
         if self._crew is None:
             raise ConfigError("a mesh is mended by the process that spawned it, until its stop")
@@ -168,7 +169,12 @@ class HostMesh(Mesh[RemoteHost]):
         function = messages.dumps(bootstrap, "the bootstrap function") if bootstrap else None
         sizes, path = self._sizes | per_host, [os.fsencode(entry) for entry in sys.path]
         ours = crew.Crew(name, sizes, env or {}, max_restarts)
-        slots = future.start(ours.start(self._members, math.prod(per_host.values()))).get()
+        try:
+            slots = future.start(ours.start(self._members, math.prod(per_host.values()))).get()
+        except wire.UnreachableError as error:
+            raise SupervisionError(
+                f"{error}; `job.state()` has the hosts as they are now"
+            ) from None
         mesh = ProcMesh(sizes, slots)
         requests = [messages.Bootstrap(slot.rank, sizes, path, function) for slot in slots]
         try:

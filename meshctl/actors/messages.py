@@ -1,7 +1,13 @@
 """What is asked of an actor process, and how users' objects travel in that."""
 
+import functools
+import io
+import marshal
 import os
 import pickle
+import traceback
+import types
+from collections import ChainMap
 from typing import Any
 
 from meshctl import variables, wire
@@ -49,14 +55,23 @@ class JoinGroup(wire.Request[None], frozen=True):
     env: dict[str, str]
 
 
-def dumps(value: object, what: str) -> bytes:
+@functools.cache
+def _pickler() -> type[pickle.Pickler]:
+    """cloudpickle's, but code keeps its file's name, so that a remote traceback shows its lines."""
     import cloudpickle
 
+    by_marshal = {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
+    table = {"dispatch_table": ChainMap(by_marshal, cloudpickle.Pickler.dispatch_table)}
+    return type("Pickler", (cloudpickle.Pickler,), table)
+
+
+def dumps(value: object, what: str) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(value)
+        _pickler()(data := io.BytesIO()).dump(value)
     except Exception as error:
-        raise ConfigError(f"{what} cannot be pickled, so cannot be sent: {error}") from error
-    return data
+        why = "".join(traceback.format_exception_only(error)).strip()
+        raise ConfigError(f"{what} cannot be pickled, so cannot be sent: {why}") from error
+    return data.getvalue()
 
 
 def loads(data: bytes, what: str) -> Any:

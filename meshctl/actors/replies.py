@@ -78,7 +78,7 @@ class Replies(Future[R]):
             self._work.set_result(None)  # type: ignore[arg-type]
 
     def get(self, timeout: float | None = None) -> R:
-        self._work.result(timeout)
+        super().get(timeout)
         with self._taking:
             if not self._result:
                 values = {rank: _load(rank, *self._pickles[rank]) for rank in sorted(self._pickles)}

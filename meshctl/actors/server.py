@@ -32,6 +32,7 @@ class ActorProcess:
     def __init__(self) -> None:
         self.main = Mailbox(Point(0, {}))
         self._actors: dict[str, _Resident] = {}
+        self._undone: set[str] = set()  # the names of spawns that failed
         self._store: socket.socket | None = None
 
     def handlers(self) -> wire.Handlers:
@@ -62,6 +63,11 @@ class ActorProcess:
         name = request.name
         if name in self._actors:
             raise ConfigError(f"an actor called {name!r} is already there; choose another name")
+        if name in self._undone and _is_between_torch_groups():
+            raise ActorError(
+                f"the last attempt at {name!r} left a torch group half formed, and the processes "
+                "hold other actors, so were not started again; stop them, and spawn new ones"
+            )
         mailbox = Mailbox(Point(request.rank, request.sizes))
         self._actors[name] = resident = _Resident(request.attempt, mailbox)
         threading.Thread(target=mailbox.serve, name=name, daemon=True).start()
@@ -79,6 +85,7 @@ class ActorProcess:
         resident = self._actors.get(request.name)
         if resident and resident.attempt == request.attempt:
             del self._actors[request.name]
+            self._undone.add(request.name)
             resident.mailbox.post("dropping it", lambda: setattr(resident, "instance", None))
             resident.mailbox.close()
 
@@ -116,6 +123,13 @@ class ActorProcess:
                 hooks.serve_store_on_import(store)
 
         return self.main.post("setup_torch_env", join)
+
+
+def _is_between_torch_groups() -> bool:
+    """torch counts a group before its ranks meet, and ranks whose counts differ never do."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    world = getattr(c10d, "_world", None)  # it may be in the middle of its import
+    return bool(world and world.group_count and world.default_pg is None)
 
 
 def _greet(request: messages.Greet) -> None:

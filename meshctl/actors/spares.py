@@ -37,6 +37,12 @@ class Spares:
         waited = text.duration(_WAIT_SECONDS)
         raise AllocationError(f"{host.name} does not answer, and was not replaced in {waited}")
 
+    async def given_up(self) -> set[str]:
+        """The hosts that are excluded, though they may still run processes."""
+        state = await self._catch_up()
+        hosts = state.hosts.values() if state else ()
+        return {host.name for host in hosts if host.health == "excluded"}
+
     def _in_place_of(self, host: RemoteHost, state: State) -> RemoteHost | None:
         if state.ending or state.ended:
             raise AllocationError("the job has ended")

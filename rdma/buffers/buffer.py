@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
-from meshctl.errors import ConfigError, MeshError
+from meshctl.errors import ConfigError
 from meshctl.future import Future
 from meshctl.rdma.buffers import gpu, membership, messages, owner, peer
 from meshctl.rdma.buffers.connection import Deadline
@@ -77,7 +77,7 @@ class RDMABuffer:
 
     def _peer(self) -> peer.Peer:
         if self._contact is None:
-            raise MeshError("the buffer was sent from outside any run, so nobody can reach it")
+            raise owner.out_of_reach("the buffer")
         return peer.for_owner(self._contact, self._owner)
 
 

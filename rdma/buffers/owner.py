@@ -36,6 +36,13 @@ class Contact(NamedTuple):
     key: str
 
 
+def out_of_reach(what: str) -> MeshError:
+    return MeshError(
+        f"{what} was sent from outside any run, or inherited by a fork, so nobody can reach it; "
+        "pickle it while its owner is in a job"
+    )
+
+
 def ours_first(contacts: Iterable[Contact]) -> list[Contact]:
     """An owner that holds several jobs has a contact for each."""
     runs = membership.runs()

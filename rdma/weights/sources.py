@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from meshctl import files
-from meshctl.errors import MeshError
 from meshctl.rdma.buffers import owner, snapshot
 from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
 from meshctl.rdma.buffers.owner import Contact
@@ -35,7 +34,7 @@ class Source(NamedTuple):
         if self.owner == owner.this_process().id:
             return snapshot.Pin(None, self.name)
         if not self.contacts:
-            raise MeshError("the WeightSync was sent from outside any run, so nobody can reach it")
+            raise owner.out_of_reach("the WeightSync")
         return snapshot.Pin(owner.ours_first(self.contacts)[0], self.name, self.owner)
 
 
@@ -123,13 +122,19 @@ def _save(folder: Path, version: int, description: Sequence[object], parts: list
 
 
 def _checkpoint(verb: Literal["save", "load"], tensors: dict[str, Any], path: Path) -> None:
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import api, filesystem, state_dict_loader, state_dict_saver
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
-            getattr(dcp, verb)(tensors, checkpoint_id=path, no_dist=True)
-        except dcp.api.CheckpointException as error:  # which is no Exception
+            if verb == "save":
+                state_dict_saver.save(tensors, checkpoint_id=path, no_dist=True)
+            else:
+                reader = filesystem.FileSystemReader(path)
+                metadata = reader.read_metadata()  # `load` would log a traceback if it had gone
+                vars(reader)["read_metadata"] = lambda: metadata
+                state_dict_loader.load(tensors, storage_reader=reader, no_dist=True)
+        except api.CheckpointException as error:  # which is no Exception
             raise OSError(f"cannot {verb} {path}: {error}") from None
 
 

@@ -1,6 +1,7 @@
 """WeightSync, as its users hold it."""
 
 import os
+import pickle
 import secrets
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,10 @@ class WeightSync:
         """
         if not self._is_local:
             raise MeshError("only the process that made a WeightSync can publish to it")
-        skeleton, tensors = snapshot.pickle_without(state_dict, shards.is_tensor)
+        try:
+            skeleton, tensors = snapshot.pickle_without(state_dict, shards.is_tensor)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ConfigError(f"the state cannot be pickled, so cannot be sent: {error}") from error
         parts = [shards.local_part(tensor) for tensor in tensors]
         spreads = shards.spreads(tensors)
         for spread in spreads:

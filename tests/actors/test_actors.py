@@ -200,19 +200,23 @@ def test_whatever_an_actor_raises_or_returns_is_answered(procs, kind):
 
 def test_a_forked_child_has_connections_of_its_own(local):
     code = """
-import os, sys, meshctl
+import asyncio, os, sys, meshctl
 class A(meshctl.Actor):
     @meshctl.endpoint
     def offer(self): return meshctl.RDMABuffer(b"abc")
+    @meshctl.endpoint
+    async def never(self): await asyncio.Event().wait()
 def read():
     a.offer.call_one().get(60).read_into(got := bytearray(3)).get()
     print(got.decode(), flush=True)
 with meshctl.LocalJob({"a": 1}) as job:
     a = job.state().a.spawn_procs().spawn("a", A)
     read()
+    pending = a.never.call_one()
     if not os.fork():
         read()
-        sys.exit()
+        try: pending.get(60)
+        except meshctl.MeshError as error: sys.exit("before a fork" not in str(error))
     assert os.wait()[1] == 0
     read()
 """

@@ -51,7 +51,7 @@ def test_callers_can_do_without_the_dead(procs):
     with pytest.raises(SupervisionError) as caught:
         actors.slice(hosts=1, gpus=0).run.call_alive(rank).get(60)
     assert (caught.value.rank, caught.value.host) == (2, "local1")
-    with pytest.raises(ActorError, match="ZeroDivision"):
+    with pytest.raises(ActorError, match=r"(?s)test_mending.py.*1 / rank\(\).*ZeroDivision"):
         actors.run.call_alive(lambda: 1 / rank()).get(60)
 
 
@@ -174,3 +174,44 @@ def test_the_processes_of_a_lost_host_move_to_a_spare(local):
         with pytest.raises(AllocationError, match="no spare to replace local2"):
             procs.mend(60)
     local.assert_nothing_left()
+
+
+def test_mending_moves_the_processes_of_a_host_that_was_given_up(local):
+    with meshctl.LocalJob({"a": 2}, spares=1) as job:
+        procs = job.state().a.spawn_procs()
+        actors = procs.spawn("runner", Runner)
+        before = pids(actors)
+        assert (job.replace("local1"), procs.mend(60)) == ("local2", [1])
+        hosts = actors.run.call(lambda: os.environ["MESHCTL_HOST"]).get(60).values()
+        assert (hosts, list(map(psutil.pid_exists, before))) == (
+            ["local0", "local2"],
+            [True, False],
+        )
+
+
+@pytest.mark.slow
+def test_a_half_formed_group_among_other_actors_is_refused_and_not_waited_for(procs):
+    def join():
+        import torch.distributed as dist
+
+        if not rank():
+            dist.init_process_group("gloo")
+
+    def fail_once_the_other_waits():
+        join()
+        while not others.slice(hosts=0).run.call_one(groups_begun).get():
+            pass
+        raise ValueError
+
+    def groups_begun():
+        import torch.distributed as dist
+
+        return dist.distributed_c10d._world.group_count
+
+    (group := procs.slice(gpus=0)).setup_torch_env()
+    others = group.spawn("other", Runner)
+    others.run.call(groups_begun).get(120)
+    with pytest.raises(ActorError, match="ValueError"):
+        group.spawn("runner", Runner, fail_once_the_other_waits)
+    with pytest.raises(ActorError, match="half formed"):
+        group.spawn("runner", Runner)

@@ -65,10 +65,13 @@ def test_pulling_into_tensors_of_any_layout(tmp_path, files):
         ({"modle": mine["model"]}, "into..modle.. was not published; did you mean 'model'"),
         (mine | {"large": torch.zeros(3)}, r"has the shape \(3,\), but \(3000, 2000\)"),
         (mine | {"large": None}, "lacks the tensors"),
+        (mine | {"large": torch.zeros(1).expand(3000, 2000)}, "is expanded"),
         (torch.nn.Linear(3, 5), "state_dict"),
     ]:
         with pytest.raises(ConfigError, match=words):
             sync.pull(into=wrong)
+    with pytest.raises(ConfigError, match="cannot be pickled"):
+        sync.publish({"lock": threading.Lock()})
     assert not torch.equal(mine["model"]["0.weight"], theirs["model"]["0.weight"])
 
     assert sync.pull(into=mine).state_dict is mine
