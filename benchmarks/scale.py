@@ -2,19 +2,13 @@
 
 import contextlib
 import re
-import sys
 import time
-from unittest import mock
 
 import psutil
 
 from benchmarks.figures import local_site
-from meshctl import provision
-from meshctl.client.run import Run
-from meshctl.client.submission import submit
-from meshctl.config.load import load, with_groups
+from tests.crowd import crowd
 from tests.labs.clusters import SlurmLab
-from tests.site import ROOT
 
 PER_PROCESS = 256
 IDLE_SECONDS = 15
@@ -35,25 +29,9 @@ def on_slurm(figures, nodes):
         assert site.events("host_lost") == []
 
 
-def on_loopback(figures, agents):
-    program = ROOT / "benchmarks" / "programs" / "many_agents.py"
-    # The first host is an ordinary one. Of the others, one in so many runs its neighbours' agents.
-    script = (
-        f"n=${{MESHCTL_HOST#local}}; ((n % {PER_PROCESS} == 1 || n == 0)) || exit 0\n"
-        f"left=$(({agents} - n)); ((n == 0)) || {{ until [ -e epochs/1 ]; do sleep 0.05; done\n"
-        f"MESHCTL_RUN_DIR=$PWD exec {sys.executable} {program} $n "
-        f"$((left < {PER_PROCESS} ? left : {PER_PROCESS})); }}\n"
-    )
-    with local_site() as site, contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict("os.environ", site.env))
-        ordinary = provision.host_script
-        stack.enter_context(
-            mock.patch.object(provision, "host_script", lambda *given: script + ordinary(*given))
-        )
-        plan = with_groups(load({"name": "mesh"}), {"all": agents})
-        began = time.monotonic()
-        run = stack.enter_context(Run(submit(plan, detach=False)))
-        run.state()
+def on_loopback(figures, agents, **config):
+    began = time.monotonic()
+    with local_site() as site, crowd(site, agents, PER_PROCESS, **config) as run:
         figures.add(f"{agents} agents", s=time.monotonic() - began)
         supervisor = psutil.Process(run.status().supervisor.pid)
         used = sum(supervisor.cpu_times()[:2])

@@ -19,7 +19,7 @@ from meshctl.agent import election
 from meshctl.agent.children import Children
 from meshctl.agent.election import Claim, ElectionView, OwnSupervisor
 from meshctl.agent.output import OutputPipe
-from meshctl.agent.voters import Voters
+from meshctl.agent.peers import Peers
 from meshctl.config.spec import Plan
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
@@ -55,7 +55,7 @@ class Candidate:
         self._key = folder.key.read_bytes()
         wire.tls.preload(folder.key, self._key)
         self.view = ElectionView(host, timeout, Witnesses(timeout), awake_since=time.monotonic())
-        self._voters = Voters(host, folder.key, self.handlers())
+        self._voters = Peers(host, folder.key, self.handlers())
         self._supervisor_address: wire.Address | None = None
         self._ping: list[str] = []
         self._claiming = False
@@ -92,6 +92,11 @@ class Candidate:
             self._connection = caller
             caller.closed.add_done_callback(lambda _: self._disconnected(caller))
 
+    def admit_relayed(self, epoch: int) -> None:
+        """A collector's word keeps a supervisor heard, but only one that has called us itself."""
+        if not self.view.admit_relayed(epoch, time.monotonic()):
+            raise SupervisionError(f"supervisor {epoch} is not connected to {self._host}")
+
     def configure(self, request: protocol.Configure) -> None:
         self.view.place, self.view.lost = request.place, request.lost
         self.view.some_are_missing = request.some_are_missing
@@ -100,11 +105,11 @@ class Candidate:
         if request.supervisor_host:  # a supervisor of release 0.1.0 names none, and grants no lease
             self.view.require_lease()
 
-    def polled(self, request: protocol.Poll) -> None:
-        if request.in_touch_at is not None:
-            self.view.granted(request.in_touch_at)
+    def polled(self, in_touch_at: float | None, *, show_on_disk: bool = False) -> None:
+        if in_touch_at is not None:
+            self.view.granted(in_touch_at)
         self._on_lease()
-        if request.show_on_disk:
+        if show_on_disk:
             self._disk_wanted.set()
 
     def vouches(self) -> dict[str, float]:

@@ -79,6 +79,10 @@ class ElectionView:
         self.heard_at, self.connected = now, True
         return True
 
+    def admit_relayed(self, epoch: int, now: float) -> bool:
+        """A collector has passed a heartbeat on. False unless it is from our own supervisor."""
+        return self.connected and epoch == self.heard_epoch and self.admit(epoch, now)
+
     def require_lease(self) -> None:
         """The supervisor is one that grants leases, so no worker may run before the first."""
         if self.lease_until is None:

@@ -18,6 +18,7 @@ from meshctl import future, process_log, system, text, variables, wire
 from meshctl.agent import fence, output
 from meshctl.agent.candidate import Candidate
 from meshctl.agent.children import Children
+from meshctl.agent.collector import Collector
 from meshctl.agent.execute import execute
 from meshctl.agent.gpus import Gpus
 from meshctl.agent.host_check import HostCheck
@@ -180,8 +181,11 @@ class Agent:
         return addresses.ranked(found, addresses.own_name_resolves_to())
 
     def _handlers(self) -> wire.Handlers:
-        processes = self._processes
+        processes, timeout = self._processes, self._plan.config.recovery.host_timeout
+        relayed: wire.Handlers = {protocol.RelayedPoll: self._relayed_poll}
         return {
+            **relayed,
+            protocol.PollSection: Collector(self._host, self._folder.key, timeout, relayed).poll,
             **self._probes.handlers(),
             **self._gpus.handlers(),
             **HostCheck(self._plan, self._folder).handlers(),
@@ -227,12 +231,21 @@ class Agent:
     async def _poll(self, request: protocol.Poll) -> protocol.HostState:
         self._candidate.admit(request.epoch)
         if request.epoch:
-            self._candidate.polled(request)
+            self._candidate.polled(request.in_touch_at, show_on_disk=request.show_on_disk)
             self._call_the_roll()
         if request.look:
             await self._watch.look()
         if request.revision == self._revision:
             await future.pause(request.wait, unless=self._news)
+        return self._state()
+
+    def _relayed_poll(self, request: protocol.RelayedPoll) -> protocol.HostState:
+        self._candidate.admit_relayed(request.epoch)
+        self._candidate.polled(request.in_touch_at)
+        self._call_the_roll()
+        return self._state()
+
+    def _state(self) -> protocol.HostState:
         return protocol.HostState(
             self._revision,
             self._processes.states(),
@@ -331,6 +344,7 @@ def main(to_keeper: int) -> NoReturn:
     """It never returns: a thread may be stuck on a dead file system, and the keeper cleans up."""
     where, status = HostArgs.from_environment(), 0
     output.start_own_log()
+    wire.tls.use_small_buffers()
     _log_start(where)
     try:
         folder = RunFolder(where.run_dir)

@@ -184,6 +184,21 @@ class Poll(Request[HostState], frozen=True):
     look: bool = False  # first at memory and disks, as a worker has failed
 
 
+class RelayedPoll(Request[HostState], frozen=True):
+    """A heartbeat that a collector passes on. It is answered at once."""
+
+    epoch: int
+    in_touch_at: float | None
+
+
+class PollSection(Request[dict[str, tuple[HostState, float]]], frozen=True):
+    """Poll these hosts. The reply has those that answer in time, each with its answer's age."""
+
+    epoch: int
+    hosts: dict[str, tuple[Address, float | None]]  # with each one's `Poll.in_touch_at`
+    patience: float
+
+
 class Reach(Request[list[bool]], frozen=True):
     """Whether the kernel at each address answers a connection within `patience` seconds."""
 

@@ -17,7 +17,7 @@ from meshctl.remote.host import RemoteHost
 from meshctl.remote.witnesses import FRESH, POLL
 from meshctl.store import events as ev
 from meshctl.store.records import Host
-from meshctl.supervisor import alarms
+from meshctl.supervisor import alarms, sections
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.member import Member
 from meshctl.supervisor.policy.copies import ReplicaView
@@ -36,6 +36,7 @@ class Heartbeats:
         self._timeout = context.config.recovery.host_timeout
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
+        self._sections: list[sections.Section] = []
         self._offences = alarms.Offences(context)
         self._last_loss = 0, 0
         self._needed_on_disk = 0  # up to the last loss that no majority has witnessed
@@ -94,8 +95,24 @@ class Heartbeats:
     def _connect(self, host: RemoteHost) -> None:
         view = self.roster.members[host.name]
         self.members[host.name] = member = Member(self._context, host, view, self._next_poll)
+        if len(self.members) > sections.SIZE:
+            self._section_with_room().members[host.name] = member
+            member.in_section = True
         self._on_join(member)
         self._context.changed.set()
+
+    def _section_with_room(self) -> sections.Section:
+        for section in reversed(self._sections):
+            if len(section.members) < sections.SIZE:
+                return section
+        self._sections.append(section := sections.Section(self._context, self._grant))
+        self._context.spawn(section.keep())
+        return section
+
+    def _dismiss(self, name: str, reason: str) -> None:
+        self.members.pop(name).drop(reason)
+        for section in self._sections:
+            section.members.pop(name, None)
 
     def review(self, replicas: Sequence[ReplicaView], gone: Gone) -> None:
         """Give up the members that are lost, and have the history remember the unfit."""
@@ -104,7 +121,7 @@ class Heartbeats:
         for outcome in self.roster.review(replicas, gone, now):
             match outcome:
                 case Dismissal():
-                    self.members.pop(outcome.host).drop(outcome.reason)
+                    self._dismiss(outcome.host, outcome.reason)
                     continue
                 case ev.HostLost():
                     since = round(time.time() - (now - outcome.since), 3)
@@ -167,22 +184,29 @@ class Heartbeats:
             await asyncio.sleep(began + share * self._timeout - time.monotonic())
 
     def _next_poll(self, member: Member) -> protocol.Poll:
-        roster, seen, name, now = self.roster, member.seen, member.host.name, time.monotonic()
-        if name in roster.voters.names:  # no other's answer can change it
+        roster, name, now = self.roster, member.host.name, time.monotonic()
+        if is_voter := name in roster.voters.names:  # no other's answer can change it
             roster.renew_mandate(now)
-        granted = None
-        if seen and seen.clock is not None and name not in roster.to_fence:
-            # Its clock read `seen.clock` no later than ours read `seen_at`.
-            before = max(0, member.seen_at - roster.mandate.in_touch_at)
-            granted = seen.clock - before if before < math.inf else None
-        in_haste = not roster.mandate.in_touch  # to be in touch again soon
+        if member.in_section and not is_voter:
+            wait = sections.wait_for_news(self._timeout)
+        else:  # in haste, to be in touch again soon
+            wait = self._timeout * POLL / (1 if roster.mandate.in_touch else 4)
         return protocol.Poll(
             self._context.epoch,
-            seen.revision if seen else -1,
-            self._timeout * POLL / (4 if in_haste else 1),
-            granted,
+            member.seen.revision if member.seen else -1,
+            wait,
+            self._grant(member),
             show_on_disk=roster.must_show_on_disk(name, now),
         )
+
+    def _grant(self, member: Member) -> float | None:
+        """When we were last in touch, on the member's own clock. Its lease runs from then."""
+        roster, seen = self.roster, member.seen
+        if seen is None or seen.clock is None or member.host.name in roster.to_fence:
+            return None
+        # Its clock read `seen.clock` no later than ours read `seen_at`.
+        before = max(0, member.seen_at - roster.mandate.in_touch_at)
+        return seen.clock - before if before < math.inf else None
 
 
 def _succeeds(command: list[str], timeout: float) -> bool:

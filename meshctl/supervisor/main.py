@@ -1,7 +1,6 @@
 """The supervisor: one loop that observes, lets the policy decide, and sets the decisions going."""
 
 import asyncio
-import asyncio.sslproto
 import logging
 import os
 import signal
@@ -41,7 +40,6 @@ _TICK_SECONDS = 0.25
 _REST_PER_STEP, _IDLE_PER_STEP = 3, 30
 _FLUSH_SECONDS = 1
 _SHUTDOWN_SECONDS = 5  # for an agent to answer
-_TLS_BUFFER = 16 << 10  # asyncio's is 256 KiB, for each of what may be thousands of connections
 
 
 class Supervisor:
@@ -271,7 +269,7 @@ def main() -> None:
     # SLURM signals every process of a job that it ends. We learn of that from the agents.
     signal.signal(signal.SIGTERM, lambda *_: None)
     system.ignore_user_signals()
-    asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER
+    wire.tls.use_small_buffers()
     system.avoid_vfork()
     process_log.start()
     log.info("supervisor %d starts on %s as process %d", arguments.epoch, where.host, os.getpid())

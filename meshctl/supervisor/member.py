@@ -7,6 +7,8 @@ import os
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from meshctl import wire
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
@@ -38,6 +40,8 @@ class Member:
         self._timeout = view.timeout
         self.seen: protocol.HostState | None = None
         self.seen_at = -math.inf
+        self.direct_at = -math.inf  # of its last answer on our connection, while that lasts
+        self.in_section = False
         self.overdue_at = -math.inf
         self.relay_port = 0
         self._wanted: protocol.Configure | None = None
@@ -60,6 +64,16 @@ class Member:
             self.overdue_at = now
             if self._is_idle("knock"):
                 self._duties["knock"] = self._context.spawn(self._knock())
+
+    def nudge(self) -> None:
+        """Send it a heartbeat of our own, beside the one that waits for news."""
+        if self.direct_at > -math.inf and self._is_idle("nudge"):
+            self._duties["nudge"] = self._context.spawn(self._nudge())
+
+    def hear(self, seen: protocol.HostState, sent_at: float, age: float = 0) -> None:
+        """Take the answer to a heartbeat, which a collector may have held for `age` seconds."""
+        self._hear(seen, age)
+        self.view.answered_poll_at = max(sent_at, self.view.answered_poll_at)
 
     def drop(self, reason: str) -> None:
         self.host.abandon(reason)
@@ -96,18 +110,25 @@ class Member:
                 if not self.view.is_met:
                     await self._stop_strays()
                 while True:
-                    sent_at = time.monotonic()
-                    self._hear(await self.host.call(self._next_poll(self), None))
-                    self.view.answered_poll_at = sent_at
+                    await self._poll(self._next_poll(self))
             except MeshError as error:
                 self._note(error)
                 await asyncio.sleep(_REDIAL_SECONDS)
 
+    async def _poll(self, poll: protocol.Poll) -> None:
+        sent_at = time.monotonic()
+        self.hear(await self.host.call(poll, None), sent_at)
+        self.direct_at = time.monotonic()
+
+    async def _nudge(self) -> None:
+        # The other heartbeat meets the same error, and deals with it.
+        with tolerate(log, f"poll {self.host.name}", MeshError, level=logging.DEBUG):
+            await self._poll(replace(self._next_poll(self), wait=0))
+
     async def _stop_strays(self) -> None:
         """An earlier supervisor may have started processes, and died before anyone learnt of it."""
-        context, sent_at = self._context, time.monotonic()
-        await self.refresh()
-        self.view.answered_poll_at = sent_at
+        context = self._context
+        await self._poll(protocol.Poll(context.epoch))
         running = self.seen.procs if self.seen else ()
         if strays := [key for key in running if keys.is_stray(key, self.host.name, context.state)]:
             log.warning("stopping %s on %s, which the journal lacks", strays, self.host.name)
@@ -117,7 +138,7 @@ class Member:
 
     def _note(self, error: MeshError) -> None:
         log.warning("no heartbeat from %s: %s", self.host.name, error)
-        self.view.problem = str(error)
+        self.view.problem, self.direct_at = str(error), -math.inf
         if isinstance(error, wire.RefusedError):
             self.view.refused = True
             self._context.changed.set()
@@ -126,22 +147,23 @@ class Member:
         elif not isinstance(error, wire.UnreachableError):
             self._context.quit(f"{self.host.name} refuses us: {error}")
 
-    def _hear(self, seen: protocol.HostState) -> None:
+    def _hear(self, seen: protocol.HostState, age: float = 0) -> None:
         context, now = self._context, time.monotonic()
         was_overdue = self.view.is_overdue(now)
         self.view.heard_at, self.view.problem, self.view.fenced_at = now, "", None
-        if self.seen and seen.revision < self.seen.revision:
+        if self.seen and (seen.revision < self.seen.revision or now - age < self.seen_at):
             return
         for number, device, message in seen.port_changes:
             # Those in its first answer were an earlier supervisor's to record.
             if self.seen and number > self._port_changes:
                 context.record(ev.PortChanged(self.host.name, device, message))
             self._port_changes = max(number, self._port_changes)
-        self._record_alarms(seen)
+        if seen.alarms:
+            self._record_alarms(seen)
         if self.seen is None or seen.revision != self.seen.revision or was_overdue:
             context.changed.set()
-        self.seen, self.seen_at, self.view.draining = seen, now, seen.draining
-        self.view.vouches = {host: now - age for host, age in seen.vouched.items()}
+        self.seen, self.seen_at, self.view.draining = seen, now - age, seen.draining
+        self.view.vouches = {host: now - ago for host, ago in seen.vouched.items()}
 
     def _record_alarms(self, seen: protocol.HostState) -> None:
         """The journal knows which ones an earlier supervisor has recorded."""

@@ -1,9 +1,12 @@
 """A run's key: one self-signed certificate that both ends of every connection must hold."""
 
+import asyncio.sslproto
 import functools
 import os
 import ssl
 from pathlib import Path
+
+_SMALL_BUFFER = 4 << 10
 
 _preloaded: dict[tuple[Path, bool], ssl.SSLContext] = {}
 
@@ -42,6 +45,16 @@ def preload(key: Path, content: bytes) -> None:
         copy.write(content)
         for server in (False, True):
             _preloaded[key, server] = _load(Path(f"/proc/self/fd/{copy.fileno()}"), server)
+
+
+def use_small_buffers() -> None:
+    """For a process with many connections and short messages, but not for its forks.
+
+    asyncio gives each connection 256 KiB.
+    """
+    protocol = asyncio.sslproto.SSLProtocol
+    usual, protocol.max_size = protocol.max_size, _SMALL_BUFFER
+    os.register_at_fork(after_in_child=lambda: setattr(protocol, "max_size", usual))
 
 
 def context(key: Path, *, server: bool) -> ssl.SSLContext:

@@ -1,8 +1,8 @@
-"""An agent's connections to the voters, which it keeps only while it has no supervisor."""
+"""An agent's connections to some others: the voters, or the section that it collects for."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 R = TypeVar("R")
 
 
-class Voters:
-    """`own` are this agent's handlers, since it may be a voter itself."""
+class Peers:
+    """`own` are this agent's handlers, since it may be one of them."""
 
     def __init__(self, host: str, key: Path, own: wire.Handlers) -> None:
         self._host, self._key, self._own = host, key, own
@@ -29,17 +29,17 @@ class Voters:
         return {name: said for name, said in zip(names, answers, strict=True) if said is not None}
 
     async def ask(self, name: str, request: wire.Request[R], timeout: float) -> R | None:
-        if name == self._host:
-            answer: R = self._own[type(request)](request)
-            return answer
         connection = self._connections.pop(name, None)
         try:
+            if name == self._host:
+                answer: R = self._own[type(request)](request)
+                return answer
             async with asyncio.timeout(timeout):
                 if connection is None or connection.closed.done():
                     connection = await wire.connect(self.addresses[name], self._key, name, timeout)
                 answer = await connection.send(request)
         except (MeshError, TimeoutError, KeyError) as error:
-            log.warning("the voter %s gave no answer: %s", name, str(error) or "timed out")
+            log.warning("%s gave no answer: %s", name, str(error) or "timed out")
             if connection:  # after an outage, a new one is quicker than TCP's retransmissions
                 connection.close()
             return None
@@ -47,6 +47,6 @@ class Voters:
             connection.close()
         return answer
 
-    def hang_up(self) -> None:
-        while self._connections:
-            self._connections.popitem()[1].close()
+    def hang_up(self, but: Collection[str] = ()) -> None:
+        for name in self._connections.keys() - but:
+            self._connections.pop(name).close()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 
-from meshctl import system
+from meshctl import system, wire
 from meshctl.agent.children import Children
 from meshctl.agent.server import Agent
 from meshctl.store import runfolder
@@ -18,4 +18,5 @@ async def main(first, count):
 
 
 system.raise_limits()
+wire.tls.use_small_buffers()
 asyncio.run(main(*map(int, sys.argv[1:])))

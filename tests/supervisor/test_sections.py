@@ -1,0 +1,33 @@
+"""Heartbeats through collectors, in a run that is large enough to have them."""
+
+import os
+import signal
+
+import pytest
+
+from meshctl.supervisor import sections
+from tests.crowd import crowd
+from tests.site import frozen
+
+
+@pytest.mark.slow
+def test_a_silent_collector_costs_no_other_host(local):
+    with crowd(local, 2 * sections.SIZE + 8, per_process=16) as run:
+        joined = local.events("host_joined")
+        collector = joined[sections.SIZE]["agent_pid"]
+        silent = {event["host"] for event in joined if event["agent_pid"] == collector}
+        with frozen(collector):
+            local.wait_event("host_lost", count=len(silent))
+            os.kill(collector, signal.SIGKILL)
+        supervisor_log = (local.run_dir() / "logs" / "supervisor.local0.log").read_text()
+        assert f"{joined[sections.SIZE]['host']} collects heartbeats no more" in supervisor_log
+        assert {event["host"] for event in local.events("host_lost")} == silent
+
+        os.kill(run.status().supervisor.pid, signal.SIGKILL)
+        local.wait_event("supervisor_started", count=2)
+        last = next(event for event in reversed(joined) if event["host"] not in silent)
+        gone = {event["host"] for event in joined if event["agent_pid"] == last["agent_pid"]}
+        with frozen(last["agent_pid"]):
+            local.wait_event("host_lost", count=len(silent | gone))
+            os.kill(last["agent_pid"], signal.SIGKILL)
+        assert {event["host"] for event in local.events("host_lost")} == silent | gone
