@@ -33,6 +33,16 @@ def eventually(check, what="the condition", timeout=90):
     return result
 
 
+def named(name, processes):
+    """Those whose name starts so. Any of them may end while we look."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name().startswith(name):
+                found.append(process)
+    return found
+
+
 def _can_run(pid):
     """SIGSTOP takes hold only once a thread has been scheduled to receive it."""
     try:

@@ -14,7 +14,7 @@ import pytest
 from meshctl import MeshError, SupervisionError, wire
 from meshctl.remote import protocol
 from meshctl.wire import tls
-from tests.site import eventually
+from tests.site import eventually, named
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_workers_and_their_daemons_die_with_their_agent(local):
     local.cli("up", local.config(trainer={"command": command}), "--detach")
 
     def sleepers():
-        return [process for process in local.processes() if process.name() == "sleep"]
+        return named("sleep", local.processes())
 
     eventually(lambda: len(sleepers()) == 2)
     status = local.status()

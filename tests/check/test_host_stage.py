@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.site import eventually, frozen
+from tests.site import eventually, frozen, named
 
 
 def stages(report):
@@ -83,7 +83,7 @@ def mounted(lab, node, path, *options):
 @contextlib.contextmanager
 def stalled(lab, node, path):
     lab("exec", "--root", "--on", node, "bindfs", path, path)
-    (daemon,) = (each for each in lab.processes_on(node) if each.name() == "bindfs")
+    (daemon,) = named("bindfs", lab.processes_on(node))
     try:
         with frozen(daemon.pid):
             yield
@@ -119,7 +119,7 @@ def test_each_faulty_host_is_swapped_for_its_own_fault_and_no_other_is_blamed(sl
 def test_a_process_that_an_earlier_job_left_spinning_is_named(slurm):
     lab = slurm.lab
     lab("exec", "--root", "--on", "node2", "sh", "-c", "sha1sum /dev/zero >/dev/null 2>&1 &")
-    (spinner,) = eventually(lambda: [p for p in lab.processes_on("node2") if p.name() == "sha1sum"])
+    (spinner,) = eventually(lambda: named("sha1sum", lab.processes_on("node2")))
     try:
         spinner.nice(-20)  # so that it has a CPU to itself, however busy the machine is
         eventually(lambda: spinner.cpu_times().user > 5)

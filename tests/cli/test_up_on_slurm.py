@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.site import eventually, supervisor_on
+from tests.site import eventually, named, supervisor_on
 
 SLEEP = {"command": "sleep 1000"}
 TWO_HOSTS = {"hosts_per_replica": 2}
@@ -15,16 +15,7 @@ TWO_HOSTS = {"hosts_per_replica": 2}
 
 def the_cli(process):
     """The meshctl process itself, below the lab's wrappers."""
-    return eventually(
-        lambda: next(
-            (
-                child
-                for child in psutil.Process(process.pid).children()
-                if child.name().startswith("python")
-            ),
-            None,
-        )
-    )
+    return eventually(lambda: named("python", psutil.Process(process.pid).children()))[0]
 
 
 @pytest.fixture
@@ -217,7 +208,7 @@ def test_a_controller_that_is_away_for_a_while(slurm):
     try:
         # sbatch times out after 10 s, but its request waits in the socket and is queued later.
         up = slurm.start_cli("up", slurm.config(trainer={"command": "true"}))
-        eventually(lambda: any(p.name() == "squeue" for p in the_cli(up).children()), "a lookup")
+        eventually(lambda: named("squeue", the_cli(up).children()), "a lookup")
     finally:
         slurm.lab("exec", "--root", "kill", "-CONT", controller)
     _, progress = up.communicate(timeout=120)

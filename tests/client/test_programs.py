@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import meshctl
-from tests.site import PROGRAMS, ROOT, eventually, supervisor_on
+from tests.site import PROGRAMS, ROOT, eventually, named, supervisor_on
 
 HOLD = """
 import sys, meshctl
@@ -104,14 +104,14 @@ def test_the_rl_example_learns_through_a_killed_generator_and_a_lost_host(slurm)
 def test_killing_the_script_releases_its_hosts(site):
     script = site.start(site.python, "-c", HOLD, job_class(site), "hold")
     assert script.stdout.readline() == "ready\n"
-    (owner,) = (p for p in site.processes() if p.cmdline()[1:2] == ["-c"] and "python" in p.name())
+    (owner,) = (p for p in named("python", site.processes()) if p.cmdline()[1:2] == ["-c"])
     owner.kill()
     site.assert_nothing_left(timeout=60)
 
 
 def test_a_detached_job_is_attached_from_another_process(site):
     site.run(site.python, "-c", HOLD, job_class(site), "detach")
-    eventually(lambda: not any(p.name() == "meshctl-actor" for p in site.processes()))
+    eventually(lambda: not named("meshctl-actor", site.processes()))
     code = "import meshctl\nwith meshctl.attach('held') as run: print(run.state().a.spawn_procs())"
     assert site.run(site.python, "-c", code).stdout.startswith("ProcMesh(hosts=2 on ")
     site.assert_nothing_left()

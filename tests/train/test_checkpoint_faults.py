@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.site import PROGRAMS, Site, eventually, frozen, supervisor_on
+from tests.site import PROGRAMS, Site, eventually, frozen, named, supervisor_on
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ class Fsdp:
         return self.site.wait_event("replica_started")["workers"][rank]
 
     def vault(self, host):
-        ours = (each for each in self.site.processes() if each.name() == "meshctl-vault")
+        ours = named("meshctl-vault", self.site.processes())
         return next(each for each in ours if each.environ()["MESHCTL_HOST"] == host)
 
     def slots(self, host):
