@@ -37,6 +37,8 @@ class Heartbeats:
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
         self._sections: list[sections.Section] = []
+        self._basis: object = None  # of the members' last configurations
+        self._places: dict[str, int] = {}
         self._offences = alarms.Offences(context)
         self._last_loss = 0, 0
         self._needed_on_disk = 0  # up to the last loss that no majority has witnessed
@@ -150,12 +152,19 @@ class Heartbeats:
             agent = state.hosts[lighthouse_host].agent
             lighthouse = wire.Address(agent.address, state.lighthouse.port) if agent else None
         voters, lost = self.voter_addresses(), self.roster.given_up()
-        places, ping = self.roster.places(), context.allocator.ping_command()
-        for name, member in self.members.items():
+        ping, due = context.allocator.ping_command(), self.members
+        # In a large run, most steps have nothing new for most members.
+        basis = len(context.backup), len(self.members), list(voters.items()), list(lost_replicas)
+        if basis == self._basis:
+            special = {*voters, lighthouse_host, *self.roster.overdue}
+            due = {n: m for n, m in due.items() if n in special or not m.view.is_configured}
+        else:
+            self._basis, self._places = basis, self.roster.places()
+        for name, member in due.items():
             record, is_voter = state.hosts.get(name), name in voters
             wanted = protocol.Configure(
                 context.epoch,
-                places[name],
+                self._places[name],
                 lighthouse,
                 record.settings.ports if record else [],
                 context.host,

@@ -214,5 +214,6 @@ class Member:
     def _reconnect(self) -> None:
         if polling := self._duties.pop("poll", None):
             polling.cancel()
+        self.view.is_configured = False
         self.host.disconnect()
         self._context.changed.set()

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from meshctl import hostlist
-from meshctl.remote.witnesses import DEAF, POLL, Witnesses
+from meshctl.remote.witnesses import DEAF, OVERDUE, POLL, Witnesses
 from meshctl.store import events as ev
 from meshctl.store.state import State
 from meshctl.supervisor.policy import copies, liveness
@@ -131,14 +131,16 @@ class Roster:
         self, replicas: Sequence[ReplicaView], gone: Gone, now: float
     ) -> Iterator[ev.Event | Dismissal]:
         """Each event is to be recorded before the next is taken."""
-        self.overdue = {name for name, view in self.members.items() if view.is_overdue(now)}
+        due = now - OVERDUE * self._timeout
+        self.overdue = {name for name, view in self.members.items() if view.heard_at < due}
         self.some_are_missing = bool(self.overdue) or self._may_have_outsiders(gone)
         self.renew_mandate(now)
         self._gather_evidence(replicas, gone.hosts)
         was_awaited, self._awaited, self.to_fence = self._awaited, set(), set()
         overdue = [self.members[name] for name in sorted(self.overdue)]
         for view in list(self.members.values()):
-            yield from self._judge(view, now)
+            if view.heard_at < due or view.draining or view.refused or not self._is_current(view):
+                yield from self._judge(view, now)
         self._in_doubt += (view for view in overdue if self._may_have_trained_alone(view, replicas))
         if self._in_doubt:
             yield from self._tell_of_doubt(replicas)
@@ -153,7 +155,7 @@ class Roster:
             j.id for j in state.jobs.values() if j.phase != "ended" and j.id not in gone.jobs
         }
         for host in state.hosts.values():
-            is_out = host.health == "starting" or (host.health, host.loss) == ("lost", "silent")
+            is_out = host.health == "starting" or (host.health == "lost" and host.loss == "silent")
             if is_out and host.job in open_jobs and host.name not in gone.hosts:
                 return True
         return state.submitting or any(state.jobs[job].phase == "pending" for job in open_jobs)
@@ -242,9 +244,9 @@ class Roster:
         voters = self.voters.names
         answering = [
             name
-            for name, view in self.members.items()
-            if self._witnesses.is_fresh(view.answered_poll_at, now)
-            and (name in voters or self._is_current(view))
+            for name in (voters if self.voters.is_complete else self.members)
+            if self._witnesses.is_fresh(self.members[name].answered_poll_at, now)
+            and (name in voters or self._is_current(self.members[name]))
         ]
         self.voters.add_one(answering)
         self.renew_mandate(now)

@@ -19,6 +19,11 @@ class Electorate:
         self._enough = MAX_VOTERS
         self.is_steady = False  # the last review found nothing to change, or to wait for
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether no other member could become one."""
+        return len(self.names) == MAX_VOTERS and not self._leaving
+
     def phase_out(self, leaving: Collection[str], enough: int) -> None:
         """These give way to other members, and stay only while there are fewer than `enough`."""
         self._leaving, self._enough = leaving, min(enough, MAX_VOTERS)
