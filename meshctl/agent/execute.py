@@ -11,7 +11,6 @@ from meshctl.agent.output import OutputPipe
 from meshctl.remote import protocol
 
 _KEPT_BYTES = 1 << 20  # of each stream
-_TIMED_OUT = 124  # as timeout(1) reports it
 _STUCK = b"it did not start in time; is the disk with its folder or its program stalled?\n"
 
 
@@ -32,12 +31,12 @@ async def execute(children: Children, request: protocol.Execute) -> protocol.Com
         )
         await wait_for(starting)
         if starting.cancel():
-            return protocol.CommandResult(_TIMED_OUT, b"", _STUCK)
+            return protocol.CommandResult(protocol.TIMED_OUT, b"", _STUCK)
     pid, ended = starting.result()
     await wait_for(ended)
     timed_out = not ended.done()
     if timed_out:
         system.signal_group(pid, signal.SIGKILL)
     await asyncio.gather(out.drain(), err.drain())
-    code = _TIMED_OUT if timed_out else system.shell_status(ended.result())
+    code = protocol.TIMED_OUT if timed_out else system.shell_status(ended.result())
     return protocol.CommandResult(code, out.with_note(), err.with_note())

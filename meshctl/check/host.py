@@ -17,7 +17,6 @@ from meshctl.remote.host import RemoteHost
 
 log = logging.getLogger(__name__)
 _PATH_SECONDS = 10  # at least; an automounter may take some
-_TIMED_OUT = 124
 _MAX_QUOTED = 300
 
 
@@ -68,7 +67,7 @@ async def _site_check(host: RemoteHost, subjects: Subjects) -> str | None:
     if not done.exit_code:
         return None
     ending = f"exited with status {done.exit_code}"
-    if done.exit_code == _TIMED_OUT:
+    if done.exit_code == protocol.TIMED_OUT:
         ending = "ran out of time"
     said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace")
     last_line = said.rpartition("\n")[2][:_MAX_QUOTED]

@@ -140,6 +140,9 @@ class Standing(Struct, frozen=True, kw_only=True):
     backup: tuple[int, int] = (0, 0)  # its copy of the journal: the sender's epoch, and its length
 
 
+TIMED_OUT = 124  # as timeout(1) reports it
+
+
 class CommandResult(Struct, frozen=True):
     exit_code: int
     stdout: bytes

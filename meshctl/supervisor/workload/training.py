@@ -149,7 +149,8 @@ class Training:
 
         with tolerate(log, "see whether the code has changed", OSError):
             if root and (changed := await future.in_thread(look, Path(root))):
-                more = f" and {len(changed) - _NAMED_FILES} more" * (len(changed) > _NAMED_FILES)
+                unnamed = len(changed) - _NAMED_FILES
+                more = f" and {unnamed} more" if unnamed > 0 else ""
                 context.notify(
                     f"workers restart on code that has changed since the run was submitted: "
                     f"{', '.join(changed[:_NAMED_FILES])}{more}; {advice}"
