@@ -10,6 +10,7 @@ import sys
 from benchmarks.figures import Figures
 
 NAMES = (
+    "goodput",
     "overhead",
     "diagnosis",
     "recovery",

@@ -11,6 +11,7 @@ from collections import defaultdict
 from tests.site import ROOT, Site
 
 PEERS = ROOT / ".venv-peers"
+_NVRX = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "pynvml", "nvidia-ml-py"]
 _REQUIREMENTS = {
     "submitit": ["submitit"],
     "monarch": ["torchmonarch"],
@@ -60,6 +61,15 @@ def peer_environment(name):
         pip = [folder / "bin/pip", "install", "-qq", "-c", ROOT / "constraints.txt"]
         subprocess.run([*pip, *_REQUIREMENTS[name]], check=True)
         (folder / ".ready").touch()
+    return folder
+
+
+def nvrx_beside(python):
+    """In a folder of its own, so that its workers have the very same libraries."""
+    folder = PEERS / "nvrx"
+    if not (folder / "bin/ft_launcher").exists():
+        pip = [python, "-m", "pip", "install", "-qq", "--no-deps", "--target", folder]
+        subprocess.run([*pip, *_NVRX], check=True)
     return folder
 
 

@@ -6,18 +6,16 @@ All three run two ranks of one script in one environment, and the peers look for
 
 import os
 import signal
-import subprocess
 import time
 from typing import NamedTuple
 
-from benchmarks.figures import PEERS, local_site
+from benchmarks.figures import local_site, nvrx_beside
 from tests.site import ROOT, eventually
 from tests.trainers.environment import FRAMEWORKS, with_frameworks
 
 KILLS = 3
 RANKS = 2
 SCRIPT = ROOT / "benchmarks/programs/framework_job.py"
-NVRX = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "pynvml", "nvidia-ml-py"]
 PATIENCE = 240
 ELASTIC = f"--standalone --nproc-per-node={RANKS} --max-restarts=99 --monitor-interval=.1".split()
 
@@ -81,15 +79,6 @@ class Job:
         assert back.number == victim.number // 10 * 10 + 1, "it did not resume from its checkpoint"
         eventually(lambda: self.steps()[-1].number > back.number + 5, "more steps", PATIENCE)
         return back.time - killed
-
-
-def nvrx_beside(python):
-    """In a folder of its own, so that its workers have the very same libraries."""
-    folder = PEERS / "nvrx"
-    if not (folder / "bin/ft_launcher").exists():
-        pip = [python, "-m", "pip", "install", "-qq", "--no-deps", "--target", folder]
-        subprocess.run([*pip, *NVRX], check=True)
-    return folder
 
 
 def measure(figures, who, framework):

@@ -1,0 +1,80 @@
+"""One training of three workers and a spare, under each launcher's best settings that we know."""
+
+import sys
+import textwrap
+
+import yaml
+
+from benchmarks.figures import PEERS, nvrx_beside
+from tests.site import ROOT, supervisor_on
+
+WORKERS = 3
+NAMES = ("meshctl", "torchrun", "ft_launcher")
+FIRST_HOST = "node1"  # the peers cannot outlive it, so it is spared
+
+_ELASTIC = "--max-restarts=99 --monitor-interval=0.1 --nproc-per-node=1"
+_LAUNCHERS = {
+    "torchrun": f"""
+        export TORCHELASTIC_ENABLE_FILE_TIMER=1
+        launch="$python -m torch.distributed.run {_ELASTIC}"
+        """,
+    "ft_launcher": f"""
+        export PYTHONPATH=$peers/nvrx
+        launch="$python $peers/nvrx/bin/ft_launcher {_ELASTIC} --workers-stop-timeout=1
+          --ft-rank-section-timeouts=work:5 --ft-workload-check-interval=0.1
+          --ft-enable-nic-monitor=false --ignore-missing-fault-tol-cfg"
+        """,
+}
+_LAYOUTS = {
+    # The node that is left over waits in the rendezvous.
+    "ddp": f"""
+        srun --no-kill --kill-on-bad-exit=0 --wait=0 $launch --nnodes={WORKERS} \\
+          --rdzv-backend=c10d --rdzv-endpoint=$(hostname):29500 --rdzv-id=$SLURM_JOB_ID \\
+          --rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1 $script
+        """,
+    # A replica whose node is down gets the one that is left over.
+    "torchft": f"""
+        $(dirname $python)/torchft_lighthouse --bind=0.0.0.0:29510 --min_replicas=1 \\
+          --heartbeat_timeout_ms=1000 --join_timeout_ms=1000 --quorum_tick_ms=20 &
+        export TORCHFT_LIGHTHOUSE=http://$(hostname):29510 RUST_LOG=warn
+        for replica in $(seq {WORKERS}); do
+          while true; do
+            REPLICA_GROUP_ID=$replica srun -N1 -n1 --exclusive $launch \\
+              --master-addr=127.0.0.1 --master-port=29500 $script
+          done &
+        done
+        wait
+        """,
+}
+
+
+def start(site, launcher, kind, records):
+    """Returns the settings, as they were given. Checkpoints and output go to `site.home`."""
+    program = site.lab.exported(ROOT) / "benchmarks/programs/goodput_job.py"
+    script = [*map(str, (program, kind, launcher, records, site.home / "checkpoint.pt"))]
+    if launcher == "meshctl":
+        return _start_meshctl(site, kind, script)
+    nvrx_beside(sys.executable)
+    head = f"""\
+        #!/bin/bash
+        #SBATCH --nodes={WORKERS + 1} --time=60 --no-kill --no-requeue --output={site.home}/%j.out
+        python={site.python} peers={site.lab.exported(PEERS)} script="{" ".join(script)}"
+        export OMP_NUM_THREADS=1 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"""
+    text = "".join(map(textwrap.dedent, (head, _LAUNCHERS[launcher], _LAYOUTS[kind])))
+    path = site.write("job.sbatch", text)
+    job = site.run("sbatch", "--parsable", path).stdout.strip()
+    site.run("sbatch", f"--dependency=afterany:{job}", path)
+    return text
+
+
+def _start_meshctl(site, kind, script):
+    shape = {"replicas" if kind == "torchft" else "hosts_per_replica": WORKERS}
+    timeouts = {"host_timeout": 5, "hang_timeout": 5, "checkpoint_time": 5}
+    sections = {
+        "mesh": {**shape, "spares": 1},
+        "slurm": {"time": 60},
+        "recovery": {**timeouts, "stragglers": "replace", "resubmit": 1, "overlap": 35},
+        "trainer": {"command": ["python", *script]},
+    }
+    site.cli("up", site.config(setup=supervisor_on(FIRST_HOST), **sections), "--detach")
+    return yaml.safe_dump(sections, default_flow_style=None)
