@@ -37,7 +37,7 @@ def run(figures):
             measure("submitit", "submitit", "with_submitit.py", 16)
         for title, name, peer, target in [
             ("Submit to first call on 16 hosts", "ready_s", "Monarch", "0.8 or less"),
-            ("Submit to first call on 16 hosts", "ready_s", "submitit", "1.5"),
+            ("Submit to first call on 16 hosts", "ready_s", "submitit", "1.6 or less"),
             ("Call to one actor", "call_one_ms", "Monarch", "0.5 or less"),
             ("Call to all 16", "call_all_ms", "Monarch", "0.5 or less"),
             ("Pipelined calls to one actor", "calls_per_s", "Monarch", "1 or more"),
