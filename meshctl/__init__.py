@@ -80,9 +80,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():
             if name in names.split():
-                globals()[name] = found = getattr(
-                    importlib.import_module(f"meshctl.{module}"), name
-                )
+                found = getattr(importlib.import_module(f"meshctl.{module}"), name)
+                globals()[name] = found
                 return found
         raise AttributeError(f"module 'meshctl' has no attribute {name!r}")
 

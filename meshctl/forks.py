@@ -23,7 +23,10 @@ def withhold(file: F) -> F:
 
 
 def _blank_in_child() -> None:
-    """Not closed: the objects would later close numbers that have been given out again."""
+    """Point the descriptors at /dev/null.
+
+    If they were closed, their objects would later close numbers that have been given out again.
+    """
     nothing = os.open(os.devnull, os.O_RDWR)
     for file in list(_withheld):
         if file.fileno() >= 0:

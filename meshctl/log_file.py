@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 64 << 20
 MAX_WAITING_BYTES = 4 << 20  # of one log
-_MAX_ALL_WAITING_BYTES = 64 << 20  # beyond which each log keeps only...
-_MIN_WAITING_BYTES = 4096
+_MAX_ALL_WAITING_BYTES = 64 << 20  # of all logs together
+_MIN_WAITING_BYTES = 4096  # of one log, while all together are over their limit
 _BATCH_BYTES = 1 << 20
 _MAX_THREADS = 32
 _STALL_SECONDS = 0.5  # without a finished write, after which nobody waits for the disk
@@ -168,7 +168,7 @@ class LogFile:
     def _next_batch(self) -> bytes:
         note = b""
         if self._dropped:
-            self._drop(self._waiting.find(b"\n", 0, -1) + 1)  # a cut line
+            self._drop(self._waiting.find(b"\n", 0, -1) + 1)  # the rest of a line that was cut
             note = b"\n" if self._in_mid_line else b""
             note += _note(f"{self._dropped} bytes of output were dropped, as the disk fell behind")
             self._dropped = 0

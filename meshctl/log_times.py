@@ -93,11 +93,12 @@ def record(log: Path, spans: list[TimedSpan]) -> None:
         index = Index(fd)
         kept = index.count
         last = index.span(kept - 1)
-        if last and spans and last.offset >= spans[0].offset:  # of bytes that never arrived
+        # A write that failed has left records of bytes that never reached the log.
+        if last and spans and last.offset >= spans[0].offset:
             kept = index.count_while(lambda span: span.offset < spans[0].offset)
             last = index.span(kept - 1)
         size = _position(kept) if kept else 0
-        if os.fstat(fd).st_size != size:  # that, or a torn record
+        if os.fstat(fd).st_size != size:  # those records, or a torn one, must go
             os.ftruncate(fd, size)
         if kept >= _CROWDED:
             resolution = _FINEST_SECONDS * 2 ** (kept // _STORED_PER_DOUBLING)

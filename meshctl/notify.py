@@ -36,7 +36,8 @@ _NOTABLE = (
     ev.Ended,
 )
 _CALL_SECONDS = 30
-_EARLIER_SECONDS, _LAST_SECONDS = 2, 6  # from the run's end: for the calls before its own; for all
+_EARLIER_SECONDS = 2  # from the run's end, for the calls about earlier events
+_LAST_SECONDS = 6  # from the run's end, for the call that tells of the end
 _BURST, _REFILL_SECONDS = 10, 60  # so many calls at once, and then one in so many seconds
 _POLL_SECONDS = 0.05
 _ERROR_BYTES = 300
@@ -59,7 +60,8 @@ class Notifier:
         if not (self._plan.config.notify and _is_notable(event)):
             return
         with self._changed:
-            self._skipped += len(self._waiting) == _BURST
+            if len(self._waiting) == _BURST:
+                self._skipped += 1
             self._waiting.append(event)
             if isinstance(event, ev.Ended):
                 self._ended_at = time.monotonic()
@@ -82,7 +84,10 @@ class Notifier:
                 return
 
     def _next(self) -> tuple[ev.Event, int]:
-        """The end waits neither for the allowance, nor long for earlier events."""
+        """Block for the next event that the rate limit allows, and how many were skipped before.
+
+        The run's end ignores the limit, and overtakes earlier events that would hold it up.
+        """
         with self._changed:
             while True:
                 now = time.monotonic()
@@ -118,8 +123,9 @@ class Notifier:
                 why = " ".join(said.read(_ERROR_BYTES).decode(errors="replace").split())
         except OSError as error:
             return f"cannot be started: {error}"
-        ending = system.describe_exit(command.returncode) + (f": {why}" if why else "")
-        return ending if command.returncode else None
+        if not command.returncode:
+            return None
+        return system.describe_exit(command.returncode) + (f": {why}" if why else "")
 
     def _ends_in_time(self, command: "subprocess.Popen[bytes]", *, is_last: bool) -> bool:
         began = time.monotonic()

@@ -32,7 +32,7 @@ def host_script(plan: Plan, agent_module: str) -> str:
         lines.append(f'meshctl_log "INFO setup: command {number} starts"')
         lines.append(f'{{ {command}\n}} || {{ echo "setup command {number} failed"; exit 1; }}')
     if plan.config.setup:
-        lines.append("set +eu")  # which it may have set
+        lines.append("set +eu")  # setup may have turned these on
     if plan.config.container:
         lines.append(containers.entering(plan))
     else:
@@ -55,7 +55,7 @@ def _choosing_python(plan: Plan) -> list[str]:
             """$("$found" -c 'import importlib.util as u; print(u.find_spec("torch") or "")')"""
         )
         reasons.append(has_torch if importlib.util.find_spec("torch") else "$found")
-    if not reasons[1:]:
+    if len(reasons) == 1:
         return ["unset MESHCTL_USER_PYTHON"]
     ours = shlex.quote(str(Path(sys.executable).parent))
     return [

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+_MAX_CHOICES = 12  # that a message lists
+
 
 def natural(name: str) -> list[str | int]:
     """A sort key that puts `gpu9` before `gpu10`."""
@@ -26,7 +28,7 @@ def duration(seconds: float) -> str:
 
 def precise_duration(seconds: float) -> str:
     """For the time of a step."""
-    if seconds < 0.9995:
+    if seconds < 0.9995:  # any more would round to 1000 ms, and print as 1e+03
         return f"{1000 * seconds:.3g}ms"
     return f"{seconds:.2f}s" if seconds < 10 else duration(seconds)
 
@@ -45,4 +47,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if near := difflib.get_close_matches(word, known, n=1):
         return f"did you mean {near[0]!r}?"
-    return "choose from " + ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
+    more = ", ..." if len(known) > _MAX_CHOICES else ""
+    return "choose from " + ", ".join(known[:_MAX_CHOICES]) + more
