@@ -14,7 +14,8 @@ from meshctl.errors import ConfigError
 
 MAX_BYTES = 256 << 20
 MAX_ENTRIES = 50_000
-# Named in a command, these are read. A .json or a .txt may as well be where the results go.
+# A command that names such a file reads it, so it is given the frozen copy. A .json or a .txt may
+# be where the results go, and those must not end up in the snapshot.
 _INPUTS = (".py", ".yaml", ".yml", ".toml", ".gin")
 
 
@@ -25,7 +26,8 @@ def survey(root: Path, skipped: Collection[Path]) -> list[tuple[Path, bool]]:
     try:
         for path, is_code in tree.walk(root, skipped):
             entries.append((path, is_code))
-            top, size = path.relative_to(root).parts[0], _size(path) if is_code else 0
+            top = path.relative_to(root).parts[0]
+            size = _size(path) if is_code else 0
             total += size
             sizes[top] += size
             counts[top] += 1
@@ -104,7 +106,8 @@ def redirect(argv: Sequence[str], workdir: str, root: Path, copy: Path) -> list[
     first, *rest = argv
     shell, script, *arguments = argv if first in SHELLS and rest else ("bash", *argv)
     twin = frozen(script, (".sh",))
-    # A wrapper finds the project by $0, and must find the user's. BASH_SOURCE cannot be set so.
+    # A shell script often finds the project by $0, so the copy is sourced with the original as $0.
+    # That would not fool one that reads BASH_SOURCE, so such a script runs from the original.
     if twin != script and b"BASH_SOURCE" not in Path(twin).read_bytes():
         return [shell, "-c", f". {shlex.quote(twin)}", script, *map(frozen, arguments)]
     return [frozen(first, (".py",)) if os.sep in first else first, *map(frozen, rest)]

@@ -1,5 +1,6 @@
 """Which files are a project's code."""
 
+import itertools
 import logging
 import os
 import subprocess
@@ -16,22 +17,24 @@ log = logging.getLogger(__name__)
 _GIT_SECONDS = 10
 _MAX_WATCHED = 20_000  # entries that are looked at for a change
 _NEVER = pathspec.GitIgnoreSpec.from_lines([".git", "__pycache__"])
-_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")  # by which the folder of one is known
+_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")  # a folder with either is a Python environment
 
 Rules = list[tuple[Path, pathspec.GitIgnoreSpec]]  # each for a folder, the innermost first
 
 
 def root_of(workdir: str) -> Path:
-    """The repository that it is in, or else itself. A home folder's holds only settings."""
+    """The root of the git repository that `workdir` is in, or else `workdir` itself.
+
+    A repository at the home folder is passed over, as it holds settings and not a project.
+    """
     start = Path(workdir).resolve()
     holders = (folder for folder in (start, *start.parents) if folder != Path.home())
     return next((folder for folder in holders if os.path.lexists(folder / ".git")), start)
 
 
 def commit_of(root: Path) -> str | None:
-    return (
-        _git(root, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*").strip() or None
-    )
+    described = _git(root, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+    return described.strip() or None
 
 
 def _git(root: Path, *words: str) -> str:
@@ -78,8 +81,9 @@ def _rules(folder: Path, name: str) -> Rules:
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    slash = "/" if is_folder else ""  # a pattern that ends in one matches only folders
     for folder, spec in rules:
-        verdict = spec.check_file(f"{path.relative_to(folder)}{'/' * is_folder}").include
+        verdict = spec.check_file(f"{path.relative_to(folder)}{slash}").include
         if verdict is not None:
             return verdict
     return False
@@ -93,6 +97,6 @@ def changed_since(
     root: Path, when: float, suffixes: Collection[str], skipped: Collection[Path]
 ) -> list[str]:
     """The files of these kinds that are newer. Raises OSError."""
-    entries = zip(range(_MAX_WATCHED), walk(root, skipped), strict=False)
-    sources = (path for _, (path, is_code) in entries if is_code and path.suffix in suffixes)
+    entries = itertools.islice(walk(root, skipped), _MAX_WATCHED)
+    sources = (path for path, is_code in entries if is_code and path.suffix in suffixes)
     return [str(path.relative_to(root)) for path in sources if path.lstat().st_mtime > when]
