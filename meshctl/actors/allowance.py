@@ -15,7 +15,7 @@ from meshctl.errors import MeshError
 LIMIT = 128 << 20
 PER_CALL = 4 << 10  # about what a call takes at its two ends, besides its arguments
 _CEILING = 1 << 30
-_STRETCH = 32 << 20  # a second
+_STRETCH_PER_SECOND = 32 << 20  # by which the limit gives way
 _MIN_PATIENCE, _MAX_PATIENCE = 2, 30  # seconds without an answer, before the limit gives way
 _STUCK_SECONDS = 300
 _TICK_SECONDS = 0.1
@@ -37,7 +37,7 @@ class Allowance:
         self._heard_at = self._last_gap = 0.0
 
     def add(self, cost: int) -> None:
-        """Without waiting for room."""
+        """Count a call at once. `take` waits for room first."""
         with _changed:
             if not self.calls:
                 self._heard_at = time.monotonic()
@@ -55,7 +55,7 @@ class Allowance:
             return True
         quiet = time.monotonic() - self._heard_at
         overdue = quiet - min(_MIN_PATIENCE + 2 * self._last_gap, _MAX_PATIENCE)
-        if self._used + cost <= min(LIMIT + overdue * _STRETCH, _CEILING):
+        if self._used + cost <= min(LIMIT + overdue * _STRETCH_PER_SECOND, _CEILING):
             return True
         if quiet > _STUCK_SECONDS:
             raise MeshError(

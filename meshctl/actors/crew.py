@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 5
 _ROLL_CALL_SECONDS = 1
 _RECORD_SECONDS = 10
-_MOVES = 3  # in one mending, from hosts that go while it is under way
+_ATTEMPTS = 3  # of one mending, as a host can die while it is under way
 _ACTOR_MODULE = "meshctl.actors.server"
-# With this very meshctl, even where the agent's PYTHONPATH leads to that of an earlier release.
+# Imports this copy of meshctl, even where the agent's PYTHONPATH leads to an earlier release's.
 _COLD_START = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import meshctl; "
     f"del sys.path[0]; from {_ACTOR_MODULE} import main; main()"
@@ -74,15 +74,15 @@ class Crew:
         self._name, self._sizes, self._max_restarts = name, sizes, max_restarts
         self._id, self._cwd = secrets.token_hex(4), str(Path.cwd())
         self._env = {key: str(value) for key, value in env.items()}
-        self._starts: Counter[Slot] = Counter()  # after the first
-        self._restarts: Counter[Slot] = Counter()  # of those, unasked
+        self._starts: Counter[Slot] = Counter()  # each slot's, not counting its first
+        self._restarts: Counter[Slot] = Counter()  # those that count against max_restarts
         self._stopped: set[Slot] = set()
         self._recording = asyncio.Lock()
         self.spoiled: set[Slot] = set()  # by a spawn that failed
 
     async def start(self, hosts: Sequence[RemoteHost], count: int) -> list[Slot]:
         self.folder = hosts[0].folder
-        procs = await start_procs(hosts, [count] * len(hosts), lambda r: self._spec(f"{r}"))
+        procs = await start_procs(hosts, [count] * len(hosts), lambda rank: self._spec(str(rank)))
         mends = bool(self._max_restarts)
         self.slots = [Slot(self._id, rank, proc, mends) for rank, proc in enumerate(procs)]
         self.history = History(self.slots)
@@ -105,7 +105,8 @@ class Crew:
             self._cwd,
             {"PYTHONUNBUFFERED": "1", **self._env},
             listener=key,
-            fork_module=None if self._env else _ACTOR_MODULE,  # some act only when Python starts
+            # Some variables act only when Python starts, so a fork would not heed them.
+            fork_module=None if self._env else _ACTOR_MODULE,
             tied=True,
         )
 
@@ -203,14 +204,14 @@ class Crew:
         if self._stopped.intersection(slots):
             raise SupervisionError("some of its torch group have been stopped")
         spares, olds = self._spares, list({slot.proc.host for slot in slots})
-        for moves_left in reversed(range(_MOVES)):
+        for attempts_left in reversed(range(_ATTEMPTS)):
             hosts = dict(zip(olds, await together(map(spares.successor, olds)), strict=True))
             try:
                 await self._retire(slots, hosts)
                 return await self._start_again(slots, hosts)
             except MeshError:
                 answers = await together(host.answers(host.timeout) for host in hosts.values())
-                if all(answers) or not moves_left:
+                if all(answers) or not attempts_left:
                     raise
         return None
 
@@ -262,7 +263,8 @@ async def _is_alive(slot: Slot) -> bool:
     if not greeting.done() and (slot.is_down or not await host.answers(host.timeout)):
         await asyncio.wait([greeting], timeout=host.timeout)
     with contextlib.suppress(SupervisionError):
-        return greeting.cancel() or greeting.result() is None
+        is_unanswered = greeting.cancel()
+        return is_unanswered or greeting.result() is None
     return False
 
 

@@ -133,13 +133,17 @@ class Endpoint(Generic[P, R]):
         return Stream(list(each.values()))
 
     def _pick(self, untried: list[Callee]) -> Callee:
+        """Take the best out of `untried`: one that is up, or else one that is being mended."""
+
         def burden(member: Callee) -> tuple[bool, bool, int, float]:
             slot = member.slot
-            if is_down := slot.is_down:
+            is_down = slot.is_down
+            if is_down:
                 future.soon(slot.revisit)
             return is_down, not slot.mending, slot.allowances[self._actor].calls, _random.random()
 
-        untried.remove(picked := min(untried, key=burden))
+        picked = min(untried, key=burden)
+        untried.remove(picked)
         return picked
 
     def _parcel(self, args: object, kwargs: object, *, wants_reply: bool = True) -> _Parcel:

@@ -20,8 +20,9 @@ _AGENT_DIALS = 3
 _PAUSE_SECONDS = 0.2
 _EXPLANATION_SECONDS = 3  # for the agent's word, once the connection has gone
 _LAST_REPLIES_SECONDS = 0.5  # for what the process sent before its end
-_TICKS = 5  # in a host_timeout. Counted, so that a pause of our own is not the host's silence.
-_LAST_WORDS = 1000
+# Silence is counted in ticks, not timed, so that a pause of this process is not blamed on the host.
+_TICKS_PER_TIMEOUT = 5
+_LAST_WORDS_CHARACTERS = 1000
 
 
 class Call(NamedTuple):
@@ -41,7 +42,7 @@ class Line:
         self.end: End | None = None
         self._connection: wire.Connection | None = None
         self._unanswered = 0
-        self._orphans: list[Callable[[Any], None]] = []  # wait to be told why
+        self._orphans: list[Callable[[Any], None]] = []  # answers held until the end is known
         self._is_decided = asyncio.Event()  # it has opened, or ended
         self._keeping = asyncio.ensure_future(self._keep())
 
@@ -138,7 +139,7 @@ class Line:
                 return await asyncio.shield(connection.closed)
             except MeshError as error:
                 why = str(error)
-                if not _may_pass(error):
+                if not _is_transient(error):
                     break
             finally:
                 if connection:
@@ -156,7 +157,7 @@ class Line:
         except MeshError as error:
             return End("process", f"{self._who} is gone: {error}")
         how, last_words = system.describe_exit(state.exit_code or 0), state.tail.strip()
-        return End("process", f"{self._who} {how}\n{last_words[-_LAST_WORDS:]}".strip())
+        return End("process", f"{self._who} {how}\n{last_words[-_LAST_WORDS_CHARACTERS:]}".strip())
 
     async def _reach_agent(self) -> wire.Connection:
         host = self.proc.host
@@ -167,29 +168,34 @@ class Line:
             except wire.UnreachableError as error:
                 we_were_busy = time.monotonic() > due + _PAUSE_SECONDS
                 is_silent = isinstance(error, wire.SilenceError) and not we_were_busy
-                if is_silent or not _may_pass(error):
+                if is_silent or not _is_transient(error):
                     raise
         return await host.connection()
 
     async def _await_exit(self, agent: wire.Connection) -> protocol.ProcState:
+        """While a call waits, also ping the agent. Raises SilenceError if that goes unanswered."""
         ending = agent.send(protocol.Wait(self.proc.key))
-        pulse: asyncio.Future[Any] | None = None
+        tick = self.proc.host.timeout / _TICKS_PER_TIMEOUT
+        ping: asyncio.Future[Any] | None = None
         missed = 0
         try:
-            while not (await asyncio.wait([ending], timeout=self.proc.host.timeout / _TICKS))[0]:
-                if pulse and not pulse.done():
-                    if (missed := missed + 1) == _TICKS:
+            while True:
+                await asyncio.wait([ending], timeout=tick)
+                if ending.done():
+                    return ending.result()
+                if ping and not ping.done():
+                    missed += 1
+                    if missed == _TICKS_PER_TIMEOUT:
                         raise wire.SilenceError
                 elif self._unanswered or not self.is_open:
-                    pulse, missed = agent.send(protocol.Hello()), 0
-            return ending.result()
+                    ping, missed = agent.send(protocol.Hello()), 0
         finally:
             ending.cancel()
-            if pulse:
-                pulse.cancel()
+            if ping:
+                ping.cancel()
 
 
-def _may_pass(error: MeshError) -> bool:
+def _is_transient(error: MeshError) -> bool:
     return isinstance(error, wire.UnreachableError) and not isinstance(error, wire.RefusedError)
 
 

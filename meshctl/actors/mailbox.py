@@ -28,7 +28,10 @@ class _Job(NamedTuple):
 
 
 class _Inbox:
-    """Callers bound what they send. The work of one that takes no replies waits, and no other's."""
+    """Work in the order it came. A caller that leaves its replies unread has its own held back.
+
+    The queue needs no bound, as each caller limits what it has unanswered.
+    """
 
     def __init__(self) -> None:
         self.queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -109,7 +112,10 @@ class Mailbox:
                 self._fail(job, error)
 
     def _start_next(self) -> None:
-        """One in a turn of the loop, so that the replies of earlier ones count against it."""
+        """Start only one job in each turn of the loop.
+
+        By the next turn its reply counts as unsent, which can hold back that caller's next job.
+        """
         assert self._loop
         self._is_woken = False
         if job := self._inbox.take(block=False):
@@ -125,7 +131,8 @@ class Mailbox:
     async def _await(self, job: _Job) -> None:
         try:
             result = job.work()
-            result = await result if inspect.iscoroutine(result) else result
+            if inspect.iscoroutine(result):
+                result = await result
             future.soon(functools.partial(job.reply.set_result, job.finish(result)))
         except BaseException as error:
             self._fail(job, error)

@@ -66,8 +66,9 @@ def _pickler() -> type[pickle.Pickler]:
 
 
 def dumps(value: object, what: str) -> bytes:
+    data = io.BytesIO()
     try:
-        _pickler()(data := io.BytesIO()).dump(value)
+        _pickler()(data).dump(value)
     except Exception as error:
         why = "".join(traceback.format_exception_only(error)).strip()
         raise ConfigError(f"{what} cannot be pickled, so cannot be sent: {why}") from error

@@ -14,6 +14,7 @@ from meshctl.remote import protocol
 from meshctl.remote.host import Proc, RemoteHost
 
 _START_SECONDS = 300
+_POLL_SECONDS = 0.1
 _TRUST = "trust_all_connections"  # the only choice that Monarch offers
 _WORKER = (
     "import sys; from monarch.actor import run_worker_loop_forever as run; "
@@ -41,9 +42,10 @@ async def _start_worker(host: RemoteHost) -> str:
     spec = protocol.ProcSpec(key, argv, output.name, str(Path.cwd()), tied=True)
     await Proc(host, key).start(spec)
     ended = asyncio.ensure_future(host.call(protocol.Wait(key), _START_SECONDS))
-    while not (await asyncio.wait([ended], timeout=0.1))[0]:
+    while not (await asyncio.wait([ended], timeout=_POLL_SECONDS))[0]:
         try:
-            (await asyncio.open_connection(address.ip, address.port))[1].close()
+            _, writer = await asyncio.open_connection(address.ip, address.port)
+            writer.close()
         except OSError:  # it is not listening yet
             continue
         ended.cancel()

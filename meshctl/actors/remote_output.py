@@ -12,6 +12,8 @@ from pathlib import Path
 
 from meshctl.store.logs import FILES_PER_TURN, Follower
 
+_POLL_SECONDS = 0.2
+
 _followers: dict[tuple[Path, str], Follower] = {}
 _notices: deque[tuple[str, str]] = deque(maxlen=1000)
 _lock: threading.Lock
@@ -43,7 +45,7 @@ def finish(run_dir: Path | None = None, key: str | None = None) -> None:
 def _print() -> None:
     turn = 0
     while True:
-        time.sleep(0.2)
+        time.sleep(_POLL_SECONDS)
         with _lock:
             followers = list(_followers.values())
             for _ in range(min(len(followers), FILES_PER_TURN)):

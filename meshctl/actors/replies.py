@@ -23,9 +23,10 @@ class Callee(NamedTuple):
 
 
 class Replies(Future[R]):
-    """They are unpickled by whoever takes them, as that may be slow, or call an actor itself.
+    """The future of one call's replies. `shape` makes its result from the values by rank.
 
-    `shape` makes the result from the values by rank.
+    They are unpickled in the thread that takes them, and not on the background loop: unpickling
+    may be slow, or may itself call an actor.
     """
 
     def __init__(
@@ -71,7 +72,8 @@ class Replies(Future[R]):
 
     def _finish(self) -> None:
         is_survived = self._skips_dead and (self._pickles or self._error)
-        if error := (None if is_survived else self._death) or self._error:
+        error = self._death if self._death and not is_survived else self._error
+        if error:
             self._pickles.clear()
             self._work.set_exception(error)
         else:

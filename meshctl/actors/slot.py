@@ -42,7 +42,7 @@ class Slot:
         self.allowances: defaultdict[str, Allowance] = defaultdict(Allowance)  # by actor
         self.line: Line | None = None
         self.mending: asyncio.Task[None] | None = None
-        self.not_mended = ""  # why
+        self.not_mended = ""  # the reason, if mending has failed or been given up
         self.on_death: Callable[[Slot], None] | None = None  # set in the process that spawned it
         self._backlog: list[Call] = []
         self._delivering: asyncio.Task[None] | None = None
@@ -91,8 +91,8 @@ class Slot:
 
     async def _deliver(self) -> None:
         line = await self._settled_line()
-        if line.end and await self._is_back(line):
-            self.line = None if self.line is line else self.line
+        if line.end and await self._is_back(line) and self.line is line:
+            self.line = None
         line = await self._settled_line()
         backlog, self._backlog, self._delivering = self._backlog, [], None
         for call in backlog:
@@ -121,13 +121,14 @@ class Slot:
         if self._probe is None:
             self._probe = asyncio.create_task(self.proc.host.answers(self.proc.host.timeout))
             await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
-        if not (probe := self._probe).done():
+        probe = self._probe
+        if not probe.done():
             return False
         self._probe = None
         return probe.result()
 
     async def follow(self) -> bool:
-        """Move to the process that another has put here, if it has."""
+        """If the mesh's owner has mended this rank, move to the new process. Returns whether."""
         host = self.proc.host
         try:
             async with asyncio.timeout(_LOOK_SECONDS):
