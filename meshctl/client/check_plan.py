@@ -16,6 +16,7 @@ from meshctl.process_log import tolerate
 log = logging.getLogger(__name__)
 
 _NAME = "rdma-check"
+_MAX_NAME_CHARACTERS = 80  # of a config's name, which leaves room for ".check"
 _START_SECONDS, _START_SECONDS_PER_HOST = 45, 0.25
 
 
@@ -26,7 +27,7 @@ def make(
     if config:
         plan = load(config, overrides)
         # The trainer's NCCL settings still bear on the check.
-        name = f"{plan.config.name[:80]}.check"
+        name = f"{plan.config.name[:_MAX_NAME_CHARACTERS]}.check"
         return replace(
             plan, config=replace(plan.config, name=name), check_only=True, full_check=full
         )

@@ -23,15 +23,17 @@ log = logging.getLogger(__name__)
 
 AGENT = "meshctl.agent"
 _ASK_SECONDS = 5
+_POLL_SECONDS = 0.05
 _ORDERLY_STOP_SECONDS = 30
 _SELF_RELEASE_SECONDS = 3  # jobs that complete by themselves read better in sacct
 _DISK_SECONDS = 900  # for a disk to come back, when a run is to be left without an owner
 
 
 class RunControl:
-    """`give_up_lease` is given if the run ends when this process does.
+    """A view of a run, with the means to stop it and to resubmit its jobs.
 
-    Its argument is for how many seconds to keep trying.
+    Only the run's owner, with whose process the run ends, passes `give_up_lease`. That takes the
+    number of seconds for which to keep trying.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class RunControl:
             to_write = view.plan.config.recovery.checkpoint_time if has_vaults else 0
             deadline = time.monotonic() + _ORDERLY_STOP_SECONDS + to_write
             while not view.refresh().ended and time.monotonic() < deadline:
-                time.sleep(0.05)
+                time.sleep(_POLL_SECONDS)
         release.mark_ended(view.folder)
         self.release()
         if not view.refresh(thorough=True).ended:
@@ -86,10 +88,11 @@ class RunControl:
                     RunView(self.view.folder), protocol.SignalWorkers(number), _ASK_SECONDS
                 )
 
+        def handle(number: int, _frame: object) -> None:
+            threading.Thread(target=pass_on, args=[number], daemon=True).start()
+
         for each in (signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(
-                each, lambda n, _: threading.Thread(target=pass_on, args=[n], daemon=True).start()
-            )
+            signal.signal(each, handle)
 
     def detach(self) -> None:
         if not self._give_up_lease:
@@ -130,7 +133,7 @@ class RunControl:
             return
         self.journal.append(ended)
         notifier = Notifier(self.view.plan, self.view.folder, complain=lambda _: None)
-        notifier.tell(ended)  # as no supervisor was left to
+        notifier.tell(ended)  # no supervisor was left to do this
         notifier.finish()
         if self.journal.is_behind:
             with tolerate(log, "record the run's end", OSError):

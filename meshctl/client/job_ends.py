@@ -30,13 +30,14 @@ def last_jobs(state: State, found: Mapping[str, JobStatus]) -> dict[str, JobStat
     """Of jobs that have all ended, those on which the run rested last. Never empty."""
     kept = [job for job in state.jobs.values() if not job.released] or list(state.jobs.values())
     last = [job for job in kept if job.live] or kept[-1:]
-    return {
+    statuses = {}
+    for job in last:
+        seen = found[job.id]
         # The journal remembers an end for longer than the scheduler does.
-        job.id: replace(found[job.id], end=job.end)
-        if job.end and found[job.id].end == "unknown"
-        else found[job.id]
-        for job in last
-    }
+        if job.end and seen.end == "unknown":
+            seen = replace(seen, end=job.end)
+        statuses[job.id] = seen
+    return statuses
 
 
 def in_words(last: Mapping[str, JobStatus]) -> str:
@@ -62,14 +63,14 @@ def ending(folder: RunFolder, state: State, last: Mapping[str, JobStatus]) -> ev
 
 
 def _decisive(last: Mapping[str, JobStatus]) -> tuple[str, JobStatus]:
-    """A cancelled job, since that is what the user wanted, or else the newest that explains."""
+    """The job that best explains the end: cancelled, or else with a failed prolog, or newest."""
     cancelled = [item for item in last.items() if item[1].end == "cancelled"]
     unprepared = [item for item in last.items() if item[1].failed_prologs]
     return (cancelled or unprepared or list(last.items()))[-1]
 
 
 def _failed_script(folder: RunFolder) -> str | None:
-    """Why the first host that never had an agent did not, if its job's script says."""
+    """How the job's script ended on the first host where it never got as far as the agent."""
     with tolerate(log, "read how the hosts' scripts ended", OSError):
         for path in sorted(folder.hosts.glob("*.exit")):
             host = path.stem.partition(".")[2]

@@ -16,7 +16,8 @@ from meshctl.config.load import load
 from meshctl.config.spec import Plan
 from meshctl.errors import ConfigError
 
-_CHECKPOINT_SECONDS = 30  # as torchrun gives. More could come before the job's own --signal
+# As long as torchrun gives. With more, our warning could come before the job's own --signal.
+_CHECKPOINT_SECONDS = 30
 
 
 def make(command: Sequence[str], overrides: Sequence[str]) -> Plan:

@@ -15,11 +15,13 @@ _CANCEL_AGAIN_SECONDS = 5
 _FORCE_AFTER_SECONDS = 20
 _RELEASE_SECONDS = 120
 _CLOSING_SECONDS = 5  # then a job that is over counts as gone, as an epilog can take minutes
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1
+_PAUSE_GROWTH = 1.5
 
 
 def release(folder: RunFolder, allocator: Allocator, *, grace: float = 0) -> None:
     """Wait for the run's jobs to go, and cancel those that stay for over `grace` seconds."""
-    start, pause = time.monotonic(), 0.05
+    start, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
     cancel_at, problem = start + grace, ""
     while time.monotonic() < start + _RELEASE_SECONDS:
         try:
@@ -37,7 +39,7 @@ def release(folder: RunFolder, allocator: Allocator, *, grace: float = 0) -> Non
         except AllocationError as error:
             log.warning("the scheduler gave no answer: %s", error)
             problem = f"it is unknown whether the jobs have ended ({error})"
-        pause = min(1, pause * 1.5)
+        pause = min(_LONGEST_PAUSE_SECONDS, pause * _PAUSE_GROWTH)
         time.sleep(pause)
     raise AllocationError(
         f"after {_RELEASE_SECONDS} s, {problem}; repeat `meshctl down {folder.id}`"

@@ -19,6 +19,7 @@ R = TypeVar("R")
 
 _DIAL_SECONDS = 10
 _FIND_SECONDS = 1
+_POLL_SECONDS = 0.05
 _TAKE_OVER_SECONDS = 10  # for a new supervisor to start, once the old one is missed
 
 
@@ -77,5 +78,5 @@ def ask_with_failover(view: RunView, request: wire.Request[R], timeout: float = 
         while view.refresh().supervisor == asked and not view.state.ended:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.05)
+            time.sleep(_POLL_SECONDS)
     return ask(view, request, timeout)

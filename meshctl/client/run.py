@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from meshctl.config.load import Source
 
 _CHECK_SECONDS = 24 * 3600  # every probe in it has a deadline of its own
-_NOTICE = 3  # host_timeouts, within which the supervisor gives up a dead host
+_NOTICE_TIMEOUTS = 3  # host_timeouts, within which the supervisor gives up a dead host
 _PROBE_SECONDS = 1
 
 
@@ -98,8 +98,8 @@ class Run:
 
     def state(self, timeout: float | None = None) -> JobState:
         """The checked meshes as they are now. Blocks while one waits for a host or its check."""
-
-        noticed_by = time.monotonic() + _NOTICE * self._view.plan.config.recovery.host_timeout
+        host_timeout = self._view.plan.config.recovery.host_timeout
+        noticed_by = time.monotonic() + _NOTICE_TIMEOUTS * host_timeout
 
         def settled(state: State) -> bool:
             if time.monotonic() < noticed_by and self._lists_a_dead_host(state):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _STEPS_SECONDS = 2
 _NEWS_SECONDS = 2  # by which the supervisor's news of a step may be late
 _RUNS_AT_ONCE = 16
-_ALARM_SECONDS = 3600  # for which one is shown, unless it stands
+_ALARM_SECONDS = 3600  # for which an alarm is shown; a standing one is shown until it ends
 _HUNG_SCHEDULER_SECONDS = 0.1  # for each further run, once the scheduler has kept one waiting
 
 Phase = Literal[
@@ -210,6 +210,7 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
     ended, supervisor, lighthouse = state.ended, state.supervisor, state.lighthouse
     limits = [job.ends_at for job in state.jobs.values() if job.live and job.ends_at]
     pid, revision = getattr(lighthouse, "pid", None), state.updates.settled
+    held_up = (r.stall.diagnosis.summary for r in state.replicas if r.stall and r.active)
     return Status(
         state=phase,
         name=state.plan.config.name,
@@ -226,14 +227,7 @@ def _status(view: RunView, phase: Phase, cause: str) -> Status:
         moving=moves.describe(state),
         update=updates.in_words(view),
         step_seconds=_step_seconds(view),
-        stall=next(
-            (
-                r.stall.diagnosis.summary
-                for r in state.replicas
-                if r.stall and r.active and not ended
-            ),
-            "",
-        ),
+        stall="" if ended else next(held_up, ""),
         alarms=_alarms(state),
         jobs=list(state.jobs),
         supervisor=Service(supervisor.host, supervisor.pid) if supervisor else None,
@@ -280,8 +274,6 @@ def _step_seconds(view: RunView) -> float | None:
     progress = view.readings.progress if view.readings else None
     if not (progress and progress.times):
         return None
-    is_stepping = (
-        progress.time - max(progress.times.values())
-        < stalls.patience(progress.step_seconds) + _NEWS_SECONDS
-    )
+    since_last_step = progress.time - max(progress.times.values())
+    is_stepping = since_last_step < stalls.patience(progress.step_seconds) + _NEWS_SECONDS
     return progress.step_seconds if is_stepping else None

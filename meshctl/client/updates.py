@@ -107,7 +107,7 @@ def _read_command(
 def _refuse_a_missing_script(config: Config, trainer: TrainerConfig) -> None:
     """A typing error should not cost a restart. But `setup` or an image may bring the file."""
     words = list(trainer.command)
-    while words[1:] and (words[0] == "env" or re.match(r"\w+=", words[0])):
+    while len(words) > 1 and (words[0] == "env" or re.match(r"\w+=", words[0])):
         del words[0]
     program, *rest = words
     is_interpreter = launchers.is_python(program) or program in launchers.SHELLS

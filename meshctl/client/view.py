@@ -28,9 +28,10 @@ from meshctl.store.state import State
 log = logging.getLogger(__name__)
 
 SCHEDULER_SECONDS = 1.5  # that someone who only looks waits for the scheduler
-_HOPELESS_SECONDS = 3  # a job's first reason can be a stale one
+_HOPELESS_SECONDS = 3  # for which a job must look hopeless, as SLURM's first reason can be stale
 _FRESH_SECONDS = 10  # of an epoch's file, which a supervisor rewrites every second
 _FOLDER_SECONDS = 1  # between two looks for an end that is not in the journal
+_REPORT_POLL_SECONDS = 0.2
 
 
 class _Pace:
@@ -47,7 +48,7 @@ class _Pace:
 
 class _SchedulerAnswer(NamedTuple):
     jobs: dict[str, JobStatus]
-    all_gone: bool  # any that the journal lacks, too
+    all_gone: bool  # including any job of the run that the journal does not name
 
 
 def _query(allocator: Allocator, jobs: list[str]) -> _SchedulerAnswer:
@@ -57,7 +58,10 @@ def _query(allocator: Allocator, jobs: list[str]) -> _SchedulerAnswer:
 
 
 class RunView:
-    """Without `every_step`, its events leave out the progress that later events outdate."""
+    """A run's state, kept up to date from its journal and its scheduler.
+
+    Without `every_step`, its events leave out the progress that later events outdate.
+    """
 
     def __init__(self, folder: RunFolder, *, every_step: bool = False) -> None:
         self.folder, self.plan = folder, folder.plan()
@@ -74,7 +78,7 @@ class RunView:
         self._new_events = journal.read_all if every_step else journal.read
         self._deletion = DeletionWatch(folder)
         self._unseen: list[ev.Event] = []
-        self._first_seen: dict[tuple[str, str, bool], float] = {}  # a job, in a phase, hopeless
+        self._first_seen: dict[tuple[str, str, bool], float] = {}  # by (job, phase, is hopeless)
         self._query: future.Future[_SchedulerAnswer] | None = None
         self._asked_at = self._answered_at = self._seen_live_at = 0.0
         self._next_folder_look = 0.0
@@ -246,7 +250,7 @@ class RunView:
                     raise MeshError(f"cannot read {path}: {error.strerror}") from None
             except (msgspec.DecodeError, UnicodeError) as error:
                 raise MeshError(f"{path} is damaged: {error}") from None
-            time.sleep(0.2)
+            time.sleep(_REPORT_POLL_SECONDS)
 
     def _last_sign_of_life(self) -> float:
         signs = [self._seen_live_at, self.state.changed_at]
