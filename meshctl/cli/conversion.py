@@ -52,7 +52,8 @@ def write(script: Path, target: Path) -> list[str]:
         trainer["command"] = shlex.join(trainer["command"])
 
     notes = [f"{script}:{line}: {message}" for line, message in sorted(set(conversion.notes))]
-    notes += [_ABOUT_SETUP] if "setup" in config else []
+    if "setup" in config:
+        notes.append(_ABOUT_SETUP)
     notes = ["".join(c if c.isprintable() else " " for c in note) for note in notes]
     comments = [f"Converted from {script.name!r} by `meshctl init --from`.", *notes]
     content = "".join(f"# {comment}\n" for comment in comments) + _dump(config)

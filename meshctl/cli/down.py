@@ -17,7 +17,8 @@ def down(name: str) -> None:
 
     folder = runfolder.find(name)
     try:
-        run = Run(control := RunControl(folder))
+        control = RunControl(folder)
+        run = Run(control)
     except runfolder.DamagedRunError as error:
         click.echo(f"meshctl: {error}", err=True)
         release.release_damaged(folder)

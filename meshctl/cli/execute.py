@@ -29,10 +29,9 @@ def execute(
 
     view = RunView(runfolder.find(name))
     chosen = commands.choose(view, hostlist.expand(hosts) if hosts else [], replicas)
+    results = commands.execute(view, chosen, command, options.seconds("--timeout", timeout))
     groups: dict[CommandResult, list[str]] = {}
-    for host, output in commands.execute(
-        view, chosen, command, options.seconds("--timeout", timeout)
-    ):
+    for host, output in results:
         groups.setdefault(output, []).append(host)
     for output, names in groups.items():
         ending = f" (exit {output.exit_code})" if output.exit_code else ""

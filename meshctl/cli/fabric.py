@@ -18,9 +18,7 @@ from meshctl.errors import INTERRUPTED, ConfigError, FabricError
 @click.option("--job", metavar="ID", help="Check a running SLURM job's hosts.")
 @click.option("--nodes", metavar="LIST", help="Allocate these nodes, and check them.")
 @click.option("--full", is_flag=True, help="Probe every pair of hosts.")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
-)
+@options.overrides
 @options.as_json
 @options.html
 def rdma_check(
@@ -133,8 +131,10 @@ def hosts(names: str | None, clear: bool, as_json: bool) -> None:
     elif known:
         rows = []
         for host, offences in known.items():
-            deciding = offences[-history.REPEAT] if len(offences) >= history.REPEAT else None
-            left = deciding and text.duration(deciding.time + history.EXPIRY_SECONDS - time.time())
+            left = None
+            if len(offences) >= history.REPEAT:  # it is avoided until too few of them are left
+                expires_at = offences[-history.REPEAT].time + history.EXPIRY_SECONDS
+                left = text.duration(expires_at - time.time())
             rows.append((host, len(offences), left, offences[-1].reason))
         terminal.show(
             terminal.console(),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from meshctl.store.log_reader import LogLine
 
 _LOGS_PER_SECOND = 256  # that a follower looks at
-_REST_PER_LISTING = 20  # times as long as it took to look for new logs
+_REST_PER_LISTING = 20  # the time between two searches for new logs, over the time that one takes
 _LINES_PER_WRITE = 1000
 _NO_TIME = "-".ljust(len("2026-01-31T14:05:00.000+00:00"))
 _EXAMPLES = "logs llama -f --tail 20 --replica 0", "logs --since 10m --timestamps", "logs --system"
@@ -62,7 +62,7 @@ def logs(
     merged = MergedLogs(restarts, since=start, fold=not no_fold)
 
     def discover() -> float:
-        """Returns when to do so again."""
+        """Add any new logs, and return when to search again."""
         began = time.monotonic()
         merged.add(runfolder.logs_of(view.folder, replicas, ranks, wanted, system=system))
         return began + (time.monotonic() - began) * _REST_PER_LISTING

@@ -24,7 +24,9 @@ from meshctl.store.state import State
 log = logging.getLogger(__name__)
 _BACKLOG_BYTES = 2000  # of each log, for someone who attaches late
 _FEW_HOSTS = 16  # up to so many, all output is shown before the news of a replica's end
-_LIKE_ALARMS, _LIKE_SECONDS = 4, 60  # so many in that time; a shared disk alarms every host
+# At most so many alarms of one kind are shown in that time, as a shared disk alarms every host.
+_LIKE_ALARMS, _LIKE_SECONDS = 4, 60
+_QUICK_CHECK_SECONDS = 1  # a check that ends within this time shows no progress
 
 
 class Narrator:
@@ -102,7 +104,7 @@ class Narrator:
         return []
 
     def _say(self, remark: Remark, when: float | None = None) -> None:
-        elapsed = text.duration(max(0, (when or time.time()) - self.state.created_at))
+        elapsed = text.duration((when or time.time()) - self.state.created_at)
         style = terminal.style_of(remark.tone)
         row = (
             Text(f"{elapsed:>7}", "dim"),
@@ -113,7 +115,9 @@ class Narrator:
 
     def _once(self, topic: str, message: str) -> None:
         """Show a change of what is going on, unless it is all over in a moment."""
-        slow = not self.state.checking or time.time() - self.state.checking.time > 1
+        slow = (
+            not self.state.checking or time.time() - self.state.checking.time > _QUICK_CHECK_SECONDS
+        )
         if message and slow and self._said.get(topic) != message:
             self._said[topic] = message
             self._say(Remark(topic, message))
@@ -129,9 +133,8 @@ class Narrator:
     def _tell(self, event: ev.Event) -> None:
         if isinstance(event, ev.ReplicaStarted) and self._with_output:
             for worker in event.workers:
-                log = self._view.folder.worker_log(event.replica, worker.rank, worker.host)
                 self._logs.add(
-                    log,
+                    self._view.folder.worker_log(event.replica, worker.rank, worker.host),
                     f"replica {event.replica} rank {worker.rank}",
                     last=_BACKLOG_BYTES if self._late else 0,
                 )
@@ -163,13 +166,14 @@ class Narrator:
             report = self._view.report(event.number, patience=5)
         except MeshError as error:
             log.warning("showing a check without its report: %s", error)
-            return self._say(remark, event.time)
+            self._say(remark, event.time)
+            return
         self._say(remark._replace(message=fabric.headline(report)), event.time)
         notable = [found for found in report.findings if found.severity != "info"]
         for found in report.findings:
             if found.severity == "info" and found.code == "no-device" and event.number == 1:
                 self._say(Remark("check", found.message), event.time)
-        return terminal.show(self._err, *fabric.findings(notable))
+        terminal.show(self._err, *fabric.findings(notable))
 
 
 def print_lines(lines: Iterable[tuple[str, str]]) -> None:

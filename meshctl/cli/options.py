@@ -15,6 +15,9 @@ def _run_names(_context: click.Context, _parameter: click.Parameter, typed: str)
 name = click.argument("name", shell_complete=_run_names)
 optional_name = click.argument("name", required=False, shell_complete=_run_names)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+overrides = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
+)
 html = click.option("--html", type=click.Path(dir_okay=False), help="Also write an HTML page.")
 
 

@@ -9,6 +9,8 @@ from meshctl.allocators.slurm import queries
 from meshctl.config import sbatch_options
 from meshctl.errors import AllocationError, ConfigError
 
+_TIME_LIMIT_SECONDS = 1800
+
 _TRAINER = """\
 trainer:
   # To resume across runs, give --checkpoints a folder of your own.
@@ -30,7 +32,8 @@ def _for_slurm() -> str | None:
         partitions = queries.partitions() if shutil.which("sinfo") else []
     except AllocationError:
         return None
-    if not (usable := [partition for partition in partitions if partition.hosts]):
+    usable = [partition for partition in partitions if partition.hosts]
+    if not usable:
         return None
     best = max(usable, key=lambda partition: (bool(partition.gpus_per_node), partition.default))
     gpus = f"  gpus_per_node: 1    # up to {best.gpus_per_node}\n" if best.gpus_per_node else ""
@@ -43,7 +46,7 @@ mesh:
   spares: 0
 slurm:                # any of sbatch's long options, such as account or qos
   partition: {json.dumps(best.name)}
-  time: {sbatch_options.format_time(min(1800, best.max_seconds))}
+  time: {sbatch_options.format_time(min(_TIME_LIMIT_SECONDS, best.max_seconds))}
   cpus_per_task: 1    # for each host
 {gpus}{_TRAINER}"""
 

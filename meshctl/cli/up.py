@@ -28,9 +28,7 @@ class _ConfigIsOptional(click.Command):
 )
 @click.argument("config", type=click.Path(readable=False), required=False)
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
-@click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
-)
+@options.overrides
 @click.option("--detach", "-d", is_flag=True, help="Return once the jobs are submitted.")
 @click.option("--dry-run", is_flag=True, help="Print the job scripts, and submit nothing.")
 def up(
