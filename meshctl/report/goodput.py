@@ -55,16 +55,14 @@ class Account:
     allocated: float
     has_steps: bool
     lost_steps: int | None  # None if no steps were seen, or a restart resumed from an unknown one
-    blind_restarts: int  # how many did that
+    blind_restarts: int  # restarts that resumed from an unknown step
 
     @property
     def goodput(self) -> float | None:
         """With blind restarts it is an upper bound."""
-        return (
-            self.seconds["productive"] / self.allocated
-            if self.has_steps and self.allocated
-            else None
-        )
+        if not (self.has_steps and self.allocated):
+            return None
+        return self.seconds["productive"] / self.allocated
 
 
 def account(timeline: Timeline, hosts_per_replica: int) -> Account:
@@ -89,15 +87,18 @@ def account(timeline: Timeline, hosts_per_replica: int) -> Account:
 
 
 def _lost_work(stints: list[Stint]) -> tuple[dict[int, float], int, int]:
-    """From when on each stint's steps were lost, by its id. How many. How often that is unknown.
+    """The time from which each stint's steps were lost, by `id(stint)`; the number of lost steps;
+    and the number of restarts that resumed from an unknown step.
 
-    A stint that resumes at an earlier step voids the later ones: its replica's, or torchft's all.
+    A stint that resumes at an earlier step voids the later steps: those of its own replica, or
+    under torchft those of all replicas.
     """
     kept_until: dict[int, float] = {}
     lost = blind = 0
     trained = sorted((stint for stint in stints if stint.marks), key=lambda s: s.marks[0].time)
     if any(a.step > b.step for stint in trained for a, b in itertools.pairwise(stint.marks)):
-        return {}, 0, sum(stint.is_restart for stint in trained)  # it counts by the epoch
+        # Steps that go back within a stint, as when each epoch counts from 0, cannot be compared.
+        return {}, 0, sum(stint.is_restart for stint in trained)
     ended = sorted((s for s in trained if s.end is not None), key=lambda s: -(s.end or 0))
     # Of each team's stints that have ended, a heap with the highest step that is kept on top.
     standing: dict[object, list[tuple[int, int, Stint]]] = defaultdict(list)
@@ -106,8 +107,11 @@ def _lost_work(stints: list[Stint]) -> tuple[dict[int, float], int, int]:
             over = ended.pop()
             heapq.heappush(standing[_team(over)], (-over.marks[-1].step, id(over), over))
         team, resumed_from = standing[_team(stint)], stint.marks[0].step - _stride(stint)
-        blind += stint.source == "optimizer since start" and bool(team)
-        lost += max(0, -team[0][0] - resumed_from) if team else 0
+        if team:
+            highest_kept = -team[0][0]
+            lost += max(0, highest_kept - resumed_from)
+            if stint.source == "optimizer since start":
+                blind += 1
         while team and -team[0][0] > resumed_from:
             _, key, earlier = heapq.heappop(team)
             if resumed_from < earlier.marks[0].step:
@@ -129,7 +133,7 @@ def _seconds_per_number(stint: Stint) -> float:
 
 
 def _stride(stint: Stint) -> int:
-    """A script may report only every so many steps."""
+    """By how much the step number grows between reports, as a script may skip steps."""
     each = _seconds_per_number(stint)
     if not each or stint.source != "script":
         return 1
@@ -200,10 +204,10 @@ def _while_training(
         start = max(gap.start - step_seconds - _NEAR_SECONDS, stint.marks[0].time + _TICK)
         end = min(gap.end + _NEAR_SECONDS, last - _TICK)
         was_warned = any(s < gap.end and gap.start < (e or math.inf) for s, e in stint.stalls)
-        is_others = stint.source == "torchft" and trouble.touches(start, end)
-        if began <= gap.start < last and (gap.was_held or is_others or was_warned):
+        is_due_to_others = stint.source == "torchft" and trouble.touches(start, end)
+        if began <= gap.start < last and (gap.was_held or is_due_to_others or was_warned):
             yield from training(began, gap.start)
-            yield gap.start, "stalls" if gap.was_held or is_others else "hangs"
+            yield gap.start, "stalls" if gap.was_held or is_due_to_others else "hangs"
             began = min(gap.end, last)
     yield from training(began, last)
 
@@ -243,7 +247,8 @@ def _share_out(
     timeline: Timeline, spans: dict[int, list[Span]], hosts_per_replica: int
 ) -> dict[Cause, float]:
     """At each moment the hosts go to the replicas, and those that are left over are spares."""
-    changes: dict[float, Counter[Cause | None]] = defaultdict(Counter)  # None for the hosts held
+    # By time, how the number of hosts changes for each cause. None counts all allocated hosts.
+    changes: dict[float, Counter[Cause | None]] = defaultdict(Counter)
     for job in timeline.allocations:
         changes[min(job.start, timeline.end)][None] += job.hosts
         changes[max(job.start, min(job.end or timeline.end, timeline.end))][None] -= job.hosts
@@ -253,14 +258,14 @@ def _share_out(
         start = min(job.start, timeline.end)
         doubled[start] += job.hosts
         doubled[max(start, min(last_left, job.end or timeline.end, timeline.end))] -= job.hosts
-    for span in (span for own in spans.values() for span in own):
+    for span in itertools.chain.from_iterable(spans.values()):
         changes[span.start][span.cause] += hosts_per_replica
         changes[span.end][span.cause] -= hosts_per_replica
     ready_at = timeline.ready_at or timeline.end
-    changes[ready_at][None] += 0
     seconds, hosts = dict.fromkeys(CAUSES, 0.0), Counter[Cause | None]()
+    idle_once_ready: Cause = "spares" if spans else "unknown"
     twice = 0
-    for start, end in itertools.pairwise(sorted({*changes, *doubled})):
+    for start, end in itertools.pairwise(sorted({*changes, *doubled, ready_at})):
         hosts.update(changes[start])
         twice += doubled[start]
         left = max(0, hosts[None])
@@ -268,7 +273,7 @@ def _share_out(
             taken = min(left, hosts[cause])
             seconds[cause] += taken * (end - start)
             left -= taken
-        idle: Cause = "startup" if start < ready_at else "spares" if spans else "unknown"
+        idle: Cause = "startup" if start < ready_at else idle_once_ready
         seconds["moves"] += min(left, twice) * (end - start)
         seconds[idle] += max(0, left - twice) * (end - start)
     return seconds

@@ -213,7 +213,8 @@ class _Reader:
     def _mark(self, stint: Stint, when: float, step: int) -> None:
         earliest = stint.marks[-1].time if stint.marks else stint.start
         latest = stint.failure.began if stint.failure else self.timeline.end
-        self._reached[stint.replica] = step = step + self._offsets.get(stint.replica, 0)
+        step += self._offsets.get(stint.replica, 0)
+        self._reached[stint.replica] = step
         stint.marks.append(Mark(max(earliest, min(when, latest)), step))
 
     def _read_progress(self, event: ev.Progress) -> None:
@@ -227,8 +228,9 @@ class _Reader:
         for gap in event.gaps:
             if stint := self._stints.get(gap.replica):
                 stint.gaps.append(gap)
-        for name, value in event.numbers.items() if marks else ():
-            self.timeline.numbers.setdefault(name, []).append(Reading(*max(marks), value))
+        if marks:
+            for name, value in event.numbers.items():
+                self.timeline.numbers.setdefault(name, []).append(Reading(*max(marks), value))
 
     def _read_stall(self, event: ev.Stalled | ev.Unstalled) -> None:
         for stint in filter(None, map(self._stints.get, event.replicas)):
@@ -264,7 +266,7 @@ def _on_one_clock(events: Sequence[ev.Event]) -> list[ev.Event]:
 
 
 def _shifted(event: ev.Event, shift: float) -> ev.Event:
-    """The times in its own fields."""
+    """The event with `shift` added to each of its times, other than `time` itself."""
     if isinstance(event, ev.ReplicaFailed | ev.Stalled | ev.JobStarted) and event.since:
         return replace(event, since=event.since + shift)
     if isinstance(event, ev.Progress):
