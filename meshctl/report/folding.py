@@ -83,7 +83,11 @@ class Folder:
         return done
 
     def release(self, before: float = math.inf, *, or_after: float = math.inf) -> list[LogLine]:
-        """Stop waiting for more logs to share the lines that came `before`, `or_after`."""
+        """Return the held lines that came before `before`, as no more logs are to share them.
+
+        Those stamped after `or_after` go too, as their host's clock is ahead. So do the oldest,
+        while too much is held.
+        """
         done = []
         while self._held:
             oldest = self._held[0]
@@ -98,7 +102,7 @@ class Folder:
         return done
 
     def _show(self, shared: _SharedLine) -> LogLine:
-        """For those of its logs that have no earlier line left."""
+        """Take the line out for those of its logs that have no earlier line still held."""
         text = shared.first.text
         if len(shared.unshown) == len(shared.labels):
             self._by_text[text].remove(shared)

@@ -22,8 +22,9 @@ from meshctl.store.log_reader import LogLine, LogReader
 _SETTLE_SECONDS = 0.4  # for which a follower holds a line, as an earlier one may be on its way
 _FOLD_SECONDS = 0.5  # and for which it then waits for other logs to share it
 _USUAL_LINE_BYTES = 128
-_MARGIN_SECONDS = 2 * folding.WINDOW_SECONDS  # read before a tail, so that it folds as ever...
-_MARGIN_CHUNKS = 4  # ...unless that is more than so much of a log
+# A tail is read from this much earlier, so that its first lines fold as they do in the whole log.
+_MARGIN_SECONDS = 2 * folding.WINDOW_SECONDS
+_MARGIN_CHUNKS = 4  # the most of each log that the margin may take
 
 _TRACEBACK = re.compile(r"\(most recent call (last|first)\):$")
 _FRAME = re.compile(r"(\[rank\d+\]: )?\s")  # torch puts the rank before each line

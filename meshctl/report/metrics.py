@@ -28,7 +28,8 @@ _FAILURE_KINDS = ("exit", "signal", "hang", "host", "lighthouse", "supervisor")
 _USUAL_ALARMS = ("xid", "memory-kill", "disk-full", "path-stalled", "path-missing")
 _IDLE_ROLES = ("spare", "excluded", "lost")  # any other role is the name of a group
 _MAX_SLOW_HOSTS = 8
-_SLOW = 1.1  # times the median. Below it, noise would keep making series for other hosts
+# A host is slow above this multiple of the median. With less, noise would keep making new series.
+_SLOW_RATIO = 1.1
 
 
 class _Meaning(NamedTuple):
@@ -157,6 +158,7 @@ def _busy_times(summary: RunSummary) -> dict[str, Values]:
     if not timed:
         return {}
     median = statistics.median_low(busy for busy, _ in timed)
-    slow = {host: busy for busy, host in timed if busy > _SLOW * median}  # its busiest rank is last
+    # As `timed` is sorted, each host ends up with the time of its busiest rank.
+    slow = {host: busy for busy, host in timed if busy > _SLOW_RATIO * median}
     slowest = heapq.nlargest(_MAX_SLOW_HOSTS, slow.items(), lambda item: item[1])
     return {"meshctl_median_busy_seconds": median, "meshctl_slow_host_busy_seconds": dict(slowest)}

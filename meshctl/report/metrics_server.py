@@ -33,7 +33,9 @@ def parse_address(address: str) -> tuple[str, int]:
             f"with a port from 0 to {_MAX_PORT}"
         )
     host = match["ipv6"] or match["host"]
-    return "127.0.0.1" if host is None else host or "0.0.0.0", int(match["port"])
+    if host is None:
+        host = "127.0.0.1"
+    return host or "0.0.0.0", int(match["port"])
 
 
 class _ScrapeHandler(MetricsHandler):
@@ -54,7 +56,8 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     @property
     def url(self) -> str:
         host, port = self.socket.getsockname()[:2]
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+        shown = f"[{host}]" if ":" in host else host
+        return f"http://{shown}:{port}/metrics"
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._slots.acquire()

@@ -37,7 +37,8 @@ class Restarts:
         self._started.add(event.replica)
         cause = self._causes.pop(event.replica, "").partition("\n")[0]
         if event.incarnation > 0:
-            text = f"--- restart {event.incarnation}{f': {cause}' if cause else ''} ---"
+            why = f": {cause}" if cause else ""
+            text = f"--- restart {event.incarnation}{why} ---"
             self.markers.append(LogLine(f"replica {event.replica}", text, event.time, event.time))
 
     def _note_hosts(self, event: ev.ReplicaStarted) -> None:

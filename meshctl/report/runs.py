@@ -52,9 +52,7 @@ def listing(statuses: Sequence[Status]) -> RenderableType:
 def _commands(statuses: Sequence[Status]) -> list[str]:
     """Each run's command and overrides. A long one lacks what all runs of its sweep share."""
     phrases = [[*_phrases(status.command), *status.overrides] for status in statuses]
-    sweeps = [
-        (*own[:1], *(p.split()[0].split("=")[0] for p in own if p[0] == "-")) for own in phrases
-    ]
+    sweeps = [_sweep(own) for own in phrases]
     shared: dict[tuple[str, ...], set[str]] = {}
     for sweep, own in zip(sweeps, phrases, strict=True):
         shared[sweep] = shared.get(sweep, set(own)) & set(own)
@@ -66,6 +64,12 @@ def _commands(statuses: Sequence[Status]) -> list[str]:
             line = " ".join([own[0], "...", *telling])
         lines.append(textwrap.shorten(line, _LONGEST_COMMAND, placeholder=" ..."))
     return lines
+
+
+def _sweep(phrases: Sequence[str]) -> tuple[str, ...]:
+    """Equal for the runs of one sweep: the program, and the flags without their values."""
+    flags = (phrase.split()[0].split("=")[0] for phrase in phrases if phrase[0] == "-")
+    return (*phrases[:1], *flags)
 
 
 def _phrases(command: Sequence[str]) -> list[str]:
@@ -118,7 +122,7 @@ def one(status: Status) -> RenderableType:
 def _alarm_lines(status: Status) -> list[str]:
     """Hosts that say the same share a line."""
     hosts: dict[str, list[str]] = {}
-    for alarm in status.alarms:
+    for alarm in status.alarms:  # the pop keeps the messages in the order of their latest alarm
         hosts[alarm.message] = [*hosts.pop(alarm.message, ()), alarm.host]
     lines = [f"{hostlist.brief(names, _HOSTS_WIDTH)}: {said}" for said, names in hosts.items()]
     if earlier := lines[:-_MAX_ALARMS]:

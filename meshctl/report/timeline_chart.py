@@ -50,7 +50,7 @@ def lay_out(time: TimeAxis, account: Account) -> Chart:
     lanes = []
     for first in range(0, len(replicas), per_lane):
         own = replicas[first : first + per_lane]
-        label = f"replicas {own[0]}-{own[-1]}" if own[1:] else f"replica {own[0]}"
+        label = f"replicas {own[0]}-{own[-1]}" if len(own) > 1 else f"replica {own[0]}"
         stripes = _stripes(time, [account.spans[replica] for replica in own])
         lanes.append(Lane(label, stripes, sorted({x for r in own for x in failures[r]})))
     return Chart(lanes, _CROWDED_PITCH if len(lanes) > _CROWDED_ABOVE else _PITCH, per_lane)
@@ -73,7 +73,7 @@ def _stripes(time: TimeAxis, replicas: list[list[Span]]) -> list[Stripe]:
 
 
 def _cells(time: TimeAxis, spans: list[Span]) -> list[Cause | None]:
-    """The cause that took most of each. By the worst, a long run would be all red."""
+    """The cause that took most of each cell. Showing the worst would paint a long run all red."""
     cells: list[dict[Cause, float]] = [defaultdict(float) for _ in range(_CELLS)]
     for span in spans:
         start, end = ((time.x(when) - LEFT) / _CELL_WIDTH for when in (span.start, span.end))

@@ -51,9 +51,8 @@ def in_terminal(summary: RunSummary) -> RenderableType:
         bars = [
             (f"replica {index}", _bar(timeline, spans)) for index, spans in account.spans.items()
         ]
-        more = (
-            [("...", text.count(len(bars) - _MAX_BARS, "more replica"))] if bars[_MAX_BARS:] else []
-        )
+        left_out = len(bars) - _MAX_BARS
+        more = [("...", text.count(left_out, "more replica"))] if left_out > 0 else []
         parts += ["", terminal.table(("", ""), [*bars[:_MAX_BARS], *more])]
     if account.allocated:
         parts += ["", terminal.table(("", "SHARE", "HOST TIME", "WENT TO"), _split_rows(account))]

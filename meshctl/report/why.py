@@ -22,9 +22,8 @@ def in_terminal(found: WhyDocument, *, with_replicas: bool) -> RenderableType:
     shown: Explanation = found
     if past := found.last_failure:
         parts += ["", Text(terminal.clean(f"{_age(past)}: {past.summary}"))]
-        shown = (
-            past if past.stacks and found.verdict in ("healthy", "starting", "unknown") else found
-        )
+        if past.stacks and found.verdict in ("healthy", "starting", "unknown"):
+            shown = past
     groups = shown.stacks[:_MAX_GROUPS]
     for group in groups:
         who = wording.name_ranks(
@@ -54,9 +53,8 @@ def _frames(group: StackGroup, room: int) -> list[Text]:
     """The innermost frame and the user's own. With more room, what each of those has called."""
     lines = group.stack.split("\n")
     users = [index for index, line in enumerate(lines) if stacks.is_users(line)]
-    by_worth = dict.fromkeys(
-        [*users[:1], 0, *users, *(i - 1 for i in users if i), *range(len(lines))]
-    )
+    innermost, callees = 0, [index - 1 for index in users if index > 0]
+    by_worth = dict.fromkeys([*users[:1], innermost, *users, *callees, *range(len(lines))])
     shown, rows = sorted(list(by_worth)[:room]), []
     for index, following in zip(shown, [*shown[1:], len(lines)], strict=True):
         row = Text(terminal.clean(f"  {_short(lines[index])}"), "" if index in users else "dim")
