@@ -41,7 +41,7 @@ class AllReduce:
     timeout: float
 
     async def among(self, hosts: Sequence[RemoteHost]) -> Success | str:
-        """Or else what went wrong first. That ends all ranks, and so does the deadline."""
+        """Run it, and return the result or what went wrong first. No rank outlives the call."""
         places = [(host, local) for host in hosts for local in range(self.interpreter.procs(host))]
         timeout = self.timeout + _SECONDS_PER_RANK * len(places)
         started: list[Proc] = []
@@ -72,14 +72,15 @@ class AllReduce:
             return f"{text.count(wrong, 'sum')} came out wrong"
         return self._success([host.name for host, _ in places], results)
 
-    def _success(self, on: Sequence[str], results: Sequence[_RankResult]) -> Success:
-        transports: dict[str, set[str]] = {name: set() for name in on}
-        for name, each in zip(on, results, strict=True):
+    def _success(self, hosts_by_rank: Sequence[str], results: Sequence[_RankResult]) -> Success:
+        transports: dict[str, set[str]] = {name: set() for name in hosts_by_rank}
+        for name, each in zip(hosts_by_rank, results, strict=True):
             transports[name].update(each.transports)
         names = sorted(set().union(*transports.values()))
         if self.backend == "gloo" and len(transports) > 1:
             names = ["TCP"]
         ranks, seconds = len(results), max(each.seconds for each in results)
+        # Bus bandwidth, as nccl-tests reports it: each rank moves 2(n - 1)/n times the tensor.
         bits = 8 * results[0].bytes * 2 * (ranks - 1) / ranks
         gbps = float(f"{bits / seconds / 1e9:.3g}") if bits else None
         return Success(

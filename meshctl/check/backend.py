@@ -33,6 +33,7 @@ def odd_ones_out(hosts: Mapping[str, Capabilities], procs: Mapping[str, int]) ->
     They are to be given up, as `auto` would else move the whole run to gloo for their sake.
     """
     problems = _problems("nccl", hosts, procs, shared_gpus=False)
+    # Reversed, so that a host with several problems is given the first.
     odd = {name: problem for problem, names in reversed(problems.items()) for name in names}
     if 2 * len(odd) > len(hosts):
         return {}

@@ -75,7 +75,8 @@ class _Trials:
         self._hosts = {host.name: host for host in subjects.hosts}
         self._progress, self._all_reduce = subjects.progress, all_reduce
         self.failures: dict[Group, str] = {}
-        self.whole: Success | None = None  # the last; if the search ends well, that of all the rest
+        # The latest success. If the search ends well, it is that of all hosts but the culprits.
+        self.whole: Success | None = None
 
     async def search(self, names: Sequence[str]) -> Conclusion:
         rounds = culprits.search(names)
@@ -101,8 +102,9 @@ class _Trials:
 
 
 def _severity(subjects: Subjects, background: Background) -> Severity:
-    """For a failure that is no one host's. Unless asked for, that must not stop a run that may
-    work: its script, or a wrapper, may set what the all_reduce has lacked.
+    """The severity of a failure that no single host can be blamed for.
+
+    By default it only warns: the run's script, or a wrapper, may set what the all_reduce lacked.
     """
     config = subjects.plan.config
     was_asked_for = config.health.collective == "on" or config.rdma.mode == "require"
@@ -120,7 +122,7 @@ def _blame(
     if not conclusion.works:
         rest = tuple(name for name in names if name not in conclusion.culprits)
         why = failures.get(rest) or [*failures.values()][-1]
-        doubt = ", and no one host can be singled out" if rest[1:] else ""
+        doubt = ", and no one host can be singled out" if len(rest) > 1 else ""
         message = f"the all_reduce fails{doubt}: {why}"
         yield finding("collective-failed", severity, message, hosts=rest, between=len(rest) == 2)
 
@@ -135,7 +137,7 @@ def judge_transports(success: Success, mode: str, *, over_verbs: bool) -> Iterat
 def _summary(success: Success) -> str:
     done = success.collective
     over = f" over {' and '.join(done.transports)}" if done.transports else ""
-    if not over and done.hosts[1:]:
+    if not over and len(done.hosts) > 1:
         over = " over a transport that it did not name"
     sizes = f"{text.count(done.ranks, 'rank')} on {text.count(len(done.hosts), 'host')}"
     speed = f", at {done.gbps:g} Gb/s" if done.gbps else ""

@@ -49,23 +49,23 @@ class _Check:
         self._progress("surveying the hosts")
         surveys = await asyncio.gather(*map(self._survey, self._hosts.values()))
         self._surveys = {name: s for name, s in zip(self._hosts, surveys, strict=True) if s}
-        lined = fleet.assign_rails(self._surveys, rdma.mode, named=bool(rdma.devices))
-        self._found += lined.findings
-        self._rails = [self._probeable(rail) for rail in lined.rails]
+        lined_up = fleet.assign_rails(self._surveys, rdma.mode, named=bool(rdma.devices))
+        self._found += lined_up.findings
+        self._rails = [self._probeable(rail) for rail in lined_up.rails]
 
         evidence = await self._investigate([list(rail) for rail in self._rails], verbs=True)
         over_verbs = any(link.code != "untested" for e in evidence for link in e.links.values())
         proven = {link.src for e in evidence for link in e.links.values() if link.ok}
         if not over_verbs:
             evidence = await self._investigate([list(self._surveys)], verbs=False)
-            self._found += self._without_verbs(bool(lined.rails))
+            self._found += self._without_verbs(bool(lined_up.rails))
         installed = {}
-        if lined.rails or rdma.mode == "off":
+        if lined_up.rails or rdma.mode == "off":
             installed = await nccl_settings.look(
                 self._hosts, self._working(), self._subjects.interpreter, 2 * self._timeout
             )
         lone = self._subjects.plan.hosts == 1
-        networks = nccl_settings.Networks(self._config, self._surveys, lined, installed, lone)
+        networks = nccl_settings.Networks(self._config, self._surveys, lined_up, installed, lone)
         self._found += networks.findings()
         await self._choose_interfaces()
 
@@ -79,7 +79,7 @@ class _Check:
             transport="verbs" if over_verbs else "tcp",
             findings=found,
             hosts=[
-                self._result(name, own, networks, tested=name in proven or not lined.rails)
+                self._result(name, own, networks, tested=name in proven or not lined_up.rails)
                 for name, own in blamed.items()
             ],
             links=[link for rail in evidence for link in rail.links.values()],
@@ -168,6 +168,7 @@ class _Check:
             slow = slow_rails.investigate(evidence, self._rails)
             self._found += await self._drive(slow, probes, verbs=True)
 
+        # The setting is "0" where NCCL is already kept from crossing rails: by the user, or by us.
         own = [s.settings.get(crossings.SETTING) for s in self._surveys.values()]
         given = [host.settings.env.get(crossings.SETTING) for host in self._hosts.values()]
         uses_nccl = any(host.gpus for host in self._hosts.values())

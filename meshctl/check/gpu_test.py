@@ -33,8 +33,9 @@ async def run(subjects: Subjects, gpus: Sequence[PlacedGpu]) -> Outcome:
 
     subjects.progress("testing the GPUs")
     trials = _GpuTrials(subjects, hosts, start_seconds)
-    await trials.hold([each for each in gpus if each.hosts[0] in with_cuda])
-    await trials.hold(list(gpu_trials.slow(trials.results)))  # once may be the host's other work
+    await trials.run([each for each in gpus if each.hosts[0] in with_cuda])
+    # A slow GPU is tried again, as other work on its host may have held it up.
+    await trials.run(list(gpu_trials.slow(trials.results)))
     found: list[Finding] = [
         finding("gpu-test-failed", "warn", f"its GPUs were not tested: {why}", hosts=[name])
         for name, why in unable.items()
@@ -52,10 +53,10 @@ class _GpuTrials:
         self.results: dict[PlacedGpu, TrialResult] = {}
         self.errors: dict[PlacedGpu, str] = {}
 
-    async def hold(self, gpus: Sequence[PlacedGpu]) -> None:
-        await asyncio.gather(*map(self._hold, gpus))
+    async def run(self, gpus: Sequence[PlacedGpu]) -> None:
+        await asyncio.gather(*map(self._run_one, gpus))
 
-    async def _hold(self, each: PlacedGpu) -> None:
+    async def _run_one(self, each: PlacedGpu) -> None:
         host = self._hosts[each.hosts[0]]
         # Without a fork server, each process imports torch, and all of them may share one core.
         timeout = self._subjects.timeout + len(host.gpus) * (self._start_seconds + _SECONDS_PER_GPU)

@@ -115,7 +115,10 @@ def _are_ours_alone(plan: Plan) -> bool:
 
 
 def _occupied(gpus: Iterable[PlacedGpu], busy: Collection[str]) -> set[str]:
-    """A host that shares its GPU with a busy one is too, as work may start there at any moment."""
+    """The hosts, other than our busy ones, that have a GPU in use by others.
+
+    A GPU that is shared with a busy host counts, as work may start on it at any moment.
+    """
     in_use = (
         each
         for each in gpus

@@ -55,8 +55,9 @@ class LinkProbes:
         rails = {b: turn.rail if turn.across is None else turn.across, a: turn.rail}
 
         async def probe(src: str, dst: str) -> Link:
-            if host := next((host for host in (src, dst) if host in self.silent), None):
-                return _StepError(host, self.silent[host]).link(src, dst, rails[src])
+            for host in (src, dst):
+                if host in self.silent:
+                    return _StepError(host, self.silent[host]).link(src, dst, rails[src])
             if self._rails is None:
                 return await self._over_tcp(turn.rail, src, dst)
             return await self._over_verbs(rails, src, dst, brief=turn.brief)

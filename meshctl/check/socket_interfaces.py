@@ -24,7 +24,8 @@ _TRIAL_SECONDS = 5  # for one that nothing depends on yet
 _FIX = "check that interface's address, routes and firewall, or set NCCL_SOCKET_IFNAME"
 
 _Offers = Mapping[RemoteHost, Sequence[Interface]]
-Choice = tuple[dict[str, str], list[Finding]]  # by host; none for those that keep the agents'
+# Each host's interface, and the findings. A host that is left out keeps its agent's interface.
+Choice = tuple[dict[str, str], list[Finding]]
 
 
 async def choose(hosts: Sequence[RemoteHost], timeout: float) -> Choice:
@@ -52,12 +53,14 @@ async def _agree(offers: _Offers) -> Choice:
     hosts = list(offers)
     if lacking := [host.name for host in hosts if not offers[host]]:
         best = next((own[0].name for own in offers.values() if own), None)
-        return {}, [_passed_over(best, f"{hostlist.fold(lacking)} lacks it")] if best else []
+        if not best:
+            return {}, []
+        return {}, [_passed_over(best, f"{hostlist.fold(lacking)} lacks it")]
     found = []
     for place in range(min(_CHOICES, *map(len, offers.values()))):
         chosen = {host: own[place] for host, own in offers.items()}
         if len({interface.ip for interface in chosen.values()}) < len(hosts):
-            continue  # it leads to something inside each host
+            continue  # hosts share an address there, so it is local to each, like a bridge
         ring = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True))
         passed = await asyncio.gather(*(_reaches(a, b, chosen[b], _TRIAL_SECONDS) for a, b in ring))
         if all(passed):
@@ -79,17 +82,13 @@ async def _join(offers: _Offers, settled: Mapping[RemoteHost, str], timeout: flo
 
     async def join(host: RemoteHost) -> None:
         for peer, theirs in in_use[:_CHOICES]:  # one of them may be the one that is broken
-            alike_first = sorted(
-                offers[host], key=lambda i: (i.network != theirs.network, i.name != theirs.name)
-            )
-            for own in alike_first[:1]:
-                both_ways = (
-                    _reaches(host, peer, theirs, timeout),
-                    _reaches(peer, host, own, timeout),
-                )
-                if all(await asyncio.gather(*both_ways)):
-                    names[host.name] = own.name
-                    return
+            own = _most_like(theirs, offers[host])
+            if own is None:
+                break
+            both_ways = _reaches(host, peer, theirs, timeout), _reaches(peer, host, own, timeout)
+            if all(await asyncio.gather(*both_ways)):
+                names[host.name] = own.name
+                return
         severity: Severity = "fail" if host.gpus and in_use else "warn"
         network = next(iter(settled.values()))
         message = f"was not shown to reach the run's other hosts on {network}, which NCCL uses"
@@ -97,6 +96,13 @@ async def _join(offers: _Offers, settled: Mapping[RemoteHost, str], timeout: flo
 
     await asyncio.gather(*(join(host) for host in offers if host not in settled))
     return names, found
+
+
+def _most_like(theirs: Interface, offered: Sequence[Interface]) -> Interface | None:
+    """One on the same network, or else one of the same name, or else the first."""
+    return min(
+        offered, key=lambda i: (i.network != theirs.network, i.name != theirs.name), default=None
+    )
 
 
 async def _reaches(src: RemoteHost, dst: RemoteHost, at: Interface, seconds: float) -> bool:

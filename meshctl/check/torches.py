@@ -37,7 +37,10 @@ class Torches:
         )
 
     async def _ask(self, hosts: list[RemoteHost], interpreter: Interpreter, grace: float) -> None:
-        """On a slow disk it takes minutes, so a host is stuck only beside those that are done."""
+        """Loading takes minutes on a slow disk, so at first there is no deadline.
+
+        Once half the hosts have loaded it, the rest get twice the time that took, plus `grace`.
+        """
         began, deadline, loaded = time.monotonic(), math.inf, 0
         asking = {asyncio.create_task(backend.ask(host, interpreter)): host.name for host in hosts}
         waiting = set(asking)
