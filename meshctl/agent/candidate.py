@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -35,6 +36,12 @@ log = logging.getLogger(__name__)
 _SUPERVISOR = "meshctl.supervisor"
 _TICK_SECONDS = 0.1  # between two decisions, while there is no supervisor
 _BACKUP_SECONDS = 10  # to fetch the journal from a voter
+
+
+class _SupervisorProcess(NamedTuple):
+    pid: int
+    exit: asyncio.Future[int]
+    output: OutputPipe
 
 
 class Candidate:
@@ -62,7 +69,7 @@ class Candidate:
         self._backup_epoch = 0
         self._backup: list[bytes] = []
         self._connection: wire.Connection | None = None
-        self._own: tuple[int, asyncio.Future[int], OutputPipe] | None = None
+        self._own: _SupervisorProcess | None = None
         self._news = asyncio.Event()
         self._deaf = asyncio.Event()
         self._disk_wanted = asyncio.Event()
@@ -93,7 +100,7 @@ class Candidate:
             caller.closed.add_done_callback(lambda _: self._disconnected(caller))
 
     def admit_relayed(self, epoch: int) -> None:
-        """A collector's word keeps a supervisor heard, but only one that has called us itself."""
+        """Note a heartbeat that a collector passes on, if its supervisor is connected to us."""
         if not self.view.admit_relayed(epoch, time.monotonic()):
             raise SupervisionError(f"supervisor {epoch} is not connected to {self._host}")
 
@@ -121,10 +128,8 @@ class Candidate:
 
     def _standing(self, request: protocol.Canvass) -> protocol.Standing:
         standing = election.standing(self.view, request.host, time.monotonic())
-        backup, starting = (
-            (self._backup_epoch, len(self._backup)),
-            standing.starting or self._claiming,
-        )
+        backup = self._backup_epoch, len(self._backup)
+        starting = standing.starting or self._claiming
         return msgspec.structs.replace(standing, backup=backup, starting=starting)
 
     def _vote(self, request: protocol.Vote) -> bool:
@@ -195,7 +200,7 @@ class Candidate:
     async def _canvass(self) -> None:
         await self._deaf.wait()
         view, began = self.view, time.monotonic()
-        # In a large run, the others spare the voters until their own leases are at stake.
+        # So as not to flood the voters, other hosts ask only once their own leases are at stake.
         if self._host in view.voters or began - view.heard_at > DEAF * self._timeout:
             answers = await self._voters.ask_all(protocol.Canvass(self._host), self._patience)
             view.canvassed(began, answers, time.monotonic())
@@ -268,7 +273,8 @@ class Candidate:
         # Even where the disk decides, those that answer must refuse the old supervisor from now on.
         votes = await self._voters.ask_all(protocol.Vote(claim.epoch), self._patience)
         has_most = sum(votes.values()) > len(view.voters) / 2
-        if not (has_most if claim.by == "votes" else all(votes.values())):
+        has_enough = has_most if claim.by == "votes" else all(votes.values())
+        if not has_enough:
             log.info("too few voted for supervisor %d on this host", claim.epoch)
             view.awake_since = time.monotonic()  # which gives the others their turns
             return False
@@ -285,7 +291,7 @@ class Candidate:
         except OSError as error:
             log.warning("could not create the file of a new epoch: %s", str(error) or "timed out")
             return claim.by == "votes"
-        # Whoever has it, we must read the disk again before we try the next.
+        # Whoever won this epoch, we must read the disk again before we claim the next.
         view.read_disk(time.monotonic(), claim.epoch, None, time.monotonic())
         return won
 
@@ -315,7 +321,7 @@ class Candidate:
             view.own_exited(time.monotonic())
             raise
         log.info("started supervisor %d as process %d, elected by %s", claim.epoch, pid, claim.by)
-        self._own = pid, ended, output
+        self._own = _SupervisorProcess(pid, ended, output)
         ended.add_done_callback(self._own_exited)
 
     async def _best_backup(self) -> list[bytes]:
@@ -326,9 +332,9 @@ class Candidate:
         return await self._voters.ask(best, protocol.FetchBackup(), _BACKUP_SECONDS) or []
 
     def _kill_own(self) -> None:
-        if self._own and not self._own[1].done():
+        if self._own and not self._own.exit.done():
             log.warning("killing this host's supervisor, which is frozen or has been replaced")
-            system.signal_group(self._own[0], signal.SIGKILL)
+            system.signal_group(self._own.pid, signal.SIGKILL)
 
     def _own_exited(self, ended: asyncio.Future[int]) -> None:
         level = logging.WARNING if ended.result() else logging.INFO
@@ -338,6 +344,6 @@ class Candidate:
 
     async def wait_for_own(self, seconds: float) -> None:
         """Give a supervisor on this host time to finish what it is doing."""
-        if self._own and not system.is_stopped(self._own[0]):  # a frozen one never will
-            await asyncio.wait([self._own[1]], timeout=seconds)
-            await self._own[2].drain()
+        if self._own and not system.is_stopped(self._own.pid):  # a frozen one never will
+            await asyncio.wait([self._own.exit], timeout=seconds)
+            await self._own.output.drain()

@@ -66,9 +66,10 @@ class ElectionView:
     has_workers: bool = False
 
     def admit(self, epoch: int, now: float, host: str = "") -> bool:
-        """A supervisor has called, which says its `host` first. False if it has been replaced.
+        """Note a supervisor's call. False if that supervisor has been replaced.
 
-        Two can have one epoch, if one won it by votes and the other by the disk.
+        Its first call names its `host`. That tells two apart that have the same epoch, which one
+        may have won by votes and the other by the disk.
         """
         has_rival = host and epoch == self.heard_epoch and self.supervisor_host not in ("", host)
         if epoch < self.epoch or has_rival:
@@ -161,9 +162,13 @@ def vote(view: ElectionView, epoch: int, now: float) -> bool:
 
 
 def _would_vote(view: ElectionView, now: float) -> bool:
-    """A supervisor whose connection has closed is most likely dead, so it gets less time."""
     silence = now - max(view.heard_at, view.awake_since)
-    return silence > view.timeout * (STALE if view.connected else POLL)
+    return silence > _allowed_silence(view)
+
+
+def _allowed_silence(view: ElectionView) -> float:
+    """A supervisor whose connection has closed is most likely dead, so it gets less time."""
+    return view.timeout * (STALE if view.connected else POLL)
 
 
 def _is_starting(view: ElectionView, now: float) -> bool:
@@ -210,14 +215,19 @@ def decide(view: ElectionView, now: float) -> Action:
         return Claim(1, "disk")
     if now < _next_try_at(view) or any(answer.starting for answer in view.answers.values()):
         return "wait"
-    by: Literal["votes", "disk"] = "votes" if _voters_agree(view, now) else "disk"
-    if by == "disk" and not _disk_agrees(view, now):
+    by: Literal["votes", "disk"]
+    if _voters_agree(view, now):
+        by = "votes"
+    elif _disk_agrees(view, now):
+        by = "disk"
+    else:
         return "wait"
     known = [view.epoch, view.file_epoch or 0, *(a.epoch for a in view.answers.values())]
+    epoch = max(known) + 1
     if view.supervisor_host in view.answers or view.supervisor_host == view.host:
-        return Claim(max(known) + 1, by)
+        return Claim(epoch, by)
     silences = [now - view.heard_at, *(answer.silence for answer in view.answers.values())]
-    return Claim(max(known) + 1, by, view.supervisor_host, min(silences))
+    return Claim(epoch, by, view.supervisor_host, min(silences))
 
 
 def _own_is_useless(view: ElectionView, own: OwnSupervisor, now: float) -> bool:
@@ -238,8 +248,7 @@ def _next_try_at(view: ElectionView) -> float:
         if resigned or view.crashes >= MAX_CRASHES:
             return own.exited_at + RETRY_SECONDS
         return own.exited_at  # nobody knows better that it is dead
-    patience = view.timeout * (STALE if view.connected else POLL)
-    return max(view.heard_at, view.awake_since) + patience + turn
+    return max(view.heard_at, view.awake_since) + _allowed_silence(view) + turn
 
 
 def _willing(view: ElectionView, now: float) -> set[str]:
@@ -254,6 +263,7 @@ def _times(view: ElectionView, chosen: Collection[str]) -> list[float]:
 
 
 def _voters_agree(view: ElectionView, now: float) -> bool:
+    """Whether most voters would vote for a new supervisor, and this host is in touch."""
     seen, willing = view.witnesses, _times(view, _willing(view, now))
     if view.disowned or not view.voters or not view.heard_epoch:
         return False
@@ -264,6 +274,7 @@ def _voters_agree(view: ElectionView, now: float) -> bool:
 
 
 def _disk_agrees(view: ElectionView, now: float) -> bool:
+    """Whether the epoch's file shows that its supervisor has gone, and no voter objects."""
     seen, file = view.witnesses, view.file
     if file is None or not seen.has_disk(now):
         return False
