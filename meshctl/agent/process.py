@@ -32,7 +32,7 @@ class Process:
         supervised: bool,
     ) -> None:
         self.spec = spec
-        self.supervised, self.stops_last = supervised, spec.stops_last
+        self.supervised = supervised
         self.output = OutputPipe(log_file)
         self.lines = LinePipe() if spec.reads_lines else None
         self.reports = ReportSocket(lambda kind, values: hear(self, kind, values))
@@ -41,11 +41,11 @@ class Process:
         self.pid = 0
         self.termination: asyncio.Future[None] | None = None
         self.exit: asyncio.Future[int] | None = None
-        self.exit_code: int | None = None  # once its output is in, too
-        self.untie: Callable[[], object] = lambda: None
+        self.exit_code: int | None = None  # set only once its output has been read too
+        self.untie: Callable[[], object] = lambda: None  # stops waiting for its client to hang up
         self.call_off_start: Callable[[], object] = lambda: None
-        self.started = asyncio.Event()  # or failed to
-        self.announced = asyncio.Event()  # a port, or its end
+        self.started = asyncio.Event()  # set too if the start fails
+        self.announced = asyncio.Event()  # it has reported a port, or has ended
         self.ended = asyncio.Event()
         self.swept = asyncio.Event()  # it has ended, and what it left has gone
         self.being_looked_at = asyncio.Lock()
@@ -75,11 +75,12 @@ class Process:
         return found
 
     def signal(self, number: int) -> None:
-        """Its first process."""
-        _send([self.pid] if self.is_alive() else [], number)
+        """Signal only its first process."""
+        if self.is_alive():
+            _send([self.pid], number)
 
     def signal_script(self, number: int) -> None:
-        """Neither the wrappers above it, nor the data loaders below. If it has none, all."""
+        """Spare the wrappers above it and the data loaders below. With no script, signal all."""
         if scripts := self.scripts():
             _send(scripts, number)
         else:
@@ -90,20 +91,24 @@ class Process:
             system.signal_group(group, number)
 
     def terminate(self) -> asyncio.Future[None]:
-        """Done when all that may be saving has ended. Only once: twice could cut a save short."""
+        """Send SIGTERM. The future is done when every process that may be saving has ended.
+
+        Later calls return the same future, since a second SIGTERM could cut a save short.
+        """
         self.termination = self.termination or asyncio.ensure_future(self._terminate())
         return self.termination
 
     async def _terminate(self) -> None:
-        """The script first, since a wrapper would take its pipes along, or pass the signal on."""
+        """The script comes first: a wrapper would close its pipes, or signal it a second time."""
         scripts, shells = self.scripts(), set[int]()
         has_script = bool(scripts)
         while scripts:
-            # Or a shell would take the script's exit for success, and run its next line.
+            # Freeze the shells above it, or they would take its exit for success, and run on.
             shells |= {pid for script in scripts for pid in self._above(script) if _is_shell(pid)}
             _send(shells, signal.SIGSTOP)
-            below = (pid for pid in self.reported.handlers if {*scripts} & {*self._above(pid)})
-            savers = list({*scripts, *below})
+            handlers = self.reported.handlers
+            handlers_below = (pid for pid in handlers if {*scripts} & {*self._above(pid)})
+            savers = list({*scripts, *handlers_below})
             _send(savers, signal.SIGTERM)
             await self._ends_of(savers)
             scripts = self.scripts(at_least="torch")  # that one may have been a launcher
@@ -112,16 +117,21 @@ class Process:
         elif self.is_alive() or not has_script:
             rest = self.belongings.processes()
             # What reads the script's pipes is left to end by itself.
-            first = {*shells, *([self.pid] if self.is_alive() else [])}
-            _send(first if has_script and shells else {*first, *rest}, signal.SIGTERM)
+            wrappers = {*shells, self.pid} if self.is_alive() else shells
+            _send(wrappers if has_script and shells else {*wrappers, *rest}, signal.SIGTERM)
             _send(shells, signal.SIGCONT)
-            await self._ends_of([] if has_script else rest)
+            if not has_script:
+                await self._ends_of(rest)
         await self._ends_of([self.pid])
 
     def _above(self, pid: int) -> Iterator[int]:
         """Its ancestors within this worker."""
-        while self._is_ours(pid) and self._is_ours(pid := system.parent_of(pid)):
-            yield pid
+        if not self._is_ours(pid):
+            return
+        parent = system.parent_of(pid)
+        while self._is_ours(parent):
+            yield parent
+            parent = system.parent_of(parent)
 
     async def _ends_of(self, pids: list[int]) -> None:
         if self.pid in pids and self.exit:

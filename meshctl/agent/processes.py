@@ -1,7 +1,6 @@
 """The processes that an agent runs for its clients."""
 
 import asyncio
-import contextlib
 import importlib
 import logging
 import math
@@ -11,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshctl import system, variables, wire, worker
+from meshctl import future, system, variables, wire, worker
 from meshctl.agent import image, unseen_launchers
 from meshctl.agent.children import Children
 from meshctl.agent.leftovers import Belongings, Leftovers
@@ -22,7 +21,6 @@ from meshctl.agent.templates import Templates
 from meshctl.agent.warm import ForkServer
 from meshctl.diagnosis.records import Sight
 from meshctl.errors import MeshError, SupervisionError
-from meshctl.future import together
 from meshctl.process_log import tolerate
 from meshctl.remote.protocol import Look, ProcSpec, ProcState, Warm
 from meshctl.store.runfolder import RunFolder
@@ -71,7 +69,8 @@ class Processes:
         """
         now = self._clock()
         if fenced:
-            self._fenced_at = now if self._fenced_at is None else self._fenced_at
+            if self._fenced_at is None:
+                self._fenced_at = now
             return
         length = math.inf if self._fenced_at is None else now - self._fenced_at
         self._fenced_at = None
@@ -89,7 +88,7 @@ class Processes:
             process.lines.tell(line)
 
     def tell_of_lost(self, replica_ids: list[str]) -> None:
-        """So that no worker goes on waiting for one of those in a collective."""
+        """Tell the workers which replicas are lost, so that no collective waits for those."""
         for process in self._table.values():
             if process.supervised and (pid := process.watched(self._clock())):
                 process.reports.tell_of_lost(pid, replica_ids)
@@ -182,14 +181,15 @@ class Processes:
     async def _launch(
         self, spec: ProcSpec, process: Process, fds: list[int]
     ) -> tuple[int, asyncio.Future[int]]:
-        """By the quickest way that is open: a fork of a template, server or agent, or cold."""
+        """Fork it from a template, the fork server or the agent if possible, or start it cold."""
         children, server, out = self._children, self._fork_server, process.output.fd
         env = {**spec.env, variables.REPORT: process.reports.address}
         if spec.warm_args and server and not spec.reads_lines:
             pid = await self._templates.fork(server, spec.warm_args, spec.cwd, env, [out, *fds])
             if pid:
                 return pid, children.exit_of(pid)
-        env |= {variables.LISTENER: str(fds[0])} if fds else {}
+        if fds:
+            env[variables.LISTENER] = str(fds[0])
         module = spec.fork_module
         if module and not spec.reads_lines:
 
@@ -247,7 +247,7 @@ class Processes:
         """A frozen worker is left alone."""
         present = {key: self._table[key] for key in request.keys if key in self._table}
         wanted = {key: each for key, each in present.items() if self._fenced_since(each) is None}
-        seen = await together(
+        seen = await future.together(
             Looking(self._children, process, may_interrupt=request.may_interrupt).sight(
                 self._clock(), is_stalled=key in request.stalled
             )
@@ -277,8 +277,8 @@ class Processes:
             self._reserved.pop(key).close()
         doomed = {key: process for key, process in self._table.items() if key.startswith(starts)}
         for are_last in (False, True):
-            now = (process for process in doomed.values() if process.stops_last == are_last)
-            await asyncio.gather(*(self._end(process, grace) for process in now))
+            batch = (process for process in doomed.values() if process.spec.stops_last == are_last)
+            await asyncio.gather(*(self._end(process, grace) for process in batch))
         for key, process in doomed.items():
             self._forget(key, process)
 
@@ -289,14 +289,17 @@ class Processes:
             await process.started.wait()
         if process.belongings and process.is_alive():
             await self._look_at(process.belongings)
-        if grace and not process.stops_last:  # with no time, SIGTERM would only tear a save
+        if grace and not process.spec.stops_last:  # without grace, a save could not finish
             termination = process.terminate()
             self._wake(process)
             await asyncio.wait([termination], timeout=grace)
         if process.termination:
             process.termination.cancel()
         # A sweep kills the rest of the group, after a moment for those that clean up.
-        (process.signal if process.belongings else process.signal_all)(signal.SIGKILL)
+        if process.belongings:
+            process.signal(signal.SIGKILL)
+        else:
+            process.signal_all(signal.SIGKILL)
         if not await _happens(process.swept, _KILL_SECONDS):
             process.signal_all(signal.SIGKILL)
 
@@ -312,7 +315,10 @@ class Processes:
 
     def signal(self, key: str, number: int, *, to_script: bool) -> None:
         process = self.find(key)
-        (process.signal_script if to_script else process.signal)(number)
+        if to_script:
+            process.signal_script(number)
+        else:
+            process.signal(number)
 
     def find(self, key: str) -> Process:
         if key not in self._table:
@@ -350,7 +356,5 @@ class Processes:
 
 
 async def _happens(event: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+    await future.pause(seconds, unless=event)
     return event.is_set()
