@@ -32,7 +32,7 @@ def _is_another_job(child: "psutil.Process") -> bool:
 
 
 def _kill_descendants() -> None:
-    """The orphans of those killed become our children in turn."""
+    """Kill our children in rounds, since each round's orphans become our children in turn."""
     import psutil
 
     deadline = time.monotonic() + _SWEEP_SECONDS
@@ -87,7 +87,7 @@ def main() -> int:
     code = _wait_for(agent)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _kill_descendants()
-    if code < 0:  # of any other end, it has told itself
+    if code < 0:  # killed by a signal; the agent logs any other end itself
         _log_death(code)
     return system.shell_status(code)
 

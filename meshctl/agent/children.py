@@ -19,6 +19,7 @@ _MAX_UNCLAIMED = 1024
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM)
 _IGNORED = (signal.SIGPIPE, signal.SIGXFSZ, *system.USER_SIGNALS)  # by Python, and by us
 _STDIN = 0
+_STANDARD_STREAMS = (_STDIN, worker.STDOUT, worker.STDERR)
 _MAX_COMPLAINT = 8192
 _COULD_NOT_START = 127
 
@@ -111,8 +112,8 @@ class Children:
             raise MeshError(f"could not start {name}: {error.strerror}") from None
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        if not new_session:  # which the leader of a group cannot begin
-            with contextlib.suppress(OSError):  # it does this too, and may be first
+        if not new_session:  # setsid fails in a process that already leads a group
+            with contextlib.suppress(OSError):  # the child does this too, and may be first
                 os.setpgid(pid, pid)
         return self._own(pid)
 
@@ -216,13 +217,13 @@ def _run_as_child(
         for number in _HANDLED:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        for fd in {*map(int, files.names(Path("/proc/self/fd")))} - {0, 1, 2, *keep}:
+        for fd in {*map(int, files.names(Path("/proc/self/fd")))} - {*_STANDARD_STREAMS, *keep}:
             with contextlib.suppress(OSError):  # one was the listing's own
                 os.close(fd)
         work()
         code = 0
     except SystemExit as leaving:
-        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        code = worker.exit_status(leaving)
     except BaseException:
         traceback.print_exc()
     finally:

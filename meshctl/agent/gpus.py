@@ -31,6 +31,7 @@ _FREE_SECONDS = 50
 _FREE_POLL_SECONDS = 0.1
 _FREE_ANSWER_SECONDS = 5  # a restart does not wait longer for a driver
 _THROTTLE_READINGS, _THROTTLE_PAUSE_SECONDS = 4, 0.5  # in a check, which has no minutes to watch
+_SIGKILL_BIT = 1 << (signal.SIGKILL - 1)  # in the masks of /proc/PID/status
 
 
 class Gpus:
@@ -210,7 +211,8 @@ def _describe(holder: Holder, gpu: str) -> str:
 
 
 def _is_ending(pid: int) -> bool:
-    """One that lives on, such as an actor or a new worker, will not free its memory by waiting."""
+    """Whether it is dead or dying. Waiting will not free an actor's or a new worker's memory."""
     status = files.read_text(Path(f"/proc/{pid}/status")) or ""
-    pending = int((status.partition("\nShdPnd:")[2] or "0").split()[0], 16)
-    return not system.is_alive(pid) or bool(pending >> (signal.SIGKILL - 1) & 1)
+    pending_signals = int((status.partition("\nShdPnd:")[2] or "0").split()[0], 16)
+    is_being_killed = bool(pending_signals & _SIGKILL_BIT)
+    return is_being_killed or not system.is_alive(pid)

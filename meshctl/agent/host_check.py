@@ -29,10 +29,13 @@ class HostCheck:
         readings, strays = await asyncio.gather(
             self._paths.read(wanted, request.timeout), self._strays()
         )
-        (available, total), ours = memory.of_the_machine(), memory.read()
+        available, total = memory.of_the_machine()
+        ours = memory.read()
+        if ours.limit:
+            available += ours.usage or 0
         return host.HostReading(
             paths=readings,
-            available_memory=available + (ours.usage or 0) if ours.limit else available,
+            available_memory=available,
             promised_memory=ours.limit and min(ours.limit, total),
             strays=strays,
             asked_at=asked_at,

@@ -14,6 +14,7 @@ from meshctl.errors import ConfigError
 from meshctl.rdma.host.image import Image
 
 _MAX_DESCRIPTION = 1 << 18
+_MAX_QUOTED = 500  # characters of its output, in an error
 
 
 def is_in_use() -> bool:
@@ -42,4 +43,4 @@ async def describe(children: Children) -> Image:
     try:
         return msgspec.json.decode(said.rpartition("\n")[2], type=Image)
     except msgspec.DecodeError:
-        raise ConfigError(f"could not look into the image: {said[-500:]}") from None
+        raise ConfigError(f"could not look into the image: {said[-_MAX_QUOTED:]}") from None

@@ -46,7 +46,7 @@ class Belongings:
     def processes(self) -> list[int]:
         """The agent adopts orphans, so each is its child, or descends from a marked child."""
         found = [pid for pid in system.children_of(os.getpid()) if system.mark_of(pid) == self.mark]
-        for pid in found:  # which grows
+        for pid in found:  # the list grows as it is walked
             found += system.children_of(pid)
         return found
 

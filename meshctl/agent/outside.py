@@ -65,12 +65,10 @@ def _is_ours(thread: _SpiedThread) -> bool:
 
 
 async def ask_for_stack(pid: int) -> Stack:
-    """A stopped process must run for a moment to write it, and the agent waits for that."""
-    return (
-        _dump(pid, is_stopped=True)
-        if system.is_stopped(pid)
-        else await future.in_thread(_dump, pid)
-    )
+    """Ask by a signal. A stopped process runs for a moment, while the agent's loop waits."""
+    if system.is_stopped(pid):
+        return _dump(pid, is_stopped=True)
+    return await future.in_thread(_dump, pid)
 
 
 def _dump(pid: int, *, is_stopped: bool = False) -> Stack:

@@ -13,7 +13,7 @@ async def reach(request: Reach) -> list[bool]:
 
 
 def _answers(address: Address, patience: float) -> bool:
-    """It is between the two kernels, so no load on either host can make it fail."""
+    """A refusal counts too. The kernels do the handshake, so a busy host still answers."""
     try:
         socket.create_connection((address.ip, address.port), patience).close()
     except OSError as error:

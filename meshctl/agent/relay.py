@@ -17,7 +17,7 @@ _DIAL_SECONDS, _SILENCE_SECONDS = 3, 10
 # For a lighthouse that is being moved to stop granting. A quorum that reached only some of its
 # members would leave those waiting in a collective, and the others at the next lighthouse.
 _LINGER_SECONDS = 0.1
-_QUIET_TICKS = 6
+_QUIET_TICKS = 6  # into which `quiet_after` is divided
 
 
 class Relay:
@@ -43,7 +43,7 @@ class Relay:
         return (self._silent_ticks or 0) > _QUIET_TICKS
 
     def _tick(self) -> None:
-        """Unlike the clock, this stands still while the agent does, and so cannot hear."""
+        """Silence is counted in ticks, which unlike a clock stop while the agent is frozen."""
         if self._silent_ticks is not None:
             self._silent_ticks += 1
         loop = asyncio.get_running_loop()

@@ -105,7 +105,7 @@ class Reported:
     error: str = ""
     raised: tuple[str, float] | None = None  # behind a wrapper, which may carry on; and when
     refusal: str = ""
-    pythons: dict[int, int] = field(default_factory=dict)  # each one's place in SIGNS
+    pythons: dict[int, int] = field(default_factory=dict)  # by pid, its sign's index in SIGNS
     handlers: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_PYTHONS))  # of SIGTERM
     over_at: float | None = None  # its script came to its end; peers can notice before we do
     warnings: list[str] = field(default_factory=list)
@@ -172,7 +172,10 @@ class Reported:
             self.error, self.failed_at = raised or ("", self.over_at)
 
     def scripts(self, is_alive: Callable[[int], bool], at_least: str) -> list[int]:
-        """Of those that only import torch, the first: the others are its helpers."""
+        """The live processes with the surest sign of being the script, and `at_least` that one.
+
+        If that sign is only an import of torch, the first counts: the others are its helpers.
+        """
         self.pythons = {pid: sign for pid, sign in self.pythons.items() if is_alive(pid)}
         surest = max([SIGNS.index(at_least), *self.pythons.values()])
         found = [pid for pid, sign in self.pythons.items() if sign == surest]
@@ -237,14 +240,15 @@ class Reported:
         )
 
     def _urgent(self) -> tuple[object, ...]:
-        counts = bool(self.error), self.refusal, len(self.warnings)
+        """The values whose change the supervisor should learn of at once."""
+        trouble = bool(self.error), self.refusal, len(self.warnings)
         stepping = self.stepping
         first_step = None if stepping.is_inferred else stepping.first_step
         steps = first_step, self.committed_in, stepping.paced_at, stepping.loss_alarm
-        return *counts, self.port, self.uses_torch, *steps
+        return *trouble, self.port, self.uses_torch, *steps
 
     def _hear_step(self, step: object, quorum: object, now: float) -> None:
-        """A step of None was discarded. One with an odd number still shows progress."""
+        """A step of None was discarded. One with an invalid number still shows progress."""
         self.stepped_at, self.yielded_at = max(now, self.stepped_at), max(now, self.yielded_at)
         self.stepping.moved_at = max(now, self.stepping.moved_at)
         self.quorum = quorum if is_count(quorum) else None

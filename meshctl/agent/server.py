@@ -161,6 +161,7 @@ class Agent:
                 fence.announce(self._to_keeper, self._lease_until, groups)
 
     def _call_the_roll(self) -> None:
+        """If the lighthouse runs here, tell it the quorum's members, and how long that holds."""
         if self._membership:
             key, membership = self._membership
             valid_until = time.monotonic() + DEAF * self._plan.config.recovery.host_timeout

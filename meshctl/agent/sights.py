@@ -72,7 +72,9 @@ class Looking:
 
     async def _stack(self, pid: int) -> Stack:
         stack = await outside.read_stack(self._children, pid)
-        return await outside.ask_for_stack(pid) if self._may_interrupt and not stack else stack
+        if not stack and self._may_interrupt:
+            return await outside.ask_for_stack(pid)
+        return stack
 
     async def _stack_of_a_loader(self, pid: int) -> Stack:
         """One at a time, as forks share the file to write to. A fork server may stand between."""
@@ -86,6 +88,6 @@ class Looking:
 
 def _is_working(pid: int) -> bool:
     meter = activity.Meter(pid)
-    meter.has_worked(within=_WORK_SECONDS)
+    meter.has_worked(within=_WORK_SECONDS)  # the first call takes the baseline
     time.sleep(_WORK_SECONDS)
     return meter.has_worked(within=_WORK_SECONDS)

@@ -34,6 +34,7 @@ class Stepping:
     loss_alarm: LossAlarm | None = None
     saved_at: float | None = None
     thawed_at: float = -math.inf
+    # Here, each one's `ago` holds the time at which it ended. `fields` makes an age of that.
     _pauses: deque[StepPause] = field(default_factory=lambda: deque(maxlen=_MAX_PAUSES))
     _phase: str | None = None
     _phase_changed: float = -math.inf  # by the worker's clock
@@ -53,9 +54,10 @@ class Stepping:
         match kind, values:
             case "inferred", [step, bool(is_absolute), ago] if is_count(step) and is_time(ago):
                 if step != self.step and (self.first_step is None or self.is_inferred):
-                    self.reach(step, INFERRED[0] if is_absolute else INFERRED[1], now - ago)
+                    source: Source = "optimizer" if is_absolute else "optimizer since start"
+                    self.reach(step, source, now - ago)
             case "pace", [dict(times), bool(is_notable)]:
-                self._hear_pace(times, now if is_notable else -math.inf)
+                self._hear_pace(times, now, is_notable=is_notable)
             case "pause", [seconds, bool(has_discarded)] if is_time(seconds):
                 number = self._pauses[-1].number + 1 if self._pauses else 1
                 was_held = has_discarded or self.thawed_at > now - seconds
@@ -73,12 +75,12 @@ class Stepping:
             case "saved", []:
                 self.saved_at = now
 
-    def _hear_pace(self, times: dict[str, Any], notable_at: float) -> None:
+    def _hear_pace(self, times: dict[str, Any], now: float, *, is_notable: bool) -> None:
         if all(value is None or is_time(value) for value in times.values()) and times.get("step"):
             with tolerate(log, "read a pace", msgspec.ValidationError, level=logging.DEBUG):
                 self.pace = msgspec.convert(times, Pace)
-                if notable_at > self.paced_at + _NEWS_SECONDS:
-                    self.paced_at = notable_at
+                if is_notable and now > self.paced_at + _NEWS_SECONDS:
+                    self.paced_at = now
 
     def _hear_phase(self, changed: float, name: str | None, left: float | None, now: float) -> None:
         if changed <= self._phase_changed:
@@ -101,7 +103,7 @@ class Stepping:
             self._phase_until += seconds
 
     def fields(self, now: float, *, is_final: bool) -> dict[str, Any]:
-        """Those of a `ProcState`."""
+        """The fields of a `ProcState` that concern steps and phases."""
         found: dict[str, Any] = {
             "pace": self.pace,
             "numbers": self.numbers,
@@ -115,7 +117,7 @@ class Stepping:
         }
         if self._phase_until is not None:
             past = now - self._phase_until
-            # One beside which steps are taken, as in a thread of its own, holds nothing up.
+            # A phase during which steps go on, as one in another thread, holds nothing up.
             holds_up = self._phase is not None and self.step_at <= self._phase_began
             overdue = past if holds_up and past > 0 else None
             found |= {"phase": self._phase, "phase_ago": max(0, past), "phase_overdue": overdue}

@@ -71,11 +71,11 @@ class _Built:
 
 
 def is_same_command(one: Sequence[str], other: Sequence[str]) -> bool:
-    """But for the numbers among the script's arguments, which placeholders fill."""
+    """Numbers in the script's arguments are ignored, as placeholders fill them for each rank."""
 
     def pattern(args: Sequence[str]) -> list[str]:
-        target = 2 if args[0] in ("-m", "-c") else 1
-        return [*args[:target], *(re.sub(r"\d+", "0", word) for word in args[target:])]
+        script_end = 2 if args[0] in ("-m", "-c") else 1
+        return [*args[:script_end], *(re.sub(r"\d+", "0", word) for word in args[script_end:])]
 
     return bool(one and other) and pattern(one) == pattern(other)
 
@@ -119,15 +119,15 @@ class Templates:
         if variables.WARM not in env:
             return await server.fork(args, cwd, env, fds)
         self._has_had_workers = True
-        self._stop_building()  # the start needs the CPU, and its workers will call for another go
+        self._stop_building()  # the start needs the CPU; building resumes on its workers' reports
         if (record := self._record) and is_same_command(args, record["args"]):
             for built in [each for each in self._built if each.fits(cwd, env)]:
                 if not built.handle:
                     return await server.fork(args, cwd, env, fds, recorded=record["files"])
-                if built.handle.is_ready() and (
-                    pid := await built.handle.fork(args, cwd, env, fds)
-                ):
-                    return pid
+                if built.handle.is_ready():
+                    pid = await built.handle.fork(args, cwd, env, fds)
+                    if pid:
+                        return pid
         return await server.fork(args, cwd, env, fds)
 
     def hear(self, spec: ProcSpec, kind: object, values: list[Any]) -> None:
@@ -210,7 +210,7 @@ class Templates:
             await self._share(record, first, server.request.env)
 
     async def _give_way(self) -> None:
-        """A quicker restart must not cost the training its memory."""
+        """End the templates if memory runs short: the training comes before a quick restart."""
         while any(built.handle for built in self._built):
             await asyncio.sleep(_MEMORY_POLL_SECONDS)
             if await future.in_thread(memory.spare) < _SPARE_BYTES_TO_KEEP:

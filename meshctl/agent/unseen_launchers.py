@@ -8,6 +8,7 @@ from meshctl.agent.process import Process
 from meshctl.config import launchers
 
 _FIRST_PAUSE, _LAST_PAUSE = 0.25, 120  # seconds between two looks
+_BACKOFF = 1.5  # by which the pause grows after a look that finds nothing
 
 
 async def find(process: Process, env: Mapping[str, str]) -> str | None:
@@ -20,13 +21,14 @@ async def find(process: Process, env: Mapping[str, str]) -> str | None:
         unseen = {*process.belongings.processes()} - process.reported.pythons.keys()
         found = await future.in_thread(_torchruns_among, unseen)
         found = {pid: launch for pid, launch in found.items() if not _spans_hosts(launch, env)}
-        for pid in suspects & found.keys():  # which has had time to attach
+        for pid in suspects & found.keys():  # seen twice, so it has had time to attach
             return (
                 "torchrun, inside the command, would start a world of its own, since a wrapper has "
                 "replaced PYTHONPATH or cleared the variables; keep those, or make that line "
                 f"`{' '.join(found[pid].command)}`"
             )
-        pause, suspects = _FIRST_PAUSE if found else 1.5 * pause, set(found)
+        suspects = set(found)
+        pause = _FIRST_PAUSE if found else _BACKOFF * pause
     return None
 
 
@@ -42,5 +44,5 @@ def _torchruns_among(pids: set[int]) -> dict[int, launchers.Launch]:
 
 
 def _spans_hosts(launch: launchers.Launch, env: Mapping[str, str]) -> bool:
-    """One on each host, which makes one world by itself."""
+    """Whether each host runs one such launcher, so that together they make a single world."""
     return env["LOCAL_WORLD_SIZE"] == "1" and launch.option("nnode") not in (None, "1")

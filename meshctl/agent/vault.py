@@ -70,7 +70,7 @@ class VaultKeeper:
         asyncio.get_running_loop().call_later(_REST_SECONDS, self._await_a_knock)
 
     async def close(self, seconds: float) -> None:
-        """Within that time, what only it has is written to the files."""
+        """Give the vault that long to write its unwritten checkpoints, and then kill it."""
         if self._port and seconds > 0:
             with tolerate(log, "have the checkpoints written", MeshError):
                 address = wire.Address("127.0.0.1", self._port)

@@ -1,4 +1,4 @@
-"""An agent's watch on its host's memory and disks, and the alarms that it and the GPUs' raise."""
+"""An agent's watch on its host's memory and disks, and the host's alarms, the GPUs' among them."""
 
 import asyncio
 import logging
@@ -61,7 +61,7 @@ class Alarms:
     def note_path(self, path: str, trouble: paths.Trouble | None) -> None:
         """A path's alarm stands until a look finds the path well.
 
-        Of a path that keeps coming and going, that is told only once it has stayed well.
+        If the trouble keeps coming back, its end is told only once the path has stayed well.
         """
         now, entry = self._clock(), self._entries.get(path)
         standing = entry if entry and path in self._untold_ends else None
@@ -73,21 +73,23 @@ class Alarms:
             recurs = ", on and off" if self._spells[path] > _PROMPT_SPELLS else ""
             self._tell(path, Alarm(trouble.code, "warn", trouble.message + recurs), path)
         elif standing:
-            standing.raised, alarm = replace(standing.raised, is_over=True), standing.raised.alarm
+            alarm = standing.raised.alarm
+            standing.raised = replace(standing.raised, is_over=True)
             if self._spells[path] <= _PROMPT_SPELLS or now - standing.seen_at >= _QUIET_SECONDS:
                 self._untold_ends.remove(path)
                 again = "has room again" if alarm.code == "disk-full" else "answers again"
                 self._tell(path, replace(alarm, message=f"{path} {again}"), path, is_over=True)
 
     def end_the_quiet(self) -> None:
-        """New workers start, and what befalls them is news."""
+        """New workers start, so a repeat of an alarm that concerns workers is told at once."""
         for entry in self._entries.values():
             if entry.raised.alarm.response in ("restart", "script"):
                 entry.told_at = -math.inf
 
     def _tell(self, key: object, alarm: Alarm, path: str = "", *, is_over: bool = False) -> None:
-        log.info("alarm %d: %s", self._count + 1, alarm.message)
-        self._count, now = self._count + 1, self._clock()
+        self._count += 1
+        log.info("alarm %d: %s", self._count, alarm.message)
+        now = self._clock()
         self._entries.pop(key, None)
         self._entries[key] = _Entry(Raised(self._count, alarm, 0, path, is_over), now, now)
         if len(self._entries) > _MAX_ALARMS:
@@ -96,6 +98,7 @@ class Alarms:
 
 
 def _worth(raised: Raised) -> tuple[bool, bool]:
+    """The least is dropped first. A path still in trouble is kept longest, then a "leave"."""
     return bool(raised.path) and not raised.is_over, raised.alarm.response == "leave"
 
 

@@ -20,10 +20,18 @@ def own_address() -> str:
 
 def with_boot_folder(env: Mapping[str, str]) -> dict[str, str]:
     """The change to `env` by which every Python process below a worker attaches to its agent."""
-    others = [
-        each for each in env.get("PYTHONPATH", "").split(os.pathsep) if each != entry.BOOT_FOLDER
-    ]
-    return {"PYTHONPATH": os.pathsep.join([entry.BOOT_FOLDER, *(others if others != [""] else [])])}
+    folders = env.get("PYTHONPATH", "").split(os.pathsep)
+    others = [folder for folder in folders if folder != entry.BOOT_FOLDER]
+    if others == [""]:  # an empty entry would put the working folder on the path
+        others = []
+    return {"PYTHONPATH": os.pathsep.join([entry.BOOT_FOLDER, *others])}
+
+
+def exit_status(leaving: SystemExit) -> int:
+    """The status that the interpreter would exit with. A message, as a code, means failure."""
+    if isinstance(leaving.code, int):
+        return leaving.code
+    return 0 if leaving.code is None else 1
 
 
 def set_up_fork(output: int, cwd: str, env: dict[str, str]) -> None:

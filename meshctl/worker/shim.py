@@ -18,7 +18,7 @@ from types import ModuleType, TracebackType
 from typing import NamedTuple
 
 from meshctl import entry, system, variables
-from meshctl.worker import attach, hooks, leaving, place, reports, title
+from meshctl.worker import attach, exit_status, hooks, leaving, place, reports, title
 
 
 class ShimArgs(NamedTuple):
@@ -33,7 +33,7 @@ def run(args: list[str], preloaded_for: ModuleType | None = None) -> None:
     _take_mark()
     title.show(args)
     is_store = place.own() and variables.LISTENER in os.environ
-    if not is_store:  # which needs no patch, and for which a restarted worker waits
+    if not is_store:  # a store needs no patches, and a restarted worker waits for its start
         attach.attach()
     # A supervisor of release 0.1.0 has the first worker serve the store.
     if not place.own() and (fd := os.environ.pop(variables.LISTENER, None)):
@@ -48,7 +48,7 @@ def run(args: list[str], preloaded_for: ModuleType | None = None) -> None:
         run_script()
         leaving.status = 0
     except SystemExit as exit:
-        leaving.status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        leaving.status = exit_status(exit)
         raise
     except Exception as error:
         leaving.status = 1
