@@ -21,6 +21,7 @@ R = TypeVar("R")
 
 _SUPERVISOR_TIMEOUTS = 4  # host_timeouts, in which another is elected
 _RETRY_SECONDS = 0.25
+_TELL_SECONDS = 1  # that `has_told` waits for news to reach the supervisor
 _AT_ONCE = 256  # hosts that are asked
 
 
@@ -94,12 +95,13 @@ class Circle:
                 await self._ask_supervisor(vaults.RecordNews(event), patience)
 
         log.info("%s", ev.in_brief(event))
-        self._telling.add(task := asyncio.ensure_future(send()))
+        task = asyncio.ensure_future(send())
+        self._telling.add(task)
         task.add_done_callback(self._telling.discard)
 
     async def has_told(self) -> None:
         if self._telling:
-            await asyncio.wait(self._telling, timeout=1)
+            await asyncio.wait(self._telling, timeout=_TELL_SECONDS)
 
     # Other vaults
 
@@ -129,7 +131,7 @@ class Circle:
 
 
 def wholes(stocks: Mapping[Address, Stock]) -> list[Whole]:
-    """The newest first."""
+    """The versions of which every rank's part is in some vault, the newest first."""
     marks: dict[Version, dict[int, list[int]]] = defaultdict(dict)
     holders: dict[tuple[Version, int], list[Address]] = defaultdict(list)
     saved = [(vault, part) for vault, stock in stocks.items() for part in stock.saved]
@@ -141,6 +143,7 @@ def wholes(stocks: Mapping[Address, Stock]) -> list[Whole]:
     for version in sorted(marks, key=lambda version: version.age, reverse=True):
         if len(marks[version]) == version.ranks:
             ranks = range(version.ranks)
-            by_rank = [marks[version][r] for r in ranks], [holders[version, r] for r in ranks]
-            found.append(Whole(version, *by_rank))
+            marks_by_rank = [marks[version][rank] for rank in ranks]
+            holders_by_rank = [holders[version, rank] for rank in ranks]
+            found.append(Whole(version, marks_by_rank, holders_by_rank))
     return found

@@ -30,6 +30,7 @@ def patience_for(nbytes: int) -> float:
 
 
 def merged(ranges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The ranges in order, with those joined that overlap or lie close together."""
     found: list[tuple[int, int]] = []
     for start, end in sorted(ranges):
         if found and start <= found[-1][1] + _GAP:
@@ -62,10 +63,10 @@ class Copies:
         fits = len(slot.memory) == source.nbytes
         target = slot.buffer if fits else memoryview(slot.memory)[: source.nbytes]
         with slot.pinned():
-            done = await _carry(RDMABatch().read_into(source, target), source.nbytes)
-            if done != self._channel:
-                log.info("copies arrive by %s", done)
-                self._channel = done
+            channel = await _carry(RDMABatch().read_into(source, target), source.nbytes)
+            if channel != self._channel:
+                log.info("copies arrive by %s", channel)
+                self._channel = channel
             slot.fill(part, is_copy=True)
             if await slot.seal() != request.checksum:
                 slot.part = None
@@ -125,5 +126,5 @@ async def _carry(batch: RDMABatch, nbytes: int) -> str:
     """Returns the channel."""
     try:
         return (await batch.submit(patience_for(nbytes))).channel
-    except (TimeoutError, OSError) as error:
+    except OSError as error:  # which a timeout is too
         raise MeshError(str(error)) from None

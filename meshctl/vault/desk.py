@@ -122,10 +122,8 @@ class Desk:
                 self.reserved = ask.nbytes
                 return Address((await rooms.circle.neighbourhood()).own.ip, rooms.port), []
             case _Confirm():
-                rooms.leaders[self.whose.folder, self.whose.replica] = (
-                    self.whose.session,
-                    ask.leader,
-                )
+                whose = self.whose
+                rooms.leaders[whose.folder, whose.replica] = whose.session, ask.leader
                 rooms.shelves.check_room(sum(desk.reserved for desk in rooms.desks))
             case _Status():
                 return [_runs(self._copying), self._failed_copies > 0, self._is_writing()], []
@@ -145,7 +143,7 @@ class Desk:
         return None, []
 
     def leave(self) -> None:
-        """Its parts may now lie for long, so those that were never copied get checksums too."""
+        """The worker has gone. Its parts may be kept for long, so each now gets a checksum."""
         self._rooms.desks.discard(self)
         for slot in self._rooms.shelves:
             if slot.part and slot.part.rank == self.rank:
@@ -169,13 +167,14 @@ class Desk:
         if ask.write:
             writing = self._while_pinned(slot, self._write(ask.version))
             self._rooms.writing[self.whose.folder, self.whose.replica, self.rank] = writing
-        is_new_era = ask.safe and ask.safe.session == self.whose.session
-        if ask.safe and is_new_era and not (self.rank or self._has_superseded):
+        # Once a version of this session is safe, rank 0 has those of earlier sessions freed.
+        is_due = self.rank == 0 and not self._has_superseded
+        if is_due and ask.safe and ask.safe.session == self.whose.session:
             self._has_superseded = True
             self._rooms.tasks.create_task(self._supersede(ask.safe))
 
     def _while_pinned(self, slot: PartSlot, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """From this moment on, and not only once the task has begun."""
+        """Run `work` as a task. The slot is pinned at once, before that task begins."""
         pin = contextlib.ExitStack()
         pin.enter_context(slot.pinned())
 
@@ -210,7 +209,7 @@ class Desk:
                     await circle.call(vault, vaults.Supersede(safe))
 
     async def _locate(self) -> list[vaults.Whole]:
-        """Not those of another replica that still trains, which it is about to overwrite."""
+        """The versions to load from. A replica that still trains will soon overwrite its own."""
         stocks, whose = await self._rooms.circle.survey(), self.whose
         training = {session for stock in stocks.values() for session in stock.sessions}
         return [

@@ -67,9 +67,8 @@ class Scribe:
         argv, env = self._as_users(command, "/", paths | {"CUDA_VISIBLE_DEVICES": ""})
         ours, theirs = socket.socketpair()
         with theirs:
-            return subprocess.Popen(argv, stdin=theirs.fileno(), env=os.environ | env), VaultLine(
-                ours
-            )
+            process = subprocess.Popen(argv, stdin=theirs.fileno(), env=os.environ | env)
+        return process, VaultLine(ours)
 
 
 class Writer:
@@ -81,7 +80,7 @@ class Writer:
     # For the vault that leads the write
 
     def write(self, version: Version) -> asyncio.Future[None]:
-        """One that the ranks are just saving. Each asks, and it is written once."""
+        """Write a version that the ranks are saving. Each rank asks, but it is written once."""
         key = version.folder, version.replica
         if key not in self._latest or self._latest[key][0] != version:
             self._latest[key] = version, asyncio.ensure_future(self._write_once_whole(version))
@@ -116,7 +115,8 @@ class Writer:
             failure = ""
             for _ in range(_TRIES):
                 found = (w for w in wholes(await self._circle.survey()) if w.version.folder == path)
-                if not (whole := next((w for w in found if only in (None, w.version)), None)):
+                whole = next((w for w in found if only is None or w.version == only), None)
+                if whole is None:
                     break
                 try:
                     await self._write(whole)
@@ -135,18 +135,16 @@ class Writer:
         into = Path(version.folder)
         if await future.in_thread(folder.has_save, into, version.step, version.name):
             return
-        draft, ranks = (
-            str(folder.new_draft(into, version.step)),
-            defaultdict[Address, list[int]](list),
-        )
+        draft = str(folder.new_draft(into, version.step))
+        ranks_by_vault: dict[Address, list[int]] = defaultdict(list)
         for rank, holders in enumerate(whole.holders):
-            ranks[holders[0]].append(rank)
+            ranks_by_vault[holders[0]].append(rank)
         writes = (
-            circle.call(vault, vaults.WriteParts(version, theirs, draft), folder.WRITE_SECONDS)
-            for vault, theirs in ranks.items()
+            circle.call(vault, vaults.WriteParts(version, ranks, draft), folder.WRITE_SECONDS)
+            for vault, ranks in ranks_by_vault.items()
         )
         try:
-            # All to their end, or one might make the draft again after its removal.
+            # Wait for all even after an error, or one might recreate the draft that we remove.
             for error in await asyncio.gather(*writes, return_exceptions=True):
                 if error:
                     raise error

@@ -68,7 +68,7 @@ class Vault:
                 await rooms.writer.flush([session])
 
     def admit(self, door: socket.socket) -> None:
-        """Any local user can connect to an abstract socket."""
+        """Accept only our own user, since any local one can connect to an abstract socket."""
         with tolerate(log, "admit a worker", OSError):
             worker, _ = door.accept()
             credentials = struct.Struct("3i")
@@ -76,10 +76,10 @@ class Vault:
                 worker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
             )
             if uid != os.geteuid():
-                return worker.close()
+                worker.close()
+                return
             arguments = VaultLine(worker), asyncio.get_running_loop()
             threading.Thread(target=self._attend, args=arguments, daemon=True).start()
-        return None
 
     def _attend(self, worker: VaultLine, loop: asyncio.AbstractEventLoop) -> None:
         desk = Desk(self._rooms)

@@ -28,7 +28,11 @@ _GRAIN = 256 << 10  # of a slot's size, so that objects may grow a little
 def checksum(data: mmap.mmap, ranges: Iterable[tuple[int, int]]) -> int:
     """On several threads, none of which holds the GIL."""
     view = memoryview(data)
-    pieces = (view[at : min(end, at + _PIECE)] for s, end in ranges for at in range(s, end, _PIECE))
+    pieces = (
+        view[at : min(end, at + _PIECE)]
+        for start, end in ranges
+        for at in range(start, end, _PIECE)
+    )
     return xxhash.xxh3_64_intdigest(b"".join(_hashers.map(_digest, pieces)))
 
 
@@ -83,8 +87,9 @@ class PartSlot:
 
     async def is_intact(self) -> bool:
         assert self.part
-        size, is_sealed, sealed = self.part.marks[-1], self._checksum, await self.seal()
-        return not is_sealed or await self._measure(size) == sealed
+        size, was_sealed = self.part.marks[-1], self._checksum is not None
+        sealed = await self.seal()
+        return not was_sealed or await self._measure(size) == sealed
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
@@ -105,13 +110,18 @@ class PartSlot:
 
 
 def victim(slots: Sequence[PartSlot], spare: Sequence[Version]) -> tuple[PartSlot | None, bool]:
-    """The slot that is missed least, and whether it is missed. `spare` has the dearest first."""
+    """The slot to reuse, and whether a new one would be better.
+
+    It would if all are pinned, or if even that slot holds one of `spare`: the versions to keep,
+    the most important first.
+    """
 
     def worth(slot: PartSlot) -> tuple[int, tuple[object, ...]]:
         if not slot.part:
             return 0, ()
         version = slot.part.version
-        return len(spare) - spare.index(version) if version in spare else 0, version.age
+        importance = len(spare) - spare.index(version) if version in spare else 0
+        return importance, version.age
 
     least = min((slot for slot in slots if not slot.pins), key=worth, default=None)
     return least, least is None or worth(least)[0] > 0
@@ -139,17 +149,19 @@ class Shelves:
     def take(self, version: Version, rank: int, nbytes: int, spare: Sequence[Version]) -> PartSlot:
         """An empty slot for a part of that size. Memory is added only to save one of `spare`."""
         shelf, nbytes = self._shelf(version, rank), math.ceil(nbytes / _GRAIN) * _GRAIN
-        slot, is_missed = victim(shelf, spare)
+        slot, wants_another = victim(shelf, spare)
         # All can be pinned only for as long as a dead host's transfer takes to time out.
-        if is_missed and len(shelf) < (SLOTS if slot else 2 * SLOTS) and _has_room(nbytes):
-            shelf.append(slot := PartSlot(nbytes))
+        most_slots = SLOTS if slot else 2 * SLOTS
+        if wants_another and len(shelf) < most_slots and _has_room(nbytes):
+            slot = PartSlot(nbytes)
+            shelf.append(slot)
         if not slot or (nbytes > len(slot.memory) and not _has_room(nbytes - len(slot.memory))):
             raise MeshError(f"{self._host} has no memory for another {text.size(nbytes)}")
         slot.empty(nbytes)
         return slot
 
     def check_room(self, parts: int) -> None:
-        """For so many bytes of this host's ranks, and as many of another's."""
+        """Raise unless there is room for `parts` bytes of this host's ranks, and for a peer's."""
         needed = (SLOTS + COPIES) * parts + HEADROOM
         spare = memory.spare() + sum(len(slot.memory) for slot in self)
         if needed > spare:
@@ -159,8 +171,11 @@ class Shelves:
             )
 
     def supersede(self, safe: Version) -> None:
+        """Free the parts that earlier sessions of its replica have left."""
         for (folder, replica, _), shelf in self._shelves.items():
-            for slot in list(shelf) if (folder, replica) == (safe.folder, safe.replica) else ():
+            if (folder, replica) != (safe.folder, safe.replica):
+                continue
+            for slot in list(shelf):
                 if slot.part and slot.part.version.session < safe.session and not slot.pins:
                     shelf.remove(slot)
                     slot.close()
