@@ -1,4 +1,4 @@
-"""Checkpointer."""
+"""The Checkpointer: it saves into the vaults where there are any, and else straight to files."""
 
 import contextlib
 import functools
@@ -96,7 +96,8 @@ class Checkpointer:
     def load(self, state: dict[str, Any]) -> int | None:
         """Fill `state` in place from the newest whole version. Returns its step, or None."""
         began, damage = time.monotonic(), []
-        for step, where, attempt in sorted(self._candidates(state), key=lambda each: -each[0]):
+        newest_first = sorted(self._candidates(state), key=lambda each: -each[0])
+        for step, where, attempt in newest_first:
             try:
                 source = attempt() or "files"
             except DamagedCheckpointError as error:
@@ -113,7 +114,7 @@ class Checkpointer:
     def _candidates(
         self, state: dict[str, Any]
     ) -> Iterator[tuple[int, str, Callable[[], str | None]]]:
-        """Those in memory come first."""
+        """Each version's step, where it is, and what loads it. Those in memory come first."""
         folder, ranks, session = self._folder, self._ranks, self._session
         parts.check(state)
         if session:
@@ -142,9 +143,8 @@ class Checkpointer:
 
 
 def _checked(step: Any) -> int:
-    try:
-        if 0 <= (number := operator.index(step)) <= reports.MAX_STEP:
+    with contextlib.suppress(TypeError):
+        number = operator.index(step)
+        if 0 <= number <= reports.MAX_STEP:
             return number
-    except TypeError:
-        pass
     raise ConfigError(f"the step is {step!r:.60}; give a whole number, from 0 up")

@@ -43,7 +43,10 @@ def load_from(reader: StorageReader, state: dict[str, Any], what: str, ranks: Ra
 
 @contextlib.contextmanager
 def _plain_errors(doing: str) -> Iterator[None]:
-    """torch's own is no Exception, and has every rank's traceback. All ranks get the same."""
+    """Raise the lowest failed rank's error, on every rank, in place of a CheckpointException.
+
+    That is no Exception, and its text has every rank's traceback.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -36,7 +36,8 @@ def steps_in(folder: Path) -> list[int]:
         names = [path.name for path in folder.iterdir()]
     except FileNotFoundError:
         return []
-    steps = {int(name[5:]) for name in names if re.fullmatch("step-[0-9]{9,}", name)}
+    ours = (name for name in names if re.fullmatch("step-[0-9]{9,}", name))
+    steps = {int(name.removeprefix("step-")) for name in ours}
     return sorted((step for step in steps if path_of(folder, step).name in names), reverse=True)
 
 
@@ -90,7 +91,7 @@ def _is_ours(checkpoint: Path) -> bool:
 
 
 def _set_aside(folder: Path, step: int) -> Path:
-    """So that nobody finds half of it."""
+    """Hide a checkpoint before it is removed, so that nobody finds half of it."""
     aside = new_draft(folder, step)
     with contextlib.suppress(FileNotFoundError):
         path_of(folder, step).rename(aside)

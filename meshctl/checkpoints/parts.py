@@ -80,7 +80,8 @@ def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _state_of(value: Any) -> Any:
-    is_stateful = not isinstance(value, torch.Tensor) and isinstance(value, Stateful)  # it is slow
+    # Tensors are ruled out first, as isinstance is slow for a protocol such as Stateful.
+    is_stateful = not isinstance(value, torch.Tensor) and isinstance(value, Stateful)
     return value.state_dict() if is_stateful else value
 
 
@@ -96,7 +97,7 @@ class Flattened:
         self.shape = list(self.values), [*map(_shape_of, self.values.values())]
 
     def _add(self, state: Mapping[Any, Any], prefix: str) -> None:
-        """torch's own way takes ten times as long, so it gets only what is no dict of tensors."""
+        """torch flattens ten times slower, so it gets only what is neither tensor nor mapping."""
         for key, value in state.items():
             if isinstance(value, torch.Tensor):
                 self.values[f"{prefix}{key!s}"] = value
@@ -211,7 +212,7 @@ def _room_for(item: WriteItem) -> int:
 
 
 def _deal(plans: list[SavePlan]) -> list[tuple[Contents, bytes]]:
-    """Each rank's contents and its pickled metadata. What several ranks have goes to one."""
+    """Each rank's contents, and for rank 0 the metadata. Only one rank saves a shared item."""
     plans, metadata = DefaultSavePlanner().create_global_plan(plans)
     metadata.storage_data, dealt = {}, []
     for rank, plan in enumerate(FileSystemWriter("").prepare_global_plan(plans)):

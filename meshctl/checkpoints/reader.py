@@ -26,7 +26,7 @@ class MemoryReader(StorageReader):
         return self._metadata
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        """It stays here, since its way through rank 0 and back would change nothing."""
+        """Keep the plan here: sending it to rank 0 and back would change nothing."""
         self._plan = plan
         return LoadPlan([])
 

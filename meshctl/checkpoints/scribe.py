@@ -63,14 +63,16 @@ def _receipt(draft: Path, rank: int) -> Path:
 def _answer(request: dict[str, Any], fds: list[int]) -> dict[str, object]:
     work: Any = {"write": write, "finish": finish}[request.pop("ask")]
     try:
-        return {"answer": work(*fds, **request | {"draft": Path(request["draft"])})}
+        request["draft"] = Path(request["draft"])
+        return {"answer": work(*fds, **request)}
     except Exception as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch's
+        # torch hides an OSError, such as a full disk's, behind an error of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
         return {"error": str(cause) or type(cause).__name__}
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which is when it is needed most
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the last files are written after SIGTERM
     system.ignore_user_signals()
     torch.set_num_threads(1)
     vault = VaultLine(socket.socket(fileno=0))

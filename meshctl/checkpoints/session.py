@@ -68,7 +68,7 @@ class VaultSession:
         return {variables.VAULT, "REPLICA_GROUP_ID"} <= os.environ.keys()
 
     def _ask(self, what: str, timeout: float = _ANSWER_SECONDS, **fields: object) -> Any:
-        """The answer, or with descriptors, both."""
+        """The vault's answer. If descriptors come with it, a tuple of the answer and those."""
         try:
             if not self._line:
                 line = VaultLine.to_the_vault()
@@ -89,15 +89,16 @@ class VaultSession:
         """Returns whether this version is being written to the folder."""
         flat = Flattened(state)
         has_changed = not self._layout or self._layout.shape != flat.shape
-        wishes = has_changed, is_due and not self._ranks.rank, must_write
-        busy, (has_changed, is_due, must_write) = self._agree(step, *wishes)
+        is_due = is_due and self._ranks.rank == 0  # only rank 0's clock counts
+        busy, (has_changed, is_due, must_write) = self._agree(step, has_changed, is_due, must_write)
         while must_write and busy.is_writing and not busy.is_lost:
             time.sleep(_WRITING_POLL_SECONDS)
             busy, _ = self._agree(step)
         if has_changed or busy.is_lost:
             self._plan(flat)
         self._saves += 1
-        version, write = self._version(step), must_write or (is_due and not busy.is_writing)
+        version = self._version(step)
+        write = must_write or (is_due and not busy.is_writing)
         if not busy.is_copying:
             if self._copying and not (busy.copy_failed or busy.is_lost):
                 self._copied = self._copying
@@ -113,14 +114,18 @@ class VaultSession:
         return write
 
     def _agree(self, step: int, *wishes: bool) -> tuple[_Busy, list[bool]]:
-        """The one collective of a save. After it, every rank has finished the save before."""
-        own = _Busy(True, False, False, False)
+        """The one collective of a save. After it, every rank has finished the save before.
+
+        Each flag of the result, `wishes` among them, is true if it is so on any rank.
+        """
+        own = _Busy(is_lost=True, is_copying=False, copy_failed=False, is_writing=False)
         if self._layout:
             with contextlib.suppress(MeshError):
                 own = _Busy(False, *self._ask("status"))
-        highest, lowest, *flags = self._ranks.highest(step, -step, *own, *wishes)
-        if highest != -lowest:
-            raise MeshError(f"the ranks save steps {-lowest} and {highest}; all must give the same")
+        highest, negated_lowest, *flags = self._ranks.highest(step, -step, *own, *wishes)
+        lowest = -negated_lowest
+        if highest != lowest:
+            raise MeshError(f"the ranks save steps {lowest} and {highest}; all must give the same")
         return _Busy(*flags[: len(own)]), [*map(bool, flags[len(own) :])]
 
     def _plan(self, flat: Flattened) -> None:

@@ -49,8 +49,9 @@ class RDMATransport:
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
         name, ip, port, _ = json.loads(metadata)
-        # The key is our own run's: metadata comes over torchft's unauthenticated connections.
-        contact = Contact(ip, port, json.loads(self.metadata())[-1])
+        # Not the peer's key: its metadata comes over torchft's unauthenticated connections.
+        *_, own_key = json.loads(self.metadata())
+        contact = Contact(ip, port, own_key)
         own = dict(snapshot.tensors_in(self._into())) if self._into else {}
 
         def place(entry: snapshot.Entry) -> Any:
