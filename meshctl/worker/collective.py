@@ -17,6 +17,7 @@ from meshctl.worker.compat import torch as compat
 
 _LARGE_ON_A_GPU, _LARGE_ON_A_CPU = 1 << 24, 1 << 18  # elements; each size has its own algorithm
 _SMALL = 257
+_FLOAT32_BYTES = 4
 _PERIOD = 61  # a prime, so that a misplaced chunk shows; the sums of 180,000 ranks fit 24 bits
 _TIMED_ROUNDS = 3
 _COPY_SECONDS = 0.2
@@ -55,7 +56,7 @@ def main(arguments: RankArgs) -> None:
     result.say(
         {
             "wrong": sum(wrong for wrong, _ in rounds),
-            "bytes": 4 * large,
+            "bytes": _FLOAT32_BYTES * large,
             "seconds": min(seconds for _, seconds in rounds[1:]),
             "transports": nccl_log.transports("".join(log)),
         }

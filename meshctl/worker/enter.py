@@ -16,10 +16,8 @@ from meshctl.worker import with_boot_folder
 def main(argv: list[str]) -> None:
     cwd, env = json.loads(os.environ.pop(variables.INSIDE))
     if holder := os.environ.get(variables.HOLDER):  # which alone has the image's variables
-        pairs = (
-            each.partition(b"=")
-            for each in Path(f"/proc/{holder}/environ").read_bytes().split(b"\0")
-        )
+        entries = Path(f"/proc/{holder}/environ").read_bytes().split(b"\0")
+        pairs = (each.partition(b"=") for each in entries)
         os.environb.update({name: value for name, _, value in pairs if name})
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
     os.environ.update(env)

@@ -13,6 +13,7 @@ _MIB, _GIB = 1 << 20, 1 << 30
 _SMALL_SIDE, _MEDIUM_SIDE, _LARGE_SIDE = 256, 2048, 8192  # of the matrices
 _ROOM_FOR_LARGE = 12 * _GIB
 _EXACT_TERMS = 256  # bfloat16 holds every integer up to this
+_AMPERE = 8  # the first compute capability with bfloat16
 _PRIME = 2**31 - 1
 _TIMED_SECONDS = 1
 _BATCH = 8  # products between two looks at the clock
@@ -35,7 +36,7 @@ class _Trial:
         else:
             gpu, (free, _) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info()
             self._side = _LARGE_SIDE if gpu.total_memory >= _ROOM_FOR_LARGE else _MEDIUM_SIDE
-            self._fast = torch.bfloat16 if gpu.major >= 8 else torch.float16
+            self._fast = torch.bfloat16 if gpu.major >= _AMPERE else torch.float16
             # An integrated GPU's memory is the host's, and counts against the job's limit.
             self._room = _GIB if gpu.is_integrated else int(free * _SHARE_OF_MEMORY)
             cores = gpu.multi_processor_count
@@ -76,7 +77,8 @@ class _Trial:
             seconds.append(time.perf_counter() - began)
         if changed:
             self.wrong.append(f"{changed} of {_BATCH * len(seconds)} repeats of a product differed")
-        return digest, _BATCH * 2 * self._side**3 / statistics.median(seconds) / 1e12
+        operations = _BATCH * 2 * self._side**3  # a multiplication and an addition for each term
+        return digest, operations / statistics.median(seconds) / 1e12
 
     def memory(self) -> int:
         """Every bit at 0 and at 1, and each word unlike any other. Returns the bytes tested."""

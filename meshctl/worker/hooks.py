@@ -20,21 +20,25 @@ def serve_store_on_import(listener: socket.socket) -> None:
 
 
 def patch_rendezvous_on_import() -> None:
+    name = "torch.distributed.rendezvous"
+
     def patch() -> None:
         from meshctl.worker.compat import torch
 
         torch.patch_rendezvous(sys.modules[name])
 
-    when_imported(name := "torch.distributed.rendezvous", patch)
+    when_imported(name, patch)
 
 
 def patch_launcher_on_import() -> None:
+    name = "torch.distributed.launcher.api"
+
     def patch() -> None:
         from meshctl.worker.compat import launcher
 
         launcher.patch(sys.modules[name])
 
-    when_imported(name := "torch.distributed.launcher.api", patch)
+    when_imported(name, patch)
 
 
 def patch_torchft_on_import() -> None:

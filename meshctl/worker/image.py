@@ -18,10 +18,11 @@ _BYTES = 4096
 
 
 def _devices() -> dict[str, str]:
-    """Those that its libibverbs has a driver for, each with the reason why it is of no use."""
+    """The devices that its libibverbs has a driver for, each with why it is unusable, or ""."""
     binding, found = verbs.binding(), {}
-    for name in binding.devices() if binding else ():
-        assert binding
+    if not binding:
+        return {}
+    for name in binding.devices():
         memory, found[name] = ctypes.create_string_buffer(_BYTES), ""
         try:
             with contextlib.closing(binding.open(name)) as device:

@@ -11,6 +11,8 @@ import signal
 FILE_NAME = "meshctl-stack"
 SIGNAL = signal.SIGURG  # which a process without a handler ignores
 
+_WITHDRAWN = -1  # in place of a descriptor, so that no offer is made again
+
 _descriptor: int | None = None
 
 
@@ -27,10 +29,10 @@ def offer() -> None:
 def withdraw() -> None:
     """The script has a use of its own for the signal."""
     global _descriptor
-    if _descriptor is not None and _descriptor >= 0:
+    if _descriptor is not None and _descriptor != _WITHDRAWN:
         faulthandler.unregister(SIGNAL)
         os.close(_descriptor)
-    _descriptor = -1  # for good
+    _descriptor = _WITHDRAWN
 
 
 def _file_without_a_name() -> int:

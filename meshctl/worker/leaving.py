@@ -50,7 +50,8 @@ def _begin_the_vigil() -> None:
     global status
     steps.tell()
     if not hasattr(sys, "ps1") and (error := getattr(sys, "last_value", None)):
-        status = 1 if status is None else status
+        if status is None:
+            status = 1
         reports.error("".join(traceback.format_exception(error)), is_final=False)
     # Another Python process may be a server, which is idle by right.
     if steps.reported_at or os.environ.get(variables.SCRIPT) == str(os.getpid()):
@@ -67,6 +68,8 @@ def _exit_if_the_status_is_known() -> None:
 
 
 class _Vigil:
+    """Looks at each SIGALRM, and raises _Idle once what holds the process has stopped working."""
+
     def __init__(self, *, failed: bool) -> None:
         self._patience = float(os.environ.get(variables.PATIENCE, "inf"))
         self._idle = min(self._patience, _IDLE_SECONDS_AFTER_A_FAILURE if failed else IDLE_SECONDS)
@@ -74,7 +77,7 @@ class _Vigil:
         self._wait_began = self._busy_at = time.monotonic()
 
     def look(self, *_: object) -> None:
-        reports.send("leaving")  # which is no hang
+        reports.send("leaving")  # so that the wait is not taken for a hang
         now, stepped_at = time.monotonic(), steps.reported_at
         if self._meter.has_worked(within=self._idle):
             self._busy_at = now
@@ -87,7 +90,10 @@ class _Vigil:
             holder = f"its thread {others[0]}" if others else "an exit handler"
             reports.warn(f"the script is over, but {holder} keeps it alive; leaving without it")
             _Idle.was_raised = True
-            sys.unraisablehook = lambda e: (
-                None if e.exc_type is _Idle else sys.__unraisablehook__(e)
-            )
+            sys.unraisablehook = _report_unless_idle
             raise _Idle
+
+
+def _report_unless_idle(unraisable: "sys.UnraisableHookArgs") -> None:
+    if unraisable.exc_type is not _Idle:
+        sys.__unraisablehook__(unraisable)

@@ -68,7 +68,8 @@ def main(arguments: LighthouseArgs) -> None:
         reports.send("port", port, retry=True)
 
     is_for_a_run = settings.expected or settings.used_ids
-    (_serve_ours if is_for_a_run else _serve_torchfts)(host, settings, announce)
+    serve = _serve_ours if is_for_a_run else _serve_torchfts
+    serve(host, settings, announce)
 
 
 if __name__ == "__main__":

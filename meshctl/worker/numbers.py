@@ -41,14 +41,19 @@ class Numbers:
             self._take_up()
 
     def _take_up(self) -> None:
-        while self._late and (value := self._late[0][2]()) is not None:
-            step, name, _ = self._late.popleft()
+        """Take in the numbers in their order, up to one that a GPU has yet to compute."""
+        while self._late:
+            step, name, read = self._late[0]
+            value = read()
+            if value is None:
+                return
+            self._late.popleft()
             self.latest[name] = value if math.isfinite(value) else None
             if name == "loss":
                 self._watch_loss(step, value)
 
     def _watch_loss(self, step: int, loss: float) -> None:
-        """One alarm for each spell."""
+        """Report a loss that jumps or is not finite, once for each series of such losses."""
         losses, usual = self._losses, None
         if len(losses) >= _LEAST_HISTORY and loss > _JUMP_OVER_NOISE * max(losses):
             usual = sorted(losses)[len(losses) // 2]

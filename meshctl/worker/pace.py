@@ -13,7 +13,7 @@ _LOOK_EVERY = 4  # steps
 _NOTABLE_CHANGE = 0.05  # of a step's time, which the supervisor then learns of at once
 _MAX_SPANS = 512  # on a GPU, in one step
 _MAX_LATE_STEPS = 8  # whose events the GPU has yet to reach
-_PAUSE_STEPS, _PAUSE_SECONDS = 2, 0.05  # a gap that is longer than both together is a pause
+_PAUSE_STEPS, _PAUSE_SECONDS = 2, 0.05  # a pause outlasts this many usual steps plus this
 
 
 class Lap:
@@ -54,7 +54,7 @@ class Stopwatch:
         self._has_discarded = True
 
     def restart(self) -> None:
-        """Steps are measured otherwise from here on."""
+        """Forget the steps so far, as those to come are counted from another source."""
         self.step, self._usual = Lap(), None
         self._window.clear()
         self._late.clear()
@@ -89,10 +89,11 @@ class Stopwatch:
 
     def _sum_up(self) -> None:
         window = self._window
-        middle, is_full = len(window) // 2, len(window) == WINDOW and self.sees_waits
+        middle, lower_quartile = len(window) // 2, len(window) // 4
+        is_full = len(window) == WINDOW and self.sees_waits
         self._usual = sorted([step.seconds for step in window])[(len(window) - 1) // 2]
         busy = sorted([max(0.0, step.seconds - step.waiting) for step in window])
-        least = busy[len(window) // 4]
+        least = busy[lower_quartile]
         self._latest = {
             "step": self._usual,
             "busy": busy[middle] if is_full else None,

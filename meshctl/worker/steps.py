@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from datetime import timedelta
 
 _ODD_STEP = -1  # stands for any number out of range, as Python refuses to print a huge one
-_QUICK_SECONDS, _TELL_SECONDS = 0.018, 0.1  # of steps quicker than that, one is told in this time
+_QUICK_SECONDS = 0.018  # steps that are quicker than this are not each reported
+_TELL_SECONDS = 0.1  # between two reports of such steps
 
 reported_at = 0.0  # on the monotonic clock
 may_infer = True
@@ -149,7 +150,8 @@ def _tell_soon(kind: str, number: int | None, detail: object) -> None:
 
 def _tell_step() -> None:
     if step := _last_step:
-        reports.send(*step[:-1], time.monotonic() - step[-1])
+        kind, number, detail, taken_at = step
+        reports.send(kind, number, detail, time.monotonic() - taken_at)
 
 
 def _lap() -> None:
@@ -170,7 +172,8 @@ def _change_phase() -> None:
     global _phase_news
     watcher.start()
     _tell_step()  # or it could seem to have been taken in the phase
-    _phase_news = time.monotonic(), min(reversed(_phases), key=lambda p: p.deadline, default=None)
+    first_due = min(reversed(_phases), key=lambda each: each.deadline, default=None)
+    _phase_news = time.monotonic(), first_due
     _tell_phase()
 
 
@@ -184,7 +187,7 @@ def _tell_phase() -> None:
 
 
 def tell() -> None:
-    """All that is not told at every step, or may have been dropped."""
+    """Report all that is not reported at every step, or may have been dropped."""
     _tell_step()
     _tell_phase()
     stopwatch.tell()

@@ -37,7 +37,9 @@ def start() -> None:
         from meshctl.worker.compat import collectives
 
         _pid = os.getpid()
-        threading.Thread(None, _watch, "meshctl-watcher", [collectives], daemon=True).start()
+        threading.Thread(
+            target=_watch, name="meshctl-watcher", args=[collectives], daemon=True
+        ).start()
 
 
 def _watch(collectives: ModuleType) -> None:
@@ -47,12 +49,14 @@ def _watch(collectives: ModuleType) -> None:
     with contextlib.suppress(OSError):  # the agent can still ask for our stack by a signal
         questions.bind(reports.address_of(agents_socket, os.getpid()))
     questions.settimeout(BEAT_SECONDS)
-    motion = None
+    counters = None
     while True:
         reports.send("beat", _main_thread_waits_for_peers())
-        before, motion = motion, None if has_stepped else collectives.counters()
+        before = counters
+        counters = None if has_stepped else collectives.counters()  # a step shows motion enough
         has_stepped = False
-        reports.send("watcher", os.getpid(), None not in (before, motion) and motion != before)
+        has_moved = before is not None and counters is not None and counters != before
+        reports.send("watcher", os.getpid(), has_moved)
         for duty in at_each_beat:
             duty()
         try:
@@ -74,7 +78,8 @@ def _stacks() -> dict[str, object]:
     del frames[threading.get_ident()]
     ident = training_thread if training_thread in frames else threading.main_thread().ident
     stack = _walk(frames.pop(ident or 0, None), _MAX_FRAMES)
-    if stack and stack[0][2] == "_engine_run_backward":
+    innermost_function = stack[0][2] if stack else None
+    if innermost_function == "_engine_run_backward":
         started = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
         for ident in list(frames.keys() - {thread.ident for thread in started})[:1]:
             stack = _walk(frames.pop(ident), _MAX_FRAMES) + stack

@@ -23,7 +23,10 @@ _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator does without it
 
 
 class Unsafe(BaseException):
-    """Its text follows "it". No library's `except Exception` can swallow it."""
+    """Why an import cannot be made ahead, worded to follow "it", as in "starts a thread".
+
+    It is no Exception, so that no library's `except Exception` can swallow it.
+    """
 
 
 class Importer:
@@ -32,11 +35,11 @@ class Importer:
     def __init__(self, owners: origins.Owners) -> None:
         self._owners = owners
         self.written: set[str] = set()  # variables
-        self.generators: list[random.Random] = []  # that libraries have had seeded by chance
+        self.generators: list[random.Random] = []  # that libraries have seeded from entropy
         self.opened: dict[str, Stamp] = {}  # the files that they have read
         self._faults: list[str] = []
         self._asked_for_pid: set[str] = set()  # modules
-        self._sees_forks = set(sys.stdlib_module_names)  # packages, which ask so as to notice one
+        self._sees_forks = set(sys.stdlib_module_names)  # packages that may read the pid safely
 
     def load(self, module: str) -> set[str]:
         """Returns the variables that the outcome depends on."""
@@ -149,7 +152,7 @@ def _spying(owner: object, name: str, before: Callable[..., None]) -> Iterator[N
 
 
 def _state() -> dict[str, object]:
-    """By what it means if an import changes it."""
+    """Facts about this process, each under the fault of an import that changes it."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
     state = {
         "initialises CUDA": bool(torch and torch.cuda.is_initialized()),
@@ -169,7 +172,7 @@ def _state() -> dict[str, object]:
 
 
 def _torch_generators(modules: Iterable[str]) -> list[str]:
-    """Each worker would get the same numbers from one that was seeded by chance."""
+    """A fault for each module that keeps one, as all workers would draw the same numbers."""
     kind = origins.globals_of(sys.modules.get("torch")).get("Generator")
     return [
         f"keeps a random generator, in {name}"

@@ -54,9 +54,11 @@ class Owners:
             spec = importlib.util.find_spec(package)
         if spec is None:
             return "nobody"
-        places = [*(spec.submodule_search_locations or ())] or [spec.origin] * spec.has_location
+        places = list(spec.submodule_search_locations or ())
+        if not places and spec.has_location:  # a single file, and not a built-in module
+            places = [spec.origin]
         folders = {Path(place).parent for place in places}
-        if all(folder.name in _PACKAGE_FOLDERS for folder in folders) and folders:
+        if folders and all(folder.name in _PACKAGE_FOLDERS for folder in folders):
             has_source = any((each / package / "__init__.py").exists() for each in self._projects)
             is_own = has_source or any(package in _installed_by_hand(each) for each in folders)
             return "user" if is_own else "library"

@@ -52,7 +52,7 @@ class _Recorder:
         self._record = Record(args=args, imports=[], files={}, sets=[])
         self._owners, self._pid = origins.Owners(args), os.getpid()
         self._files: dict[str, Stamp] = {}
-        self._waiting: list[Import] = []  # Python's own, which matter only before a library
+        self._waiting: list[Import] = []  # Python's own; recorded only if a library follows
         self._changed: set[str] = set()  # by the script, as against by an import
         self._sets: set[str] = set()
         self._path, self._path_before = set(sys.path), list(sys.path)
