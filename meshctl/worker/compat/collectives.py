@@ -4,7 +4,6 @@ import contextlib
 import pickle
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +14,11 @@ FLIGHT_RECORDER = Patch(
 )
 
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}  # a build may lack either
+# Their three flags ask for: the entries, the entries' stacks, and only the unfinished entries.
 _EARLIER_CALLS = 3  # of each group, besides the one that is waited for
 _MAX_GROUPS = 64
+_MAX_UNKNOWN_GROUPS = 2  # whose members we do not know; the last used are kept
+_MAX_TENSORS = 4  # whose shapes are shown for one call
 _MAX_CALLER_FRAMES = 40
 # All ranks give these the same tensors. A gather's or an all_to_all's may differ.
 _SYMMETRIC = ("all_reduce", "allreduce", "broadcast")
@@ -73,14 +75,15 @@ def _standing(recorders: dict[str, Any]) -> dict[str, object]:
                 }
             )
         # torchft's groups, which span replicas, and sends and receives: we know of no members.
-        groups += [{"key": name, **_position(own)} for name, own in list(entries.items())[-2:]]
+        unknown = list(entries.items())[-_MAX_UNKNOWN_GROUPS:]
+        groups += [{"key": name, **_position(own)} for name, own in unknown]
     place = (c10d.get_rank(), c10d.get_world_size()) if c10d.is_initialized() else None
     return {"groups": groups, "place": place}
 
 
 def _by_group(entries: list[Entry]) -> dict[str, list[Entry]]:
     """The group that was used last comes last. A name may have passed from an older group."""
-    found: dict[str, list[Entry]] = defaultdict(list)
+    found: dict[str, list[Entry]] = {}
     for entry in entries:
         name = "point to point" if entry["is_p2p"] else entry["process_group"][0]
         own = found.pop(name, [])
@@ -120,6 +123,6 @@ def _identity(entry: Entry) -> tuple[int, int]:
 
 def _call(entry: Entry) -> tuple[str, int, str]:
     name = entry["profiling_name"].partition(":")[2]
-    tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=False)
-    shape = ", ".join(f"{dtype.lower()}{list(sizes)}" for dtype, sizes in list(tensors)[:4])
+    tensors = list(zip(entry["input_dtypes"], entry["input_sizes"], strict=False))[:_MAX_TENSORS]
+    shape = ", ".join(f"{dtype.lower()}{list(sizes)}" for dtype, sizes in tensors)
     return name, _number(entry), shape if name in _SYMMETRIC else ""

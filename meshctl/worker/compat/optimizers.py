@@ -17,7 +17,7 @@ OPTIMIZER_STEPS = Patch(
     workaround="call meshctl.progress(step) after each step",
 )
 
-_MADE_UP_STEPS = 2  # a count up to which may come from setting the state up
+_MADE_UP_STEPS = 2  # an optimizer may count this many merely from setting its state up
 
 
 class _Counter:
@@ -52,7 +52,10 @@ class _Counter:
         steps.infer(self._number, is_absolute=self._is_absolute)
 
     def _begin(self, optimizer: Any) -> None:
-        """The run's own step, if the optimizer counts them or the script has loaded nothing."""
+        """Number the first step.
+
+        That is the run's true step if the optimizer keeps a count, or if no weights were loaded.
+        """
         counts = [int(count) + 1 for read in self._loaded if (count := read()) is not None]
         own = _count_in(optimizer.state)  # which a checkpoint may have filled in place
         if own is not None and getattr(own, "is_cpu", True) and own > _MADE_UP_STEPS:
@@ -98,7 +101,10 @@ def count_steps() -> None:
         outside_the_graph = uncompiled(stepped)
 
         def hook(optimizer: Any, *_: object) -> None:
-            (outside_the_graph if torch.compiler.is_compiling() else stepped)(optimizer)
+            if torch.compiler.is_compiling():
+                outside_the_graph(optimizer)
+            else:
+                stepped(optimizer)
 
         register_optimizer_step_post_hook(hook)
         _after(Module, "load_state_dict", lambda *_, **__: counter.weights_loaded())

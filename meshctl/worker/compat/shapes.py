@@ -49,15 +49,16 @@ def patch() -> None:
 
 
 def differences(own: Any, theirs: Any, path: str = "") -> Iterator[str]:
-    """Of floating-point tensors: others, such as a data loader's, may differ by right.
+    """Describe each floating-point tensor whose shape differs between two states.
 
-    A mapping that has none of them here is not compared, as a new optimizer's state is empty.
+    Other tensors, such as a data loader's, may differ by right. A mapping that has no
+    floating-point tensor in `own` is not compared, as a new optimizer's state is empty.
     """
     if not (isinstance(own, Mapping) and isinstance(theirs, Mapping)):
         return
     here, there = _shapes(own), _shapes(theirs)
-    for key in (here | there) if here else ():
-        if here.get(key) != there.get(key):
+    for key in here | there:
+        if here and here.get(key) != there.get(key):
             yield (
                 f"{path}{key} is {here.get(key, 'missing')} in the new code, "
                 f"and {there.get(key, 'missing')} in the replicas that train"

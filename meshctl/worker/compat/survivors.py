@@ -72,7 +72,11 @@ def patch() -> None:
 
 
 def _lose(losses: Collection[str]) -> None:
-    """Each is a dead replica's id, or else an id, a tab and a stamp: that one may come back."""
+    """Take in the agent's list of lost replicas.
+
+    A bare id is a dead replica's, and breaks every group that has it. An id with a tab and a stamp
+    is of one that may come back, and breaks only the groups granted before we first heard of that.
+    """
     global _lost
     now = time.monotonic()
     _lost = {loss: _lost.get(loss, now if "\t" in loss else math.inf) for loss in losses}
@@ -155,14 +159,15 @@ def _meeting(members: _Members, where: Any) -> Iterator[None]:
     with FREE_SURVIVORS.guard():
         store_addr = where if isinstance(where, str) else json.loads(where.handles[0])["store"]
         host, _, number = store_addr.partition("/")[0].rpartition(":")
-        _await_store((host.strip("[]"), port := int(number)), members)
+        port = int(number)
+        _await_store((host.strip("[]"), port), members)
     with _hanging_up_if_lost(members, port):
         yield
 
 
 @contextlib.contextmanager
 def _hanging_up_if_lost(members: _Members, port: int | None) -> Iterator[None]:
-    """On the connections that are made to that port meanwhile."""
+    """If a member is lost while the block runs, cut the block's connections to `port`."""
     is_over = threading.Event()
 
     def watch(port: int, before: Collection[int]) -> None:
@@ -173,7 +178,9 @@ def _hanging_up_if_lost(members: _Members, port: int | None) -> Iterator[None]:
     with FREE_SURVIVORS.guard():
         if port:
             arguments = port, sockets.open_files()
-            threading.Thread(None, watch, "meshctl-waiting", arguments, daemon=True).start()
+            threading.Thread(
+                target=watch, name="meshctl-waiting", args=arguments, daemon=True
+            ).start()
     try:
         yield
     finally:
@@ -193,7 +200,8 @@ def _follow_healing() -> None:
         source, port = getattr(_latest, "members", _Members()), None
         with FREE_SURVIVORS.guard():
             given = signature.bind(*args, **kwargs).arguments
-            source = source._replace(ids=source.ids[given["src_rank"] :][:1])
+            sender = source.ids[given["src_rank"] :][:1]  # empty if the quorum is unknown
+            source = source._replace(ids=sender)
             port = urllib.parse.urlsplit(given["metadata"]).port
         with _hanging_up_if_lost(source, port):
             return original(*args, **kwargs)

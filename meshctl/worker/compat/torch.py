@@ -107,9 +107,8 @@ def patch_rendezvous(rendezvous: Any) -> None:
                 reports.warn(_SPAWNS_ITS_OWN)
             if (rank, world_size) == (own.rank, own.world) and not is_spawned:
                 place.withhold_from_children()
-                return _unused(
-                    original(own.address, own.port, rank, world_size, *more, **named), rank
-                )
+                store = original(own.address, own.port, rank, world_size, *more, **named)
+                return _with_fresh_keys(store, rank)
             os.environ[_USE_OUR_STORE] = str(port == own.port)
             try:
                 return original(hostname, port, rank, world_size, *more, **named)
@@ -124,7 +123,7 @@ def _has_own_launcher(own: place.Place) -> bool:
     return os.environ.get("TORCHELASTIC_RUN_ID", own.run) != own.run
 
 
-def _unused(store: Any, rank: int) -> Any:
+def _with_fresh_keys(store: Any, rank: int) -> Any:
     """A world that follows another, as in a wrapper with two scripts, must not read its keys."""
     from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 

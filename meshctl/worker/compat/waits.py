@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshctl.worker import watcher
 from meshctl.worker.compat.patch import TORCH, Patch, expect
@@ -33,6 +33,11 @@ _cuda: Any = None  # torch.cuda, if the ranks meet on GPUs
 _is_waiting = False  # waits nest, as when torchft waits for torch's work
 
 
+class _Instant(NamedTuple):
+    on_host: float  # by the monotonic clock
+    on_gpu: Any  # an event in the stream, if there is one
+
+
 def time_waits() -> None:
     """Call between two steps."""
     global _cuda
@@ -52,8 +57,9 @@ def time_waits() -> None:
                 _wrap(dist.ProcessGroup, name, _as_waiting)
         _wrap(dist.Work, "wait", _as_waiting)
         _wrap(torch._C.Future, "wait", _as_waiting)
-        for name in ("wait_quorum", "should_commit") if torchft else ():
-            _wrap(sys.modules["torchft"].Manager, name, _as_waiting)
+        if torchft:
+            _wrap(torchft.Manager, "wait_quorum", _as_waiting)
+            _wrap(torchft.Manager, "should_commit", _as_waiting)
         _wrap(torch.autograd, "_engine_run_backward", _with_its_ending_as_waiting)
         stopwatch.sees_waits = True
 
@@ -97,7 +103,7 @@ def _as_waiting(original: Any) -> Any:
 
 
 def _holds_up_the_step() -> bool:
-    """Whether this thread does. On a GPU, a backward pass has one of its own."""
+    """Whether this thread is the one that trains, or that of a backward pass on a GPU."""
     if get_ident() == watcher.training_thread:
         return True
     return bool(_cuda) and sys.modules["torch"]._C._current_graph_task_id() >= 0
@@ -112,7 +118,7 @@ def _with_its_ending_as_waiting(original: Any) -> Any:
         root = getattr(outputs[0], "grad_fn", None) if outputs else None
         if root is None or _is_waiting or not _holds_up_the_step() or _is_being_traced():
             return original(outputs, *args, **kwargs)
-        endings: list[tuple[tuple[float, Any], tuple[float, int]]] = []
+        endings: list[tuple[_Instant, tuple[float, int]]] = []
         step = stopwatch.step
 
         def pass_has_ended() -> None:
@@ -123,7 +129,8 @@ def _with_its_ending_as_waiting(original: Any) -> Any:
             return original(outputs, *args, **kwargs)
         finally:
             hook.remove()
-            for began, so_far in endings[:1]:
+            if endings:
+                began, so_far = endings[0]
                 step.forget_waits_after(so_far)  # FSDP's callback has waits of its own
                 _add_wait(began)
 
@@ -137,21 +144,21 @@ def _is_being_traced() -> bool:
     return bool(is_compiled or sys.modules["torch"].compiler.is_compiling())
 
 
-def _mark() -> tuple[float, Any]:
+def _mark() -> _Instant:
     event = None
     if _cuda:
         with WAITS.guard():
             if not _cuda.is_current_stream_capturing():
                 event = _cuda.Event(enable_timing=True)
                 event.record()
-    return time.monotonic(), event
+    return _Instant(time.monotonic(), event)
 
 
-def _add_wait(began: tuple[float, Any]) -> None:
+def _add_wait(began: _Instant) -> None:
     ended = _mark()
-    stopwatch.step.waiting += ended[0] - began[0]
-    if began[1] and ended[1]:
-        stopwatch.step.add_span(began[1], ended[1])
+    stopwatch.step.waiting += ended.on_host - began.on_host
+    if began.on_gpu and ended.on_gpu:
+        stopwatch.step.add_span(began.on_gpu, ended.on_gpu)
 
 
 def _read_spans(spans: list[tuple[Any, Any]]) -> float | None:
