@@ -45,7 +45,8 @@ def prune(older_than: str, dry_run: bool) -> None:
     from meshctl.client.control import RunControl
     from meshctl.store import runfolder
 
-    cutoff = time.time() - options.seconds("--older-than", older_than)
+    age = 0 if older_than == "0" else options.seconds("--older-than", older_than)
+    cutoff = time.time() - age
     for folder in runfolder.all_runs():
         try:
             control = RunControl(folder)

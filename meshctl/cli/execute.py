@@ -11,7 +11,7 @@ from meshctl.cli import options
 )
 @options.name
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
-@click.option("--host", "hosts", metavar="LIST", help="Only these hosts.")
+@options.only_hosts
 @click.option("--replica", "replicas", type=int, multiple=True, help="Only this replica's hosts.")
 @click.option("--timeout", default="10m", show_default=True, help="Kill it after this long.")
 def execute(

@@ -13,8 +13,14 @@ from meshctl.errors import INTERRUPTED, ConfigError, FabricError
         "rdma-check --job 81234 --full --html fabric.html",
     ),
 )
-@click.argument("config", required=False, type=click.Path())
-@click.option("--run", "run_name", metavar="NAME", help="Check a live run's hosts.")
+@click.argument("config", required=False, type=click.Path(), callback=options.not_blank)
+@click.option(
+    "--run",
+    "run_name",
+    metavar="NAME",
+    callback=options.not_blank,
+    help="Check a live run's hosts.",
+)
 @click.option("--job", metavar="ID", help="Check a running SLURM job's hosts.")
 @click.option("--nodes", metavar="LIST", help="Allocate these nodes, and check them.")
 @click.option("--full", is_flag=True, help="Probe every pair of hosts.")
@@ -101,7 +107,7 @@ def devices(sysfs: str | None, wanted: str | None, as_json: bool) -> None:
 
 
 @click.command(epilog=options.examples("hosts", "hosts --clear 'gpu[07,12]'"))
-@click.argument("names", required=False, metavar="[HOSTS]")
+@click.argument("names", required=False, metavar="[HOSTS]", callback=options.not_blank)
 @click.option("--clear", is_flag=True, help="Forget HOSTS, or all hosts.")
 @options.as_json
 def hosts(names: str | None, clear: bool, as_json: bool) -> None:

@@ -28,7 +28,7 @@ FAULTS = {
 @click.argument("fault", type=click.Choice(list(FAULTS), case_sensitive=False), metavar="FAULT")
 @click.option("--replica", type=int, help="Aim at this replica.")
 @click.option("--rank", type=int, help="Aim at this rank.")
-@click.option("--host", help="Aim at this host.")
+@click.option("--host", callback=options.not_blank, help="Aim at this host.")
 def inject(name: str, fault: str, replica: int | None, rank: int | None, host: str | None) -> None:
     """Cause a fault, to see the run recover. Unaimed, it hits at random."""
     from meshctl.client import requests

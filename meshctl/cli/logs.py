@@ -31,7 +31,7 @@ _EXAMPLES = "logs llama -f --tail 20 --replica 0", "logs --since 10m --timestamp
 @click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
 @click.option("--replica", "replicas", type=int, multiple=True, help="Only this replica.")
 @click.option("--rank", "ranks", type=int, multiple=True, help="Only this rank.")
-@click.option("--host", "hosts", metavar="LIST", help="Only these hosts.")
+@options.only_hosts
 @click.option(
     "--system", is_flag=True, help="The logs of meshctl's own processes, and the jobs' output."
 )

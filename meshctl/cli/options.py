@@ -12,11 +12,21 @@ def _run_names(_context: click.Context, _parameter: click.Parameter, typed: str)
     return [name for name in files.names(runfolder.home() / "runs") if name.startswith(typed)]
 
 
+def not_blank(_context: click.Context, _parameter: click.Parameter, value: str | None) -> object:
+    """For what narrows a command. From an unset shell variable, it must not come to mean all."""
+    if value is not None and not value.replace(",", "").strip():
+        raise click.BadParameter("it is empty; give a name, or leave it out")
+    return value
+
+
 name = click.argument("name", shell_complete=_run_names)
 optional_name = click.argument("name", required=False, shell_complete=_run_names)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 overrides = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a config key."
+)
+only_hosts = click.option(
+    "--host", "hosts", metavar="LIST", callback=not_blank, help="Only these hosts."
 )
 html = click.option("--html", type=click.Path(dir_okay=False), help="Also write an HTML page.")
 
@@ -50,7 +60,7 @@ def seconds(option: str, value: str) -> float:
     from meshctl.config import values
 
     try:
-        return 0 if value == "0" else values.duration(value)
+        return values.duration(value)
     except ValueError as error:
         raise ConfigError(f"{option} is {value!r}: {error}") from None
 
