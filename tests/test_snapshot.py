@@ -1,6 +1,7 @@
 """Frozen code, and a warning where it is not frozen."""
 
 import os
+import py_compile
 import re
 import signal
 
@@ -100,6 +101,21 @@ def test_what_counts_as_code(project):
         "env",
         "lib/big.pt",
     ]
+
+
+def test_a_repository_at_home_is_no_project_even_through_a_link(tmp_path, monkeypatch):
+    for folder in ("disk/.git", "disk/project"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "home").symlink_to("disk")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert tree.root_of(str(tmp_path / "home/project")) == tmp_path / "disk/project"
+
+
+def test_a_module_without_its_source_is_imported_from_the_snapshot(project):
+    py_compile.compile(project.folder / "lib/model.py", project.folder / "compiled.pyc")
+    project.write("train.py", "import compiled; print('SAW', compiled.NAME)")
+    trainer = {"command": "python -m train", "snapshot": True}
+    assert "SAW uncommitted" in project.cli("up", project.config(trainer=trainer)).stdout
 
 
 def test_too_much_is_refused_by_name(tmp_path):

@@ -27,8 +27,8 @@ def root_of(workdir: str) -> Path:
 
     A repository at the home folder is passed over, as it holds settings and not a project.
     """
-    start = Path(workdir).resolve()
-    holders = (folder for folder in (start, *start.parents) if folder != Path.home())
+    start, home = Path(workdir).resolve(), Path.home().resolve()
+    holders = (folder for folder in (start, *start.parents) if folder != home)
     return next((folder for folder in holders if os.path.lexists(folder / ".git")), start)
 
 
