@@ -61,7 +61,9 @@ def _show_notices() -> None:
 
 def _show(lines: Iterator[tuple[str, str]]) -> None:
     with contextlib.suppress(OSError, ValueError):  # our own stdout has been closed
-        sys.stdout.write("".join(f"[{label}] {line}\n" for label, line in lines))
+        text = "".join(f"[{label}] {line}\n" for label, line in lines)
+        encoding = sys.stdout.encoding or "utf-8"  # a StringIO has none
+        sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))
         sys.stdout.flush()
 
 

@@ -1,6 +1,8 @@
 """Meshes and actors, with real processes on one shared job."""
 
 import asyncio
+import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -222,6 +224,13 @@ with meshctl.LocalJob({"a": 1}) as job:
 """
     assert local.run(local.python, "-c", code).stdout == "abc\n" * 3
     local.assert_nothing_left()
+
+
+def test_output_that_the_terminal_cannot_show_costs_only_those_characters(shared_job):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        procs = shared_job.state().a.spawn_procs(bootstrap=lambda: print("50% \N{FULL BLOCK}"))
+        procs.stop().get()
+    assert b"50% ?" in terminal.buffer.getvalue()
 
 
 def test_environment_bootstrap_output_and_stop(shared_job, capsys):
