@@ -61,5 +61,6 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
         with Live(runs.one(now), console=terminal.console(), auto_refresh=False) as live:
             while not now.ended_at:
                 time.sleep(1)
+                view.take_events()  # or they would pile up
                 now = current(view, if_due=True)
                 live.update(runs.one(now), refresh=True)

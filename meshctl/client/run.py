@@ -78,6 +78,7 @@ class Run:
 
     def status(self) -> Status:
         asked_before, self._asked = self._asked, True
+        self._view.take_events()  # or a month of calls would pile them up
         return status.current(self._view, if_due=asked_before)
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -130,6 +131,11 @@ class Run:
 
     def replace(self, host: str, timeout: float | None = None) -> str:
         """Give up a host, and return the name of the checked spare that takes its place."""
+        began = time.monotonic()
+
+        def time_left() -> float | None:
+            return None if timeout is None else began + timeout - time.monotonic()
+
         state = self._until(lambda state: state.ready, timeout)
         if host not in state.hosts:
             raise ConfigError(f"{host!r} is not in this run; {text.suggest(host, state.hosts)}")
@@ -138,8 +144,8 @@ class Run:
         if state.hosts[host].is_spare:
             raise ConfigError(f"{host} is a spare, so it has no place to give up")
         requests.ask_with_failover(self._view, protocol.Exclude(host))
-        self._until(lambda state: not state.hosts[host].usable, timeout)
-        self.state(timeout)
+        self._until(lambda state: not state.hosts[host].usable, time_left())
+        self.state(time_left())
         host = state.successor(host)
         if not state.hosts[host].usable:
             raise AllocationError(f"no spare passed its check: {host} {state.hosts[host].reason}")

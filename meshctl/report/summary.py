@@ -23,7 +23,6 @@ class RunSummary:
     timeline: Timeline
     account: Account
     paces: list[RankPace]  # as they are now while the run lives, and else as last stored
-    latest: ev.Progress | None  # the supervisor's word, if it answers
 
 
 class Summariser:
@@ -45,7 +44,7 @@ class Summariser:
         course = timeline.build(events, now, has_ended=status.ended_at is not None)
         account = goodput.account(course, view.plan.config.mesh.hosts_per_replica)
         ranks = readings.paces if readings and readings.paces else paces.read(view.folder)
-        return RunSummary(status, course, account, ranks, readings.progress if readings else None)
+        return RunSummary(status, course, account, ranks)
 
 
 class FailureEntry(Struct, frozen=True):

@@ -19,7 +19,7 @@ def summary_of(events, paces=(), hosts_per_replica=1, **status):
     empty = {name: [] for name in ("jobs", "hosts", "replicas", "workers")}
     usual = {"state": "running", "name": "llama", "id": "llama/1", "run_dir": "", "cause": ""}
     found = Status(created_at=course.start, **unset | empty | usual | status)
-    return RunSummary(found, course, goodput.account(course, hosts_per_replica), list(paces), None)
+    return RunSummary(found, course, goodput.account(course, hosts_per_replica), list(paces))
 
 
 def host_of(rank):
