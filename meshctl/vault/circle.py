@@ -112,7 +112,9 @@ class Circle:
         if agent and (is_broken or not self._peer or self._peer[0] != agent):
             vault = await self.vault_of(agent, start=True)
             assert vault
-            self._peer = agent, await self.connect(vault)
+            former, self._peer = self._peer, (agent, await self.connect(vault))
+            if former:
+                former[1].close()
         return self._peer[1] if agent and self._peer else None
 
     async def survey(self) -> dict[Address, Stock]:

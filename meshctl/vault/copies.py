@@ -67,9 +67,7 @@ class Copies:
             if channel != self._channel:
                 log.info("copies arrive by %s", channel)
                 self._channel = channel
-            slot.fill(part, is_copy=True)
-            if await slot.seal() != request.checksum:
-                slot.part = None
+            if not await slot.accept_copy(part, request.checksum):
                 raise MeshError(f"a copy arrived damaged on {self._circle.host}")
 
     async def verified(self, version: Version, rank: int, reading: str) -> PartSlot:

@@ -161,7 +161,7 @@ class Desk:
     def _commit(self, ask: _Commit) -> None:
         slot, self._taken = self._taken, None
         assert slot
-        slot.fill(Part(ask.version, self.rank, ask.marks), is_copy=False)
+        slot.fill(Part(ask.version, self.rank, ask.marks))
         if ask.copy:
             self._copying = self._while_pinned(slot, self._copy(slot, ask.safe))
         if ask.write:

@@ -73,8 +73,16 @@ class PartSlot:
             self._drop_buffer()
             self._map(nbytes)
 
-    def fill(self, part: Part, *, is_copy: bool) -> None:
-        self.part, self.is_copy = part, is_copy
+    def fill(self, part: Part) -> None:
+        self.part, self.is_copy = part, False
+
+    async def accept_copy(self, part: Part, expected: int) -> bool:
+        """Whether the bytes have that checksum. Until that is known, nobody can find the part."""
+        self._checksum = asyncio.ensure_future(self._measure(part.marks[-1]))
+        if await self._checksum != expected:
+            return False
+        self.part, self.is_copy = part, True
+        return True
 
     def seal(self) -> asyncio.Future[int]:
         """The checksum of the part as it was when this was first called."""

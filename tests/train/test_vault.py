@@ -1,5 +1,6 @@
 """The pure rules of the vaults: which slot gives way, what is whole, and who keeps whose copy."""
 
+import asyncio
 from collections import Counter
 
 from hypothesis import given
@@ -10,7 +11,7 @@ from meshctl.store.records import Host
 from meshctl.supervisor.policy import placement
 from meshctl.vault.circle import wholes
 from meshctl.vault.copies import merged
-from meshctl.vault.shelves import SLOTS, Shelves
+from meshctl.vault.shelves import SLOTS, Shelves, checksum
 from meshctl.wire import Address
 
 
@@ -20,7 +21,7 @@ def version(step, session="a"):
 
 def save(shelves, step, *spare, session="a"):
     slot = shelves.take(version(step, session), 0, 100, [*map(version, spare)])
-    slot.fill(Part(version(step, session), 0, [100]), is_copy=False)
+    slot.fill(Part(version(step, session), 0, [100]))
     return slot
 
 
@@ -41,6 +42,20 @@ def test_two_slots_do_while_copies_keep_up_and_three_however_they_lag():
     save(shelves, 20, session="b")
     shelves.supersede(version(20, "b"))
     assert steps(shelves) == [20]
+
+
+def test_a_copy_cannot_be_found_until_it_has_passed_its_checksum():
+    async def arrive(damage):
+        slot = Shelves("host").take(version(1), 0, 100, [])
+        expected = checksum(slot.memory, [(0, 100)])
+        slot.memory[7] ^= damage
+        accepting = asyncio.ensure_future(slot.accept_copy(Part(version(1), 0, [100]), expected))
+        await asyncio.sleep(0)
+        assert slot.part is None
+        return await accepting, slot.part is not None
+
+    assert asyncio.run(arrive(damage=0)) == (True, True)
+    assert asyncio.run(arrive(damage=1)) == (False, False)
 
 
 def test_a_version_is_whole_if_each_part_is_somewhere():
