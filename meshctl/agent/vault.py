@@ -47,6 +47,7 @@ class VaultKeeper:
     def _start(self) -> None:
         loop, folder, host = asyncio.get_running_loop(), self._folder, self._host
         loop.remove_reader(self._door)
+        loop.call_later(_REST_SECONDS, self._await_a_knock)  # in case this start fails
         listener = wire.listening_socket(loopback=self._plan.on_one_machine)
         with listener, OutputPipe(folder.log("vault", host)) as output:
 

@@ -58,6 +58,7 @@ class VaultSession:
             "python": [sys.executable, *map(_absolute, ("PYTHONPATH", "LD_LIBRARY_PATH"))],
         }
         self._saves = 0
+        self._was_to_write = False  # the last save
         self._layout: Layout | None = None
         self._newest: Version | None = None
         self._copying: Version | None = None
@@ -98,7 +99,8 @@ class VaultSession:
             self._plan(flat)
         self._saves += 1
         version = self._version(step)
-        write = must_write or (is_due and not busy.is_writing)
+        is_due = is_due or (self._was_to_write and bool(busy.is_lost))
+        self._was_to_write = write = must_write or (is_due and not busy.is_writing)
         if not busy.is_copying:
             if self._copying and not (busy.copy_failed or busy.is_lost):
                 self._copied = self._copying
@@ -110,7 +112,8 @@ class VaultSession:
         except MeshError as error:
             self._layout = None  # so that all ranks reserve their memory anew
             reports.warn(f"step {step} was not saved: {error}")
-        self._newest = version
+        else:
+            self._newest = version
         return write
 
     def _agree(self, step: int, *wishes: bool) -> tuple[_Busy, list[bool]]:

@@ -198,6 +198,20 @@ def test_a_folder_that_cannot_be_written_is_told_of_and_fails_the_run_only_at_it
 
 
 @pytest.mark.slow
+def test_files_that_were_due_at_a_failed_save_are_written_at_the_next(local):
+    body = """
+        from unittest import mock
+        checkpoints, no_room = meshctl.Checkpointer("saved"), meshctl.MeshError("no room")
+        with mock.patch("meshctl.checkpoints.parts.Layout.fill", side_effect=no_room):
+            checkpoints.save(state(1), 1)
+        checkpoints.save(state(2), 2)
+        checkpoints.save(state(3), 3, write=True)
+        """
+    run(local, 1, 1, body)
+    assert [event["step"] for event in local.events("checkpoint_written")] == [2, 3]
+
+
+@pytest.mark.slow
 def test_files_are_written_by_the_workers_own_interpreter_and_paths(local):
     """It has no meshctl, and finds torch only by a variable that a wrapper sets."""
     local.run(sys.executable, "-m", "venv", "--without-pip", "bare")
