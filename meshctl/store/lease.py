@@ -4,7 +4,6 @@ import time
 
 from meshctl.store.runfolder import RunFolder
 
-EXPIRY_SECONDS = 30
 _FRESH_SECONDS = 30
 OWNER_GONE = "the process that owned the run is gone"
 

@@ -113,10 +113,6 @@ def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
             yield ev.ReplicaStopping(replica.index, state.plan.config.recovery.checkpoint_time)
 
 
-def has_trusted_spare(state: State) -> bool:
-    return bool(alarms.trusted_spares(state))
-
-
 def same_everywhere(state: State, times: int) -> ev.ReplicaFailed | None:
     """The failure with which every replica's last `times` starts ended, if there is one."""
     if state.has_reported_steps:

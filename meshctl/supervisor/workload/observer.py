@@ -1,7 +1,6 @@
 """Telling the policy what becomes of the workers and the lighthouse."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -25,7 +24,6 @@ from meshctl.supervisor.workload.progress import ProgressRecorder
 from meshctl.supervisor.workload.python import WorkersPython
 from meshctl.supervisor.workload.stragglers import Stragglers
 
-log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.03  # for the report of a first cause to overtake those of its consequences
 _RETRY_SECONDS = 0.05
 _UNDECIDED_SECONDS = 0.25

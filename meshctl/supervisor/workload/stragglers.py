@@ -10,7 +10,7 @@ from meshctl.remote.protocol import ProcState
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor.context import Context
-from meshctl.supervisor.policy.replicas import has_trusted_spare
+from meshctl.supervisor.policy.alarms import trusted_spares
 from meshctl.supervisor.workload.evidence import Evidence
 
 _REPEAT_SECONDS = 3600  # before the same news is told again
@@ -94,7 +94,7 @@ class Stragglers:
         ranks = [culprit.rank for culprit in culprits if culprit.rank is not None]
         moves = (each for each in state.slow_hosts if each.replica == replica.index)
         left = next((m.host for m in moves if m.host != host and {*m.ranks} & {*ranks}), None)
-        is_possible = not state.hosts[host].is_slow and has_trusted_spare(state)
+        is_possible = not state.hosts[host].is_slow and trusted_spares(state)
         if left:
             self._context.notify(
                 f"replica {replica.index} rank {ranks[0]} is slow on {host} as it was on "

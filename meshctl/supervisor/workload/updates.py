@@ -1,7 +1,6 @@
 """Taking a user's request for an update, and reading what its workers tell."""
 
 import asyncio
-import logging
 from collections.abc import Collection, Mapping
 
 from meshctl import future
@@ -15,7 +14,6 @@ from meshctl.store.state import State
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.policy import updates
 
-log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 5
 _READ_SECONDS = 10
 
