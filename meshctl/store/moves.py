@@ -17,9 +17,9 @@ def _stage(state: State) -> str:
     coming = [host for host in state.hosts.values() if host.usable and not host.expiring]
     if any(host.health != "good" for host in coming):
         return "checking the next hosts"
-    groups = [[state.hosts[name] for name in names] for names in state.groups.values()]
+    groups = map(state.hosts_of, state.groups)
     staying = sum(any(host.expiring for host in group) for group in groups)
     left = f"{text.count(staying, 'replica')} to go"
-    if any(job.live and job.phase == "pending" for job in state.jobs.values()):
+    if any(job.is_queued for job in state.jobs.values()):
         return f"{left}; the next job is queued"
     return f"{left}; {state.refusals[-1].reason}" if state.refusals else left

@@ -49,6 +49,11 @@ class Job:
     def live(self) -> bool:
         return self.phase != "ended" and not self.released
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether it waits for hosts that the run still wants."""
+        return self.phase == "pending" and not self.released
+
 
 @dataclass
 class Host:

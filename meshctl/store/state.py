@@ -66,6 +66,10 @@ class State:
         self.ending: ev.Ending | None = None
         self.ended: ev.Ended | None = None
 
+    def hosts_of(self, group: str) -> list[Host]:
+        """In rank order, with any that are lost or excluded and have yet to be replaced."""
+        return [self.hosts[name] for name in self.groups[group]]
+
     def is_whole(self, group: str) -> bool:
         """Whether the group has all its hosts, and they have passed their check."""
         hosts = self.groups[group]

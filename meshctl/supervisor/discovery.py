@@ -81,7 +81,7 @@ class Discovery:
 
     async def _look(self) -> None:
         state = self._context.state
-        queued = {job.id for job in state.jobs.values() if job.live and job.phase == "pending"}
+        queued = {job.id for job in state.jobs.values() if job.is_queued}
         if not queued and not any(map(self._is_awaited, state.hosts.values())):
             return
         announced = set(await future.in_thread(os.listdir, self._context.folder.hosts))

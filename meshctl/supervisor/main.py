@@ -121,7 +121,7 @@ class Supervisor:
         """Not if we may be cut off, have yet to learn that our job has started, or are going."""
         state = self._context.state
         own_job = state.jobs.get(self._context.job)
-        is_behind = own_job is not None and own_job.live and own_job.phase == "pending"
+        is_behind = own_job is not None and own_job.is_queued
         is_going = own_job is not None and own_job.released and state.submitting
         may_act = self._heartbeats.roster.mandate.may_act
         return bool(state.ending) or (may_act and not (is_behind or is_going))

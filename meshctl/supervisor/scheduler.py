@@ -240,7 +240,7 @@ class Scheduler:
     async def _offer_freed_hosts(self) -> None:
         """Queued jobs were kept off the hosts that are now given up, and may find no others."""
         state, allocator = self._context.state, self._context.allocator
-        queued = [job.id for job in state.jobs.values() if job.live and job.phase == "pending"]
+        queued = [job.id for job in state.jobs.values() if job.is_queued]
         for job in queued:
             with tolerate(log, f"let job {job} have the freed hosts", *_FAILURES):
                 await future.in_thread(allocator.exclude_only, job, policy.off_limits(state))

@@ -81,7 +81,7 @@ def _reason_to_stay(state: State, host: Host) -> str | None:
 
 def _can_go_on_without(state: State, group: str) -> bool:
     """Whether spares can take the places of its unfit hosts, or enough other groups are sound."""
-    members = [state.hosts[name] for name in state.groups[group]]
+    members = state.hosts_of(group)
     spares = [host for host in state.hosts.values() if host.is_spare]
     fit = [host for host in nvlink.fitting(spares, members) if host.name not in state.unfit]
     if len(fit) >= sum(host.name in state.unfit for host in members):
@@ -108,7 +108,7 @@ def leave_bad_disks(state: State, now: float) -> Iterator[ev.Event]:
         tried = {each.host for each in replica.startup_failures if each.cause == "local-disk"}
         if replica.phase != "idle" or not is_due or len(tried) > 1:
             continue
-        members = [state.hosts[name] for name in state.groups[replica.group]]
+        members = state.hosts_of(replica.group)
         for host in (member for member in members if member.troubled_paths):
             spares = [
                 spare

@@ -65,7 +65,7 @@ def _gathered(state: State, now: float) -> bool:
         return True
     if state.submitting or any(host.health == "starting" for host in state.hosts.values()):
         return False
-    if not any(job.live and job.phase == "pending" for job in state.jobs.values()):
+    if not any(job.is_queued for job in state.jobs.values()):
         return True
     plan = state.plan
     enough = sum(sorted(plan.groups.values())[: plan.min_groups])
@@ -113,7 +113,7 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
     spares = [host for host in hosts.values() if host.health == "good" and not host.group]
     broken = [group for group in nvlink.broken_groups(state) if group in idle]
     for group in broken:
-        members = [hosts[name] for name in state.groups[group]]
+        members = state.hosts_of(group)
         gaps: list[Host | None] = [host for host in members if not host.usable]
         gaps += [None] * (state.plan.groups[group] - len(members))
         chosen = placement.best_spares(nvlink.fitting(spares, members), members, len(gaps))
@@ -130,7 +130,7 @@ def swap(state: State, now: float) -> Iterator[ev.Event]:
                 yield ev.Swapped(group, old.name if old else None, new.name, _why_replaced(old))
             return
     for group in idle:
-        members = [hosts[name] for name in state.groups[group]]
+        members = state.hosts_of(group)
         fitting = nvlink.fitting(spares, members)
         trusted = [spare for spare in fitting if not (spare.suspect or spare.expiring)]
         for host in members:
@@ -154,7 +154,7 @@ def _without_a_fitting_spare(state: State, now: float, broken: list[str]) -> Ite
     plan, hosts = state.plan, state.hosts.values()
     if state.submitting or any(host.health in ("starting", "unchecked") for host in hosts):
         return
-    is_queued = any(job.live and job.phase == "pending" for job in state.jobs.values())
+    is_queued = any(job.is_queued for job in state.jobs.values())
     if is_queued and not state.ready:
         return
     may_ask = state.ready and state.replicas and plan.can_grow and bool(shortfall(state))

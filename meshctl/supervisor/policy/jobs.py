@@ -13,7 +13,7 @@ MAX_RETRY_SECONDS = 1800
 
 def supply(state: State) -> int:
     """The hosts that the run has or has been promised, but for those that it is leaving."""
-    queued = sum(job.size for job in state.jobs.values() if job.live and job.phase == "pending")
+    queued = sum(job.size for job in state.jobs.values() if job.is_queued)
     return queued + sum(host.usable and not host.expiring for host in state.hosts.values())
 
 

@@ -55,7 +55,7 @@ def _lasting_hosts(state: State) -> list[Host]:
 
 def _next_hosts(state: State, replica: Replica) -> list[str]:
     """Its group, with lasting hosts in place of the expiring. Empty if it need not or cannot."""
-    members = [state.hosts[name] for name in state.groups[replica.group]]
+    members = state.hosts_of(replica.group)
     if not any(host.usable and host.expiring for host in members):
         return []
     size = state.plan.groups[replica.group]
@@ -128,7 +128,7 @@ def _yields_to_an_update(state: State, now: float) -> bool:
 
 
 def _limit_of(state: State, replica: Replica) -> float:
-    jobs = (state.jobs[state.hosts[name].job] for name in state.groups[replica.group])
+    jobs = (state.jobs[host.job] for host in state.hosts_of(replica.group))
     return min((limits.save_at(state.plan, job) for job in jobs), default=0)
 
 

@@ -137,7 +137,7 @@ def suspect(state: State, now: float) -> Iterator[ev.Event]:
     if same_everywhere(state, 1):
         return
     for replica in state.replicas:
-        for host in (state.hosts[name] for name in state.groups[replica.group]):
+        for host in state.hosts_of(replica.group):
             if (
                 replica.phase == "idle"
                 and host.health == "good"
