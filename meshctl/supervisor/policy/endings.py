@@ -116,10 +116,8 @@ def _has_settled(replica: Replica, now: float) -> bool:
     return replica.phase == "running" and (replica.step is not None or is_old)
 
 
-def _stop_all(state: State, grace: float) -> Iterator[ev.Event]:
-    for replica in state.replicas:
-        if replica.live and replica.phase != "stopping":
-            yield ev.ReplicaStopping(replica.index, grace)
+def _yet_to_stop(state: State) -> list[Replica]:
+    return [replica for replica in state.replicas if replica.live and replica.phase != "stopping"]
 
 
 def _must_flush(state: State) -> bool:
@@ -136,7 +134,8 @@ def hand_over(state: State, now: float) -> Iterator[ev.Event]:
     assert state.time_up
     if any(replica.live for replica in state.replicas):
         time_left = max(0, state.time_up.ends_at - now)
-        yield from _stop_all(state, round(GRACE_SHARE * time_left, 1))
+        for replica in _yet_to_stop(state):
+            yield ev.ReplicaStopping(replica.index, round(GRACE_SHARE * time_left, 1))
     elif _must_flush(state):
         yield from _flush(state)
     elif state.submitting:
@@ -184,13 +183,14 @@ def wind_down(state: State, now: float) -> Iterator[ev.Event]:
     ending = state.ending
     assert ending
     if any(replica.live for replica in state.replicas):
-        to_save = state.plan.config.recovery.checkpoint_time
-        for replica in state.replicas:
-            if replica.live and replica.phase != "stopping":
-                grace = to_save if replica.phase == "running" else FAILURE_GRACE
-                yield ev.ReplicaStopping(
-                    replica.index, STOP_GRACE if ending.state == "stopped" else grace
-                )
+        for replica in _yet_to_stop(state):
+            if ending.state == "stopped":
+                grace = STOP_GRACE
+            elif replica.phase == "running":
+                grace = state.plan.config.recovery.checkpoint_time
+            else:
+                grace = FAILURE_GRACE
+            yield ev.ReplicaStopping(replica.index, grace)
     elif _must_flush(state):
         yield from _flush(state)
     elif not state.submitting:

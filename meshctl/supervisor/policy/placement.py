@@ -15,10 +15,10 @@ def place(hosts: Sequence[Host], sizes: Mapping[str, int]) -> dict[str, list[str
         pools.setdefault((host.job, host.switch), []).append(host.name)
     placed = {}
     for group, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        jobs: dict[str, int] = {}
+        jobs: Counter[str] = Counter()  # how many free hosts each has
         for (job, _), pool in pools.items():
-            jobs[job] = jobs.get(job, 0) + len(pool)
-        if sum(jobs.values()) < size:
+            jobs[job] += len(pool)
+        if jobs.total() < size:
             continue
         home = min((job for job in jobs if jobs[job] >= size), key=jobs.__getitem__, default=None)
         choices = [pool for (job, _), pool in pools.items() if home in (None, job)]

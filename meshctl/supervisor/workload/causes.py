@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshctl import hostlist, system
+from meshctl import hostlist
 from meshctl.diagnosis.results import Diagnosis
 from meshctl.remote.protocol import Raised
 from meshctl.store import events as ev
@@ -64,8 +64,10 @@ def _fits(clue: Clue, failure: ev.ReplicaFailed, replica: Replica) -> bool:
     alarm = clue.raised.alarm
     is_recent = clue.time >= max(replica.started_at, failure.since - _RELATED_SECONDS)
     if clue.cause == "memory":
-        return is_recent and (alarm.response == "script" or _died_of(failure, signal.SIGKILL))
-    if _died_of(failure, signal.SIGKILL) or _died_of(failure, signal.SIGTERM):
+        return is_recent and (
+            alarm.response == "script" or failures.died_of(failure, signal.SIGKILL)
+        )
+    if failures.died_of(failure, signal.SIGKILL) or failures.died_of(failure, signal.SIGTERM):
         return False  # neither a GPU nor a disk sends those
     match clue.cause:
         case "disk" if alarm.code == "path-stalled":
@@ -84,13 +86,8 @@ def _has_waited(failure: ev.ReplicaFailed) -> bool:
     return failure.kind == "hang" or failures.is_a_timeout(failure)
 
 
-def _died_of(failure: ev.ReplicaFailed, number: int) -> bool:
-    """Behind a wrapper, too."""
-    return system.shell_status(failure.exit_code or 0) == system.shell_status(-number)
-
-
 def unexplained(failure: ev.ReplicaFailed) -> ev.ReplicaFailed:
-    if _died_of(failure, signal.SIGKILL):
+    if failures.died_of(failure, signal.SIGKILL):
         return replace(failure, detail=f"{failure.detail}\n{_NOT_MEMORY}".strip())
     return failure
 

@@ -35,10 +35,14 @@ def describe(worker: ProcState, replica: int, rank: int, host: str) -> ev.Replic
     )
 
 
+def died_of(failure: ev.ReplicaFailed, number: int) -> bool:
+    """Whether that signal killed the worker, or the script behind its wrapper."""
+    return system.shell_status(failure.exit_code or 0) == system.shell_status(-number)
+
+
 def is_a_timeout(failure: ev.ReplicaFailed) -> bool:
     """Whether it may be a collective's. gloo and the store raise, and NCCL's watchdog aborts."""
-    aborted = system.shell_status(failure.exit_code or 0) == system.shell_status(-signal.SIGABRT)
-    return aborted or bool(_TIMED_OUT.search(failure.error))
+    return died_of(failure, signal.SIGABRT) or bool(_TIMED_OUT.search(failure.error))
 
 
 def may_be_too_soon(workers: Collection[ProcState]) -> bool:

@@ -1,5 +1,7 @@
 """What the agents last told of the processes that they run."""
 
+from collections.abc import Iterable
+
 from meshctl.remote.protocol import HostState, ProcState
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
@@ -23,3 +25,8 @@ def workers(heartbeats: Heartbeats, replica: Replica) -> dict[int, ProcState]:
         if proc := process(heartbeats, worker.host, keys.worker_key(replica, worker.rank)):
             found[worker.rank] = proc
     return found
+
+
+def furthest_step(procs: Iterable[ProcState]) -> int:
+    """0 if none has taken one."""
+    return max((proc.step or 0 for proc in procs), default=0)

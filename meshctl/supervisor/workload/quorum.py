@@ -67,7 +67,7 @@ class Quorum:
             replica, member = context.state.replicas[index], members.get(view.hosts[0])
             if view.torchft_id:
                 self._ids[index, replica.incarnation] = view.torchft_id
-            step = _step_of(workers[index])
+            step = news.furthest_step(workers[index].values())
             if replica.behind_at is not None:
                 committed_in = [worker.committed_in for worker in workers[index].values()]
                 if step > replica.behind_at and self._frontier.quorum in committed_in:
@@ -87,7 +87,7 @@ class Quorum:
         for index, hosts in self._evictions.review(views, now).items():
             why = f"most voters cannot reach {hostlist.fold(hosts)}"
             context.record(ev.Notice(f"the quorum goes on without replica {index}, as {why}"))
-            context.record(ev.ReplicaBehind(index, _step_of(workers[index])))
+            context.record(ev.ReplicaBehind(index, news.furthest_step(workers[index].values())))
             self._heartbeats.note_loss()
             self._lost.append(f"{views[index].torchft_id}\t{context.epoch}.{context.journal.seq}")
 
@@ -192,7 +192,3 @@ class Quorum:
         """It uses no torchft, or its agent is of a release that does not learn its id."""
         seen = news.host(self._heartbeats, view.hosts[0])
         return seen is not None and seen.torchft_id is None
-
-
-def _step_of(workers: dict[int, ProcState]) -> int:
-    return max((worker.step or 0 for worker in workers.values()), default=0)

@@ -1,6 +1,7 @@
 """Asking the voters whether they can reach the hosts that are late with their heartbeat."""
 
 import logging
+import math
 import time
 
 from meshctl import future
@@ -30,4 +31,4 @@ async def try_suspects(heartbeats: Heartbeats, names: list[str], host_timeout: f
     for place, suspect in enumerate(suspects):
         reached = [answer[place] for answer in answers if answer]
         failed = evictions.is_unreachable(reached, len(voters))
-        suspect.view.unreached_at = began if failed else -float("inf")
+        suspect.view.unreached_at = began if failed else -math.inf

@@ -1,5 +1,6 @@
 """When a worker that stands still is to be killed. Pure. Who is to blame is `diagnosis`'s part."""
 
+import math
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -71,7 +72,7 @@ def _is_bound(worker: ProcState, plan: Plan) -> bool:
 
 def _since_phase(workers: Mapping[int, ProcState]) -> float:
     agos = (worker.phase_ago for worker in workers.values())
-    return min((ago for ago in agos if ago is not None), default=float("inf"))
+    return min((ago for ago in agos if ago is not None), default=math.inf)
 
 
 def _symptom(worker: ProcState, limit: float) -> str:

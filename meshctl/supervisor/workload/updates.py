@@ -13,6 +13,7 @@ from meshctl.store.records import Replica
 from meshctl.store.state import State
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.policy import updates
+from meshctl.supervisor.workload import news
 
 _FLUSH_SECONDS = 5
 _READ_SECONDS = 10
@@ -91,14 +92,10 @@ def end_of(
         return finished
     # Where training is over, it is so for all replicas, at the same step.
     others = [own for index, own in workers.items() if state.replicas[index].holds_the_model]
-    last = _step(workers[replica.index])
-    if any(_step(own) > last + 1 for own in others):
+    last = news.furthest_step(workers[replica.index])
+    if any(news.furthest_step(own) > last + 1 for own in others):
         return failure(f"at step {last}, while the others trained on")
     waited = min(worker.over_for or 0 for worker in workers[replica.index])
     if waited > state.plan.config.recovery.start_timeout:
         return failure(f"at step {last}, and the others did not")
     return finished if all(w.exit_code == 0 for own in others for w in own) else None
-
-
-def _step(workers: Collection[ProcState]) -> int:
-    return max((worker.step or 0 for worker in workers), default=0)
