@@ -75,8 +75,9 @@ class Quorums:
             chosen = askers
         else:
             return None
-        if any(self.asks[each].shrink_only for each in askers):
-            chosen = chosen & self._last or chosen
+        staying = chosen & self._last
+        if staying and any(self.asks[each].shrink_only for each in askers):
+            chosen = staying
         members = [self.asks[each] for each in sorted(chosen)]
         if chosen != self._last or any(member.commit_failures for member in members):
             self._quorum_id += 1  # which makes each of them form a new process group

@@ -42,8 +42,16 @@ class RemoteHost:
         agent = record.agent
         assert agent
         address = wire.Address(agent.address, agent.port)
-        known = agent.interface, agent.gpus, record.settings
-        return cls(record.name, address, folder, timeout, *known, epoch)
+        return cls(
+            record.name,
+            address,
+            folder,
+            timeout,
+            agent.interface,
+            agent.gpus,
+            record.settings,
+            epoch,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_dialling": None}
@@ -52,8 +60,9 @@ class RemoteHost:
         if self._abandoned:
             raise SupervisionError(self._abandoned)
         dialling = self._dialling
-        is_ours = dialling and dialling.get_loop() is asyncio.get_running_loop()  # or a parent's
-        if not (dialling and is_ours) or (dialling.done() and not _is_open(dialling)):
+        # After a fork, the connection belongs to the parent's loop.
+        is_inherited = dialling and dialling.get_loop() is not asyncio.get_running_loop()
+        if dialling is None or is_inherited or self.was_cut_off:
             keepalive = None if self.epoch else self.timeout
             self._dialling = dialling = asyncio.ensure_future(
                 wire.connect(

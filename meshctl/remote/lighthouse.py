@@ -2,8 +2,6 @@
 
 import json
 
-from msgspec.structs import replace
-
 from meshctl import entry, future, wire
 from meshctl.errors import MeshError
 from meshctl.future import Future
@@ -32,8 +30,12 @@ async def start(host: RemoteHost, key: str, settings: Settings) -> Proc:
     argv = entry.command("meshctl.worker.lighthouse", [json.dumps(settings._asdict())])
     log, quiet = host.folder.log("lighthouse", host.name).name, {"RUST_LOG": "warn"}
     proc = Proc(host, key)
-    spec = protocol.ProcSpec(key, argv, log, "/", quiet)
-    await proc.start(replace(spec, tied=not host.epoch, reads_lines=bool(host.epoch)))
+    # A supervisor's lighthouse outlives it, and reads the roll. A client's ends with the client.
+    is_supervised = bool(host.epoch)
+    spec = protocol.ProcSpec(
+        key, argv, log, "/", quiet, tied=not is_supervised, reads_lines=is_supervised
+    )
+    await proc.start(spec)
     state = await host.call(protocol.Wait(key, for_port=True), _START_SECONDS)
     if not state.port:
         await host.stop([key], 0)

@@ -443,9 +443,8 @@ class VaultsOpened(Event, frozen=True, tag="vaults_opened"):
 class CheckpointLoaded(Event, frozen=True, tag="checkpoint_loaded"):
     replica: int
     step: int
-    source: Literal[
-        "memory", "peer", "files"
-    ]  # "peer" if any rank's part was not where it saved it
+    # "peer" if any rank's part was not where it saved it
+    source: Literal["memory", "peer", "files"]
     seconds: float
 
 
@@ -526,8 +525,10 @@ def in_brief(event: Event) -> str:
 
 def with_last_words(failure: ReplicaFailed, events: Iterable[Event]) -> ReplicaFailed:
     """With its cause, if a keeper has told that after its host was lost."""
-    alarms = (e for e in events if isinstance(e, HostAlarm) and not e.number)
-    for alarm in alarms if failure.kind == "host" else ():
+    if failure.kind != "host":
+        return failure
+    from_keepers = (e for e in events if isinstance(e, HostAlarm) and not e.number)
+    for alarm in from_keepers:
         if alarm.host == failure.host and abs(alarm.time - failure.time) < _LAST_WORDS_SECONDS:
             return replace(failure, summary=f"{failure.summary}; {alarm.message}", cause="memory")
     return failure

@@ -51,7 +51,7 @@ class JournalReader:
         try:
             for batch in self._batches():
                 for is_progress, lines in itertools.groupby(batch, _is_progress):
-                    found += (self._last_steps if is_progress else self.parse)(list(lines))
+                    found += self._last_steps(list(lines)) if is_progress else self.parse(lines)
         except OSError:
             self._offset, self._latest = before
             raise

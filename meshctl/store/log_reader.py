@@ -203,13 +203,16 @@ class LogReader:
 
     def _split(self, piece: bytes) -> list[LogLine]:
         *ended, partial = (self._partial + piece).split(b"\n")
-        self._partial = partial[max(0, partial.rstrip(b"\r").rfind(b"\r")) :]
+        last_redraw = max(0, partial.rstrip(b"\r").rfind(b"\r"))
+        self._partial = partial[last_redraw:]
         if len(self._partial) > _MAX_LINE:
             ended.append(self._partial)
             self._partial = b""
         texts = list(map(last_drawing, ended))
         if texts and self._shown:
-            texts, self._shown = texts[1:] if texts[0] == self._shown else texts, ""
+            if texts[0] == self._shown:  # it was given out before its newline came
+                del texts[0]
+            self._shown = ""
         return list(map(self._line, texts))
 
     def _line(self, text: str) -> LogLine:

@@ -61,12 +61,10 @@ def _of_hosts(event: ev.Event) -> Remark | None:
             return Remark("move", f"the supervisor leaves {event.host}")
         case ev.SupervisorStarted(planned=True):
             return Remark("agents", f"supervisor on {event.host}")
+        case ev.SupervisorStarted(epoch=1):
+            return Remark("agents", f"supervisor on {event.host}", routine=True)
         case ev.SupervisorStarted():
-            first = event.epoch == 1
-            what = "supervisor" if first else f"supervisor {event.epoch} took over"
-            return Remark(
-                "agents", f"{what} on {event.host}", "" if first else "warn", routine=first
-            )
+            return Remark("agents", f"supervisor {event.epoch} took over on {event.host}", "warn")
         case ev.HostJoined():
             return Remark("agents", f"{event.host} is up at {event.address}", routine=True)
         case ev.HostLost():
@@ -94,8 +92,10 @@ def _of_hosts(event: ev.Event) -> Remark | None:
             return Remark("ready", "the mesh is ready")
         case ev.PortChanged():
             return Remark("fabric", f"{event.host} {event.message}", "warn")
+        case ev.HostAlarm(is_over=True):
+            return Remark("alarm", f"{event.host}: {event.message}")
         case ev.HostAlarm():
-            tone = "" if event.is_over else "fail" if event.response == "leave" else "warn"
+            tone = "fail" if event.response == "leave" else "warn"
             return Remark("alarm", f"{event.host}: {event.message}", tone)
     return None
 

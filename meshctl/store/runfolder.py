@@ -246,9 +246,8 @@ def find(name: str | None) -> RunFolder:
     names = _names()
     group, _, stamp = (name or "").partition("/")
     paths = _newest_first(each for each in names if name is None or each == group)
-    if found := next(
-        _open(path for path in paths if not stamp or path.endswith(f"/{stamp}")), None
-    ):
+    matching = (path for path in paths if not stamp or path.endswith(f"/{stamp}"))
+    if found := next(_open(matching), None):
         return found
     if name is None or not names:
         raise ConfigError(f"there are no runs under {home()}; start one with `meshctl up`")

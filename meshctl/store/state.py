@@ -133,7 +133,8 @@ class State:
                 # Whatever the last one had only begun is decided again.
                 self.supervisor, self.checking = event, None
                 self.submitting = self.preparing = False
-                self.flush = self.flush if isinstance(self.flush, ev.VaultsFlushed) else None
+                if isinstance(self.flush, ev.VaultsFlushing):
+                    self.flush = None
                 if isinstance(self.lighthouse, ev.LighthouseStarting):
                     self.lighthouse = None
                 for replica in self.replicas:
@@ -226,12 +227,14 @@ class State:
             ended = self.allocation_of(self.time_up.job if self.time_up else "")
             self.renewals = max(self.renewals, ended + 1)
         self.supervisor_leaves = bool(self.supervisor and self.supervisor.host not in self.hosts)
-        self.check = self.check if event.is_checked else None
+        if not event.is_checked:
+            self.check = None
         self.time_up = self.lighthouse = self.checking = self.backend = None
         self.ready = self.model_in_memory = self.preparing = False
         self.time_warned = self.finished = None
         for replica in self.replicas:
-            replica.phase = "idle" if replica.phase == "finished" else replica.phase
+            if replica.phase == "finished":
+                replica.phase = "idle"
         self.submitting = True
 
     def _apply_to_moves(self, event: ev.Event) -> None:
@@ -264,7 +267,9 @@ class State:
                 self.replicas[event.replica].moving = False
             case ev.ReplicaStarting():
                 replica = self.replicas[event.replica]
-                replica.moves, replica.moving = replica.moves + replica.moving, False
+                if replica.moving:
+                    replica.moves += 1
+                replica.moving = False
 
     def _lose_job(self, job: Job, reason: str, when: float) -> None:
         for host in self.hosts.values():
