@@ -137,9 +137,8 @@ def failures_of_its_own(state: State, host: Host) -> int:
     recent = [f for f in state.recent_failures if f.time >= since and not f.came_from_outside]
     own = [f for f in recent if f.host == host.name and f.time >= host.failed_at[0]]
     excused = 0
-    for (symptom, gpu, replica), count in Counter(
-        (_gist(f), f.gpu, f.replica) for f in own
-    ).items():
+    alike = Counter((_gist(f), f.gpu, f.replica) for f in own)
+    for (symptom, gpu, replica), count in alike.items():
         elsewhere = [
             f for f in recent if (f.host, f.gpu) != (host.name, gpu) and _gist(f) == symptom
         ]

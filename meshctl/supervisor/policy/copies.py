@@ -92,7 +92,11 @@ class Makeweights:
     def ids(self, replicas: Sequence[ReplicaView], now: float) -> list[str]:
         """`replicas` has those that are yet to be counted too, since they may be at any moment."""
         held = len(holders(replicas))
-        lacking, counted = len(replicas) - held, sum(bool(r.torchft_id) for r in replicas)
+        lacking = len(replicas) - held
+        counted = sum(1 for replica in replicas if replica.torchft_id)
         self._needed_since = min(self._needed_since, now) if lacking else math.inf
         is_due = counted and lacking > held and now - self._needed_since > self.join_timeout / 2
-        return [f"makeweight {number}" for number in range(2 * lacking - counted if is_due else 0)]
+        if not is_due:
+            return []
+        needed = 2 * lacking - counted  # which leaves those that lack it at half of all members
+        return [f"makeweight {number}" for number in range(needed)]

@@ -93,7 +93,8 @@ def time_limit(state: State, now: float) -> Iterator[ev.Event]:
 
 def next_allocation_is_ready(state: State, now: float) -> Iterator[ev.Event]:
     """A run that cannot heal saves now, as at the limit, rather than hold two allocations."""
-    (to_save, warning), warned = limits.saving(state.plan), state.time_warned
+    to_save, warning = limits.saving(state.plan)
+    warned = state.time_warned
     if warned:
         if warned.early and now >= warned.ends_at - to_save:
             yield ev.TimeUp(warned.ends_at, warned.job, early=True)

@@ -51,7 +51,9 @@ def reasons(hosts: list[Host]) -> str:
     for host in hosts:
         by_reason.setdefault(host.short_reason, []).append(host.name)
     causes = [f"{hostlist.fold(names)}: {reason}" for reason, names in by_reason.items()]
-    return "; ".join(causes[:_MAX_REASONS] + (["and more"] if len(causes) > _MAX_REASONS else []))
+    if len(causes) > _MAX_REASONS:
+        causes = [*causes[:_MAX_REASONS], "and more"]
+    return "; ".join(causes)
 
 
 def _log_of(hosts: list[Host]) -> str:

@@ -28,7 +28,9 @@ def shortfall(state: State) -> list[int]:
     wanted = plan.hosts if plan.job_per_group and state.expiring_jobs else sum(plan.groups.values())
     for_groups = max(0, wanted - promised)
     most = max(plan.groups.values()) if plan.job_per_group else plan.hosts
-    sizes = [most] * (for_groups // most) + [for_groups % most, plan.hosts - promised - for_groups]
+    full_jobs, rest = divmod(for_groups, most)
+    for_spares = plan.hosts - promised - for_groups
+    sizes = [most] * full_jobs + [rest, for_spares]
     return [size for size in sizes if size > 0]
 
 

@@ -178,7 +178,9 @@ def release(state: State, now: float) -> Iterator[ev.Event]:
                 yield ev.ReplicaMoving(replica.index)
                 yield turns.leave(state, replica)
             return
-    for job in state.expiring_jobs if _is_quiet(state) else ():
+    if not _is_quiet(state):
+        return
+    for job in state.expiring_jobs:
         is_needed = _next_service(state, {job.id}) or not _is_empty(state, job)
         if not is_needed and is_dispensable(state, job):
             yield ev.JobReleased(job.id)

@@ -45,16 +45,19 @@ def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> li
 
 
 def peers(hosts: Sequence[Host]) -> dict[str, str]:
-    """Which host keeps each one's checkpoints: each those of one, across switches where it can.
+    """For each host, the one that keeps copies of its checkpoints. None keeps those of two.
 
     Hosts that go at a time limit keep each other's, and those of the next allocation likewise.
     """
     found = {}
     for expiring in (False, True):
         ring = [host for host in hosts if host.expiring == expiring]
+        if len(ring) < 2:
+            continue
         ring.sort(key=lambda host: (host.switch or "", text.natural(host.name)))
-        crowd = max(Counter(host.switch for host in ring).values(), default=0)
-        shift = crowd if crowd < len(ring) else 1
-        for index, host in enumerate(ring if len(ring) > 1 else []):
+        # Skip as many hosts as the largest switch has, to land under another switch.
+        largest = max(Counter(host.switch for host in ring).values())
+        shift = largest if largest < len(ring) else 1
+        for index, host in enumerate(ring):
             found[host.name] = ring[(index + shift) % len(ring)].name
     return found

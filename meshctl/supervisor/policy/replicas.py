@@ -20,9 +20,8 @@ def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
         return
     if state.lighthouse:
         host = state.hosts[state.lighthouse.host]
-        if host.health in ("lost", "starting") and isinstance(
-            state.lighthouse, ev.LighthouseStarted
-        ):
+        has_started = isinstance(state.lighthouse, ev.LighthouseStarted)
+        if has_started and host.health in ("lost", "starting"):
             yield ev.LighthouseLost(f"its host {host.name} was lost")
         return
     supervisor_host = state.supervisor.host if state.supervisor else None
@@ -32,7 +31,8 @@ def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
         good.sort(key=lambda host: (host.group is not None, host.name != supervisor_host))
         if not state.lighthouse_startup_failures:
             good.sort(key=lambda host: host.expiring)
-        yield ev.LighthouseStarting(good[len(state.lighthouse_startup_failures) % len(good)].name)
+        attempt = len(state.lighthouse_startup_failures)  # each one is made on the next host
+        yield ev.LighthouseStarting(good[attempt % len(good)].name)
 
 
 def start(state: State, now: float) -> Iterator[ev.Event]:

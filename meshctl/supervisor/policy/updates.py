@@ -144,8 +144,10 @@ def _stop_together(state: State, update: Rollout, stale: list[Replica]) -> Itera
 
 def _stop_harm(state: State, update: Rollout, stale: list[Replica]) -> Iterator[ev.Event]:
     """On the way back, what may be hurting the others does not wait for its turn."""
+    if not update.failure:
+        return
     is_held = any(r.holds_the_model and not state.updates.is_stale(r) for r in state.replicas)
-    for replica in stale if update.failure else ():
+    for replica in stale:
         is_needed = replica.holds_the_model and not (update.is_collateral and is_held)
         if replica.active and not is_needed:
             yield ev.ReplicaStopping(replica.index, FAILURE_GRACE)
@@ -186,4 +188,4 @@ def _what_is_left(state: State, update: Rollout, stale: list[Replica]) -> str:
 
 def _names(replicas: list[Replica]) -> str:
     numbers = ", ".join(str(replica.index) for replica in replicas)
-    return f"replicas {numbers}" if replicas[1:] else f"replica {numbers}"
+    return f"replicas {numbers}" if len(replicas) > 1 else f"replica {numbers}"

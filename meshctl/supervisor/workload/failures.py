@@ -65,7 +65,7 @@ def early_leavers(workers: Mapping[int, ProcState], failed_for: float) -> str:
     ]
     if not ranks:
         return ""
-    more = f" and {len(ranks) - 1} more" if ranks[1:] else ""
+    more = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
     return f", after rank {min(ranks)}{more} had left with status 0"
 
 
@@ -83,5 +83,5 @@ def _exception_line(traceback: str) -> str:
     if not lines:  # the error's own message ends with those words
         return traceback.strip().splitlines()[-1][:_MAX_ERROR]
     at = next((at for at, line in enumerate(lines) if not line[0].isspace()), len(lines) - 1)
-    goes_on = lines[at].endswith(":")
-    return " ".join(line.strip() for line in lines[at : at + 1 + goes_on])[:_MAX_ERROR]
+    count = 2 if lines[at].endswith(":") else 1  # its message goes on in the next line
+    return " ".join(line.strip() for line in lines[at : at + count])[:_MAX_ERROR]
