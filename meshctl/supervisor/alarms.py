@@ -53,19 +53,23 @@ class Offences:
     def review(self) -> None:
         state = self._context.state
         is_busy = self._writing and not self._writing.done()
-        if state.unfit and not (is_busy or state.plan.on_one_machine):
-            now = math.inf if state.ending else time.time()  # an ending run cannot wait
-            guilty = {alarm.host for alarm in alarms.own_faults(state, now)}
-            if changed := {
-                name: alarm.message if name in guilty else None
-                for name, alarm in state.unfit.items()
-                if (name in guilty) != (name in self._written)
-            }:
-                self._written ^= changed.keys()
-                self._writing = self._context.spawn(future.in_thread(self._write, changed))
+        if not state.unfit or is_busy or state.plan.on_one_machine:
+            return
+        now = math.inf if state.ending else time.time()  # an ending run cannot wait
+        guilty = {alarm.host for alarm in alarms.own_faults(state, now)}
+        changed: dict[str, str | None] = {}
+        for name, alarm in state.unfit.items():
+            if name in guilty and name not in self._written:
+                self._written.add(name)
+                changed[name] = alarm.message
+            elif name not in guilty and name in self._written:
+                self._written.remove(name)
+                changed[name] = None
+        if changed:
+            self._writing = self._context.spawn(future.in_thread(self._write, changed))
 
     def _write(self, reasons: dict[str, str | None]) -> None:
-        """A host has no reason once most others have raised its alarm too."""
+        """None withdraws a host's offence, as when most others have raised its alarm too."""
         for host, reason in reasons.items():
             if reason is None:
                 history.withdraw(self._context.folder, host)

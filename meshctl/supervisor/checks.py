@@ -96,7 +96,8 @@ class Checks:
             collective_has_worked=self._collective_has_worked,
         )
         report = await stages.check(subjects, scope)
-        self._collective_has_worked |= bool(report.collective and report.collective.hosts[1:])
+        if report.collective and len(report.collective.hosts) > 1:
+            self._collective_has_worked = True
         number = context.state.checks + 1
         storing = context.spawn(self._store(context.folder.report(number), report))
         await asyncio.wait([storing], timeout=_STORE_SECONDS)
@@ -105,7 +106,9 @@ class Checks:
     def _busy(self, names: list[str]) -> set[str]:
         """Once the mesh is ready, work may start on any of a group's hosts at any moment."""
         state = self._context.state
-        hosts = (state.hosts[name] for name in names if state.ready)
+        if not state.ready:
+            return set()
+        hosts = (state.hosts[name] for name in names)
         return {host.name for host in hosts if host.group and host.health != "unchecked"}
 
     async def _store(self, path: Path, report: results.Report) -> None:

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
 _READ_SECONDS = 0.5  # for the journal, if the voters have given us a copy
 _SUBMISSION_SECONDS = 300  # for the submitter to journal all its jobs
+_SUBMISSION_POLL_SECONDS = 0.02
+_REWRITE_SECONDS = 1  # between two rewrites of the epoch's file, at most
+_RESIGN_SECONDS = 1  # for the last one
 _OWNER_SECONDS = 2  # between two looks at the owner's lease
 _TELL_AFTER_SECONDS = 5  # of an outage
 _LAST_FLUSH_SECONDS = 600  # for which a run that has ended keeps its hosts, to be able to say so
@@ -63,7 +66,7 @@ class Disk:
         while state.submitting and not (state.supervisor or state.ended):
             if time.monotonic() > deadline:
                 return
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_SUBMISSION_POLL_SECONDS)
             for event in await self._read(reader, None) or ():
                 context.apply(event)
 
@@ -79,13 +82,15 @@ class Disk:
     async def keep_epoch(self) -> None:
         while True:
             await self._rewrite()
-            await asyncio.sleep(min(1, self._context.config.recovery.host_timeout * POLL))
+            await asyncio.sleep(
+                min(_REWRITE_SECONDS, self._context.config.recovery.host_timeout * POLL)
+            )
 
     async def resign(self) -> None:
         """Let the next supervisor be elected at once, if the disk allows."""
         self._resigned = True
         with tolerate(log, "resign on the disk", TimeoutError):
-            async with asyncio.timeout(1):
+            async with asyncio.timeout(_RESIGN_SECONDS):
                 await self._rewrite()
 
     async def _rewrite(self) -> None:

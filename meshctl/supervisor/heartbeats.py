@@ -25,6 +25,10 @@ from meshctl.supervisor.policy.roster import Dismissal, Gone, Roster
 
 log = logging.getLogger(__name__)
 
+# Shares of host_timeout
+_HASTY_POLL = POLL / 4  # between two heartbeats while we are out of touch, to be back in it soon
+_IDLE_PING = POLL / 2  # between two looks at whether the scheduler must be pinged
+
 
 class Heartbeats:
     """`on_join` is told of each new member, and `on_doubt` when the scheduler may know more."""
@@ -107,7 +111,8 @@ class Heartbeats:
         for section in reversed(self._sections):
             if len(section.members) < sections.SIZE:
                 return section
-        self._sections.append(section := sections.Section(self._context, self._grant))
+        section = sections.Section(self._context, self._grant)
+        self._sections.append(section)
         self._context.spawn(section.keep())
         return section
 
@@ -189,17 +194,20 @@ class Heartbeats:
                     witnesses.scheduler_answered(began)
                 else:
                     witnesses.scheduler_failed(time.monotonic())
-            share = POLL if needed else POLL / 2
+            share = POLL if needed else _IDLE_PING
             await asyncio.sleep(began + share * self._timeout - time.monotonic())
 
     def _next_poll(self, member: Member) -> protocol.Poll:
         roster, name, now = self.roster, member.host.name, time.monotonic()
-        if is_voter := name in roster.voters.names:  # no other's answer can change it
+        is_voter = name in roster.voters.names
+        if is_voter:  # only a voter's answer can change the mandate
             roster.renew_mandate(now)
         if member.in_section and not is_voter:
             wait = sections.wait_for_news(self._timeout)
-        else:  # in haste, to be in touch again soon
-            wait = self._timeout * POLL / (1 if roster.mandate.in_touch else 4)
+        elif roster.mandate.in_touch:
+            wait = POLL * self._timeout
+        else:
+            wait = _HASTY_POLL * self._timeout
         return protocol.Poll(
             self._context.epoch,
             member.seen.revision if member.seen else -1,

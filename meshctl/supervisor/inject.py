@@ -69,18 +69,15 @@ async def inject(context: Context, heartbeats: Heartbeats, request: protocol.Inj
     elif fault == "kill-agent":
         target = await announce(f"the agent on {name}")
         await heartbeats.host(name).call(protocol.Shutdown(crash=True))
-    elif fault in _SIGNALS or await _has_script(
-        heartbeats, name, keys.worker_key(replica, worker.rank)
-    ):
+    else:
+        key = keys.worker_key(replica, worker.rank)
+        if fault not in _SIGNALS and not await _has_script(heartbeats, name, key):
+            raise ConfigError(
+                f"{fault} needs a Python script, and that worker has none; try stop or kill"
+            )
         number = {**_SIGNALS, **reports.FAULT_SIGNALS}[fault]
         target = await announce(f"replica {replica.index} rank {worker.rank} on {name}")
-        await heartbeats.host(name).call(
-            protocol.Signal(keys.worker_key(replica, worker.rank), number, to_script=True)
-        )
-    else:
-        raise ConfigError(
-            f"{fault} needs a Python script, and that worker has none; try stop or kill"
-        )
+        await heartbeats.host(name).call(protocol.Signal(key, number, to_script=True))
     return target
 
 

@@ -212,7 +212,8 @@ class Scheduler:
             )
 
         try:
-            for submission in await future.in_thread(prepare) if sizes else ():
+            submissions = await future.in_thread(prepare) if sizes else []
+            for submission in submissions:
                 job = await future.in_thread(context.allocator.submit, submission)
                 context.record(ev.JobSubmitted(job, submission.size))
                 context.flush()

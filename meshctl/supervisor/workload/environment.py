@@ -58,9 +58,8 @@ def _placeholders_of_the_run(context: Context) -> dict[str, object]:
 def own_port(context: Context, replica: Replica) -> int:
     """The MASTER_PORT that the user has chosen, or 0."""
     assert context.config.trainer
-    port = context.config.trainer.env.get("MASTER_PORT", "").replace(
-        "{replica}", str(replica.index)
-    )
+    template = context.config.trainer.env.get("MASTER_PORT", "")
+    port = template.replace("{replica}", str(replica.index))
     return int(port) if re.fullmatch("[0-9]+", port) else 0
 
 

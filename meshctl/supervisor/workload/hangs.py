@@ -167,12 +167,12 @@ class Hangs:
 
 def _stands_still(workers: dict[int, ProcState]) -> bool:
     """Nothing can be learnt of a worker without a watcher, unless another waits for it."""
-    return any(
-        worker.still_for
-        > max(_FIRST_LOOK_SECONDS, stalls.patience(worker.pace.step if worker.pace else None))
-        for worker in workers.values()
-        if worker.is_watched and worker.exit_code is None
-    )
+    for worker in workers.values():
+        if worker.is_watched and worker.exit_code is None:
+            patience = stalls.patience(worker.pace.step if worker.pace else None)
+            if worker.still_for > max(_FIRST_LOOK_SECONDS, patience):
+                return True
+    return False
 
 
 def _blamed(hang: ev.ReplicaFailed, diagnosis: Diagnosis) -> ev.ReplicaFailed:

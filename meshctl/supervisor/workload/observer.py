@@ -42,10 +42,8 @@ class Observer:
         return news.workers(self._heartbeats, replica)
 
     async def why(self) -> Diagnosis:
-        found, slowness = (
-            (await self._evidence.judge(may_interrupt=True)).diagnosis,
-            self._stragglers.current,
-        )
+        stall = await self._evidence.judge(may_interrupt=True)
+        found, slowness = stall.diagnosis, self._stragglers.current
         if found.verdict == "healthy" and slowness:
             return Diagnosis("slow", slowness.summary, slowness.culprits, found.stacks)
         return causes.with_stalled_paths(found, self._context.state.hosts)
@@ -107,9 +105,8 @@ class Observer:
             self._context.notify(f"replica {replica.index} has lost its store: {why}")
         self.progress.observe(replica, workers)
         self._losses.observe(replica, workers)
-        if self._missing(replica, workers) or any(
-            w.failed_for is not None for w in workers.values()
-        ):
+        has_failed = any(worker.failed_for is not None for worker in workers.values())
+        if has_failed or self._missing(replica, workers):
             self._judge(replica, self._blame(replica))
         elif [worker.exit_code for worker in workers.values()] == [0] * len(replica.workers):
             self._judge(replica, self._finish(replica))
@@ -136,8 +133,8 @@ class Observer:
         async def poll(name: str) -> None:
             await self._heartbeats.members[name].refresh(look=look)
 
-        answers = await asyncio.gather(*map(poll, names), return_exceptions=True)
-        return not any(answers)
+        errors = await asyncio.gather(*map(poll, names), return_exceptions=True)
+        return not any(errors)
 
     async def _blame(self, replica: Replica) -> ev.Event | None:
         if len(replica.workers) > 1:
@@ -165,9 +162,10 @@ class Observer:
 
     def _vanished(self, replica: Replica) -> ev.Event | None:
         """An earlier supervisor may have stopped a worker, and died before anyone learnt of it."""
-        for worker in self._missing(replica, self._workers(replica)):
-            return ev.ReplicaFailed(replica.index, "host", worker.host, worker.rank, "is gone")
-        return None
+        missing = self._missing(replica, self._workers(replica))
+        if not missing:
+            return None
+        return ev.ReplicaFailed(replica.index, "host", missing[0].host, missing[0].rank, "is gone")
 
     async def _finish(self, replica: Replica) -> ev.Event | None:
         # The policy is about to compare the others' steps with this one's.

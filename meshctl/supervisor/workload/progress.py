@@ -176,7 +176,12 @@ def _means(workers: Iterable[ProcState]) -> dict[str, float | None]:
     for worker in workers:
         for name, value in worker.numbers.items():
             values[name].append(value)
-    return {
-        name: None if None in each else float(f"{sum((v or 0) / len(each) for v in each):.6g}")
-        for name, each in list(values.items())[:MAX_NUMBERS]
-    }
+    return {name: _mean(each) for name, each in list(values.items())[:MAX_NUMBERS]}
+
+
+def _mean(values: list[float | None]) -> float | None:
+    """To six digits. None stands for a number that is not finite, in the result too."""
+    if None in values:
+        return None
+    mean = sum((value or 0) / len(values) for value in values)  # a plain sum could overflow
+    return float(f"{mean:.6g}")

@@ -88,9 +88,13 @@ class WorkersPython:
             return False
         modules = ["torch", "torchft", "torch._dynamo"]
         # Without replicas, the first start should not wait for what only a restart gains from.
-        now = len(modules) if self._context.config.lighthouse else 1
+        at_once = len(modules) if self._context.config.lighthouse else 1
         request = protocol.Warm(
-            self._shared(host), self._context.plan.workdir, modules[:now], modules[now:], self.path
+            self._shared(host),
+            self._context.plan.workdir,
+            modules[:at_once],
+            modules[at_once:],
+            self.path,
         )
         with tolerate(log, f"warm {host.name} up", MeshError):
             await host.call(request, IMPORT_SECONDS)

@@ -121,9 +121,8 @@ class Quorum:
         may_be_held = self._frontier.is_held(counted) or any(
             view.committed_in is not None and self._is_uncounted(view) for view in everyone
         )
-        loss_is_untold = (
-            state.model_in_memory and not may_be_held
-        ) or heartbeats.has_unstored_loss()
+        model_is_lost = state.model_in_memory and not may_be_held  # and the journal has yet to say
+        loss_is_untold = model_is_lost or heartbeats.has_unstored_loss()
         in_touch = heartbeats.roster.mandate.in_touch and not loss_is_untold
         wanted = copies.membership(counted, heartbeats.roster.overdue, in_touch=in_touch)
         ids = [*wanted.ids, *self._makeweights.ids(everyone, time.monotonic())]
@@ -185,8 +184,9 @@ class Quorum:
 
     def _stepped_at(self, replica: Replica, workers: dict[int, ProcState]) -> float:
         member = self._heartbeats.members.get(replica.hosts[0])
-        is_seen = member and 0 in workers and workers[0].step is not None
-        return member.seen_at - workers[0].idle_for if member and is_seen else math.inf
+        if member is None or 0 not in workers or workers[0].step is None:
+            return math.inf
+        return member.seen_at - workers[0].idle_for
 
     def _is_uncounted(self, view: ReplicaView) -> bool:
         """It uses no torchft, or its agent is of a release that does not learn its id."""

@@ -36,7 +36,8 @@ def stuck(
     }
     for key, worker in live.items():
         overdue = _is_bound(worker, plan) and worker.silent_for > limit
-        if worker.stopped_for > (0 if overdue else min(limit, plan.config.recovery.host_timeout)):
+        may_be_stopped_for = 0 if overdue else min(limit, plan.config.recovery.host_timeout)
+        if worker.stopped_for > may_be_stopped_for:
             return *key, _symptom(worker, limit)
         if worker.phase_overdue:
             return *key, f"hung: its phase {worker.phase!r} has run past its timeout"
