@@ -17,7 +17,7 @@ class Settings(NamedTuple):
 
 
 class Roll(NamedTuple):
-    """The supervisor's word, by torchft's ids."""
+    """Whom the supervisor counts as members of the quorum, by torchft's replica ids."""
 
     ids: Sequence[str] = ()  # members, whether they are heard or not
     hold: bool = False  # grant no quorum that lacks a member of the last one
@@ -113,6 +113,7 @@ class Quorums:
             return waited >= settings.join_timeout
         if self._last or len(counted) >= settings.expected:
             return True
-        # The quickest is not to train alone. To a replacement, all who live come at once.
+        # The first quorum waits for the expected replicas, or the quickest would train alone.
+        # A lighthouse that replaces another waits less, as all live replicas reach it at once.
         is_replacement = settings.used_ids > 0
         return waited >= (settings.heartbeat_timeout if is_replacement else settings.join_timeout)

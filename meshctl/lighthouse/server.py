@@ -62,7 +62,7 @@ class _Service:
                     log.info("quorum %d has %s", latest, [ask.id for ask in grant.members])
 
     async def _heartbeat(self, replica_id: str, _: object) -> bytes:
-        """A manager sends the next only after the reply, so a late one slows a large run's down."""
+        """A manager beats again only once it is answered, so a large run's answers are delayed."""
         self._quorums.hear(replica_id, time.monotonic())
         pause = len(self._quorums.heard_at) / _HEARTBEATS_PER_SECOND
         if pause > _TICK_SECONDS:

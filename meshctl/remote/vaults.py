@@ -30,7 +30,7 @@ class Version(Struct, frozen=True):
 
     @property
     def age(self) -> tuple[int, str, int]:
-        """The newest has the greatest."""
+        """A key to sort by, which is greatest for the newest version."""
         return self.step, self.session, self.serial
 
     @property

@@ -89,11 +89,12 @@ class Witnesses:
         latest_first = sorted(voters, reverse=True)
         if not latest_first:
             return now
-        half = latest_first[(len(latest_first) - 1) // 2]
+        all_at = -math.inf if missing else latest_first[-1]
+        half_at = latest_first[(len(latest_first) - 1) // 2]
         return max(
-            -math.inf if missing else latest_first[-1],
+            all_at,
             min(majority_at(latest_first), self.scheduler_at),
-            min(half, self.disk_at),
+            min(half_at, self.disk_at),
         )
 
 

@@ -22,6 +22,7 @@ _LOOK_BACK_BYTES = 4096
 _MAX_LINE = 64 << 10
 _MAX_BEHIND = 16 << 20
 _FIRST_DRAWING_SECONDS, _SLOWEST_DRAWING_SECONDS = 1, 30  # between two lines for a progress bar
+_DRAWING_SLOWDOWN = 1.25  # by which that pause grows with each line
 # Logs without times sort before all others, and among themselves a block of each at a time.
 _BLOCK_BYTES, _ORDER_PER_BLOCK, _ORDER_PER_MOVE = 16 << 10, 0.5, 100_000
 
@@ -98,13 +99,15 @@ class LogReader:
         return [self._line(text)] if is_due else []
 
     def new_drawing(self) -> list[LogLine]:
-        """That of a progress bar that is yet to end its line, ever less often."""
+        """How a progress bar looks now, if it has yet to end its line. Given ever less often."""
         now = time.monotonic()
         is_bar = b"\r" in self._partial and last_drawing(self._partial).strip()
         drawn = self.unfinished() if is_bar and now - self._drawn_at >= self._drawing_pause else []
         if drawn:
             self._drawn_at = now
-            self._drawing_pause = min(1.25 * self._drawing_pause, _SLOWEST_DRAWING_SECONDS)
+            self._drawing_pause = min(
+                _DRAWING_SLOWDOWN * self._drawing_pause, _SLOWEST_DRAWING_SECONDS
+            )
         return drawn
 
     def seek_last(self, nbytes: int) -> None:
@@ -225,7 +228,7 @@ class LogReader:
 
 
 def last_drawing(line: bytes) -> str:
-    """A progress bar redraws its line."""
+    """What follows the last carriage return, with which a progress bar redraws its line."""
     return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
 
 

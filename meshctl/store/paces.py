@@ -35,7 +35,7 @@ def write(folder: RunFolder, ranks: list[RankPace]) -> None:
 
 
 def read(folder: RunFolder) -> list[RankPace]:
-    """None if the run has no such file, or a damaged one."""
+    """Empty if the run has no such file, or a damaged one."""
     errors = OSError, UnicodeError, msgspec.DecodeError
     with tolerate(log, "read the ranks' step times", *errors, level=logging.INFO):
         return msgspec.json.decode((folder.path / "paces.json").read_bytes(), type=_PacesFile).ranks

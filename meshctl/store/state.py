@@ -49,7 +49,8 @@ class State:
         self.slow_hosts: list[ev.HostSlow] = []
         self.unfit: dict[str, ev.HostAlarm] = {}  # by host, its first alarm that says to leave
         self.recent_alarms: deque[ev.HostAlarm] = deque(maxlen=_REMEMBERED)
-        self.recent_failures: deque[ev.ReplicaFailed] = deque(maxlen=_REMEMBERED)  # that count
+        # Only those that count against a host
+        self.recent_failures: deque[ev.ReplicaFailed] = deque(maxlen=_REMEMBERED)
         self.model_in_memory = False
         self.has_vaults = False
         self.flush: ev.VaultsFlushing | ev.VaultsFlushed | None = None  # since workers last started

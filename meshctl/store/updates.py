@@ -11,7 +11,7 @@ from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.store.revisions import Revision
 
-TRIAL_STEPS, TRIAL_SECONDS = 5, 5  # both, after the first step
+TRIAL_STEPS, TRIAL_SECONDS = 5, 5  # a trial is passed once both have gone by since its first step
 TRIES_TO_GO_BACK = 3
 _OF_THE_HOSTS: tuple[ev.Cause, ...] = ("gpu", "gpu-contained", "local-disk", "disk")
 
@@ -37,8 +37,8 @@ class Rollout:
     trials: dict[int, Trial] = field(default_factory=dict)
     killed: set[int] = field(default_factory=set)  # on trial, as if from outside
     culprit: ev.ReplicaFailed | None = None  # the first failure that it is blamed for
-    is_collateral: bool = False  # that was of a replica on the revision before
-    bad_loss: ev.LossWentWrong | None = None  # that is not finite, since its code has run
+    is_collateral: bool = False  # the culprit is a replica that still ran the old revision
+    bad_loss: ev.LossWentWrong | None = None  # a NaN that came after its first trial began
     failure: ev.UpdateFailed | None = None
     setbacks: Counter[int] = field(default_factory=Counter)  # on the way back
     parked: set[int] = field(default_factory=set)  # they cannot go back either, and stay down
@@ -91,7 +91,7 @@ class Updates:
         return self.latest.revision.taken_at if self.latest else 0
 
     def of(self, replica: Replica) -> Revision:
-        """That of its latest start."""
+        """The revision that a replica was last started on."""
         return self._started_on.get(replica.index, self._first)
 
     def is_stale(self, replica: Replica) -> bool:

@@ -60,7 +60,7 @@ class Checks:
                 await future.in_thread(history.record, context.folder, host, reason)
 
     async def _warm_up(self, names: list[str]) -> None:
-        """Or a replica that moves to these hosts would be away while they import torch."""
+        """Import torch on these hosts now, so that a replica that moves there starts quickly."""
         members = (self._heartbeats.members.get(name) for name in names)
         await future.together(self._interpreter.warm_up(m.host) for m in members if m)
 

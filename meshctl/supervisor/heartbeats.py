@@ -41,10 +41,10 @@ class Heartbeats:
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
         self._sections: list[sections.Section] = []
-        self._basis: object = None  # of the members' last configurations
+        self._basis: object = None  # what the last configurations were made from, to tell a change
         self._places: dict[str, int] = {}
         self._offences = alarms.Offences(context)
-        self._last_loss = 0, 0
+        self._last_loss = 0, 0  # the `_mark` at which the quorum last lost a member
         self._needed_on_disk = 0  # up to the last loss that no majority has witnessed
 
     def host(self, name: str) -> RemoteHost:

@@ -35,8 +35,8 @@ from meshctl.supervisor.workload.training import Training
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-# A step's cost grows with the run. These multiples of it keep a large run's steps to a share of
-# the time: the pause after each one, and the further pause when there is no news.
+# A step of the loop takes longer the larger the run is. So that it never takes all the CPU, the
+# loop pauses for these multiples of that time: always, and further while there is no news.
 _REST_PER_STEP, _IDLE_PER_STEP = 3, 30
 _FLUSH_SECONDS = 1
 _SHUTDOWN_SECONDS = 5  # for an agent to answer
@@ -80,6 +80,7 @@ class Supervisor:
         context.spawn(disk.keep_epoch())
         await disk.replay(handover.backup)
         listener = wire.listening_socket(loopback=context.plan.on_one_machine)
+        # The loop keeps only a weak reference to a task.
         self._serving = await wire.serve(listener, context.folder.key, self._handlers())
         port = listener.getsockname()[1]
         if not context.state.ended:

@@ -19,7 +19,7 @@ from meshctl.supervisor.member import Member
 
 log = logging.getLogger(__name__)
 
-SIZE = 64  # of a section. So many members are also polled directly, before the first is formed
+SIZE = 64  # members in a section. A run's first SIZE members are in none, and are polled directly
 
 # Shares of host_timeout
 _COLLECTORS_PATIENCE, _OWN_PATIENCE = 0.03, 0.06  # so that a direct poll is answered before OVERDUE
@@ -27,7 +27,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 3, 6  # of a poll for news
 
 
 def wait_for_news(host_timeout: float) -> float:
-    """Spread, or all polls that began together would end together."""
+    """How long a member's own poll stays open. Random, so that they do not all end together."""
     return host_timeout * random.uniform(_SHORTEST_WAIT, _LONGEST_WAIT)
 
 

@@ -42,7 +42,7 @@ def is_undecided(state: State, group: str, now: float) -> bool:
 
 
 def leave_unfit_hosts(state: State, now: float) -> Iterator[ev.Event]:
-    """One at a time. `replicas.stop_broken` and `hosts.swap` then move its replica."""
+    """Exclude one unfit host, or say why not. `replicas.stop_broken` then stops its replica."""
     for event in _responses(state, now):
         if not (isinstance(event, ev.Notice) and event.message in state.notices):
             yield event

@@ -111,7 +111,10 @@ def _is_quiet(state: State) -> bool:
 
 
 def _next_service(state: State, jobs: set[str]) -> ev.LighthouseMoving | ev.SupervisorMoving | None:
-    """Each tries once. If it comes up in those jobs again, it is replaced when they end."""
+    """The move of the lighthouse or else the supervisor, if one is still in `jobs`.
+
+    Each is tried once. One that comes up in those jobs again is replaced when they end.
+    """
     services = (ev.LighthouseMoving, state.lighthouse), (ev.SupervisorMoving, state.supervisor)
     for moving, service in services:
         host = state.hosts.get(service.host) if service else None
@@ -121,7 +124,7 @@ def _next_service(state: State, jobs: set[str]) -> ev.LighthouseMoving | ev.Supe
 
 
 def _yields_to_an_update(state: State, now: float) -> bool:
-    """For half of the overlap. After that, an update that drags on must not cost the model."""
+    """Moves wait for an update, but only for half of the overlap, lest the model be lost."""
     plan, jobs = state.plan, state.expiring_jobs
     halfway = min((limits.overlap_at(plan, job) + limits.save_at(plan, job)) / 2 for job in jobs)
     return state.updates.under_way and now < halfway

@@ -101,7 +101,7 @@ def _leaves_with_the_only_copy(state: State, replica: Replica) -> bool:
 
 
 def leave_slow_hosts(state: State, now: float) -> Iterator[ev.Event]:
-    """One replica at a time. `hosts.swap` then gives it the spare."""
+    """Stop one replica that has a slow host. `hosts.swap` then gives it the spare."""
     if not state.slow_hosts:
         return
     replica = state.replicas[state.slow_hosts[-1].replica]

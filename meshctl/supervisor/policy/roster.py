@@ -102,11 +102,14 @@ class Roster:
         return bool(self.overdue) or (self.some_are_missing and self._lacks_disk(now))
 
     def must_show_on_disk(self, name: str, now: float) -> bool:
-        """A voter does, so that hosts that we cannot reach do not take it for dead."""
+        """Whether it is to beat on the disk, lest hosts that we cannot reach take it for dead."""
         return name in self.voters.names and (bool(self.overdue) or self._lacks_disk(now))
 
     def places(self) -> dict[str, int]:
-        """In the line of candidates. All but the voters' are rounded, so a loss changes few."""
+        """Each member's place in the line of candidates for supervisor, with the voters first.
+
+        The others' are rounded up to powers of two, so that few must be told again after a loss.
+        """
         first = self.voters.names
         rest = {name: len(first) + 2 ** i.bit_length() for i, name in enumerate(self.members)}
         return rest | {name: place for place, name in enumerate(first)}

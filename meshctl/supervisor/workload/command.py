@@ -19,7 +19,7 @@ _READ_AT_IMPORT = re.compile(r"PYTHON|LD_|OMP_|MKL_|RUST_|MALLOC_|(PY)?TORCH")
 
 
 def fill(template: str, values: Mapping[str, object]) -> str:
-    """A shell's `${nodes}` is left to that."""
+    """Replace placeholders such as `{nodes}`, but leave `${nodes}` for a shell to expand."""
     return _PLACEHOLDER.sub(lambda match: str(values[match[1] or match[2]]), template)
 
 

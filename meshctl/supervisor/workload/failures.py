@@ -11,7 +11,8 @@ from meshctl.store import events as ev
 
 K = TypeVar("K")
 
-# torch has no class for it. On gloo, a fellow waiter may be the first to tell, of its sockets.
+# torch has no exception class for a collective's timeout. On gloo, the first error may come from
+# another waiting rank, which sees only that its peer has closed the connection.
 _TIMED_OUT = re.compile(r"timed out|timeout|(closed|reset) by peer", re.IGNORECASE)
 _TAIL_LINES = 15
 _MAX_ERROR = 300

@@ -68,6 +68,7 @@ class Hangs:
             self._examining = context.spawn(self._examine())
 
     def _calm(self) -> float:
+        """Seconds since workers last had an excuse to stand still: a silent host, or a kill."""
         return self._context.clock() - self._excused_at
 
     def _stuck(self) -> tuple[int, int, str] | None:

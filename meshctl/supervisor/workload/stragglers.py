@@ -93,12 +93,12 @@ class Stragglers:
         host, replica = culprits[0].host, state.replicas[culprits[0].replica]
         ranks = [culprit.rank for culprit in culprits if culprit.rank is not None]
         moves = (each for each in state.slow_hosts if each.replica == replica.index)
-        left = next((m.host for m in moves if m.host != host and {*m.ranks} & {*ranks}), None)
+        former = next((m.host for m in moves if m.host != host and {*m.ranks} & {*ranks}), None)
         is_possible = not state.hosts[host].is_slow and trusted_spares(state)
-        if left:
+        if former:
             self._context.notify(
                 f"replica {replica.index} rank {ranks[0]} is slow on {host} as it was on "
-                f"{left}, so the cause is its data or code; no host is replaced for it"
+                f"{former}, so the cause is its data or code; no host is replaced for it"
             )
         elif is_possible and self._pays(spell, replica, workers):
             self._context.record(ev.HostSlow(host, replica.index, ranks))
@@ -112,8 +112,8 @@ class Stragglers:
         has_peers = replica.source == "torchft" and len(state.replicas) > 1
         saves = [w.saved_ago for w in workers.values() if w.saved_ago is not None]
         unsaved = 0 if has_peers else min(saves, default=now - replica.joined_at)
-        has_cost = share * (spell.seen_at - spell.since)
-        return has_cost > restart and share * time_left > restart + unsaved
+        lost_so_far = share * (spell.seen_at - spell.since)
+        return lost_so_far > restart and share * time_left > restart + unsaved
 
 
 def _incarnations(replicas: list[Replica]) -> _Key:

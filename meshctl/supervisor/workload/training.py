@@ -68,7 +68,7 @@ class Training:
             self._looking = self._context.spawn(self._warn_of_changed_code())
 
     async def _await_free_gpus(self, name: str) -> None:
-        """Or the new workers would run out of memory. If it is never freed, they try anyway."""
+        """New workers need the GPU memory of the old. If it is never freed, they try anyway."""
         member = self._heartbeats.members.get(name)
         if member and member.host.gpus:
             with tolerate(log, f"wait for the GPUs of {name}", MeshError):
