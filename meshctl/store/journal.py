@@ -51,7 +51,8 @@ class JournalReader:
         try:
             for batch in self._batches():
                 for is_progress, lines in itertools.groupby(batch, _is_progress):
-                    found += self._last_steps(list(lines)) if is_progress else self.parse(lines)
+                    decode = self._last_steps if is_progress else self.parse
+                    found += decode(list(lines))
         except OSError:
             self._offset, self._latest = before
             raise
