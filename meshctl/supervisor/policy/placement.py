@@ -45,7 +45,7 @@ def best_spares(spares: Sequence[Host], mates: Sequence[Host], count: int) -> li
 
 
 def peers(hosts: Sequence[Host]) -> dict[str, str]:
-    """For each host, the one that keeps copies of its checkpoints. None keeps those of two.
+    """Which host keeps copies of each one's checkpoints: one apiece, across switches if it can.
 
     Hosts that go at a time limit keep each other's, and those of the next allocation likewise.
     """
