@@ -414,8 +414,8 @@ class State:
         if replica.has_progressed(event.since or event.time):
             replica.failures = self.resubmissions = 0
         replica.failures += 1
-        if (replica.step or -1) > replica.furthest_failure:
-            replica.furthest_failure, replica.startup_failures = replica.step or -1, []
+        if replica.step is not None and replica.step > replica.furthest_failure:
+            replica.furthest_failure, replica.startup_failures = replica.step, []
         self.first_failure = self.first_failure or event
         has_reported = replica.step is not None and replica.source not in INFERRED
         early = not has_reported and event.time - replica.started_at < STARTUP_SECONDS

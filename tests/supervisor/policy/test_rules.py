@@ -107,9 +107,10 @@ def test_workers_of_a_preempted_job_get_time_to_save_whatever_the_scheduler_call
         (1, 100, (5, 6, 7, 8), True),
         (1, 1, (5, 6), False),
         (1, 100, (5, 5), False),
+        (1, 100, (0, 0), False),
         (0, 100, (5,), False),
     ],
-    ids=["sustained progress", "too brief", "no new step", "never restart"],
+    ids=["sustained progress", "too brief", "no new step", "step 0", "never restart"],
 )
 def test_failures_are_forgiven_after_sustained_progress(max_restarts, seconds, steps, survives):
     world = World(recovery={"max_restarts": max_restarts}).settle()
