@@ -30,6 +30,7 @@ def test_the_others_go_on_before_a_host_is_lost_and_it_heals_when_it_is_back(slu
     (message,) = set(evictions(slurm))
     assert f"replica {victim['replica']}, as most voters cannot reach {victim['host']}" in message
     assert slurm.events("host_lost") == slurm.events("replica_failed") == []
+    assert {event["source"] for event in slurm.events("replica_joined")} == {"torchft"}
     training.finish()
 
 

@@ -71,7 +71,7 @@ class Quorum:
             if replica.behind_at is not None:
                 committed_in = [worker.committed_in for worker in workers[index].values()]
                 if step > replica.behind_at and self._frontier.quorum in committed_in:
-                    context.record(ev.ReplicaJoined(index, step))
+                    context.record(ev.ReplicaJoined(index, step, replica.source))
                 continue
             if member is None or self._is_uncounted(view):
                 continue
