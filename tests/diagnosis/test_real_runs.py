@@ -108,6 +108,20 @@ def test_a_loss_that_is_no_number_is_told_once(local):
     assert (told["kind"], told["rank"], told["step"]) == ("nan", 1, 20)
 
 
+def test_a_new_supervisor_does_not_tell_of_an_old_loss_again(local):
+    local.cli("up", paced.config(local, "100000 0.01 --progress --fault 20:nan"), "--detach")
+
+    def has_progress(epoch):
+        return any(
+            e["epoch"] == epoch and e["steps"].get("0", 0) > 30 for e in local.events("progress")
+        )
+
+    eventually(lambda: has_progress(1))
+    local.cli("inject", "mesh", "kill-supervisor")
+    eventually(lambda: has_progress(2))
+    assert len(local.events("loss_went_wrong")) == 1
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("seconds", [0.01, 0.03])
 def test_two_thousand_clean_steps_raise_no_alarm(local, seconds):
