@@ -118,7 +118,7 @@ def current(
     `if_due` spares the scheduler. `with_ranks` adds each rank's pace to the view's readings.
     """
     answered = _ask_supervisor(view, with_ranks)
-    has_queued_jobs = any(job.live and job.phase == "pending" for job in view.state.jobs.values())
+    has_queued_jobs = any(job.is_queued for job in view.state.jobs.values())
     if has_queued_jobs or not answered:
         view.ask_scheduler(if_due=if_due, patience=patience)
     state = view.state

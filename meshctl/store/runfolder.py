@@ -155,6 +155,8 @@ class RunFolder:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
         except OSError as error:
+            if not isinstance(error, FileExistsError):  # then the folder is another run's
+                shutil.rmtree(folder.path, ignore_errors=True)
             raise ConfigError(
                 f"cannot make a run folder under {home()}: {error.strerror}; "
                 "set MESHCTL_HOME to a writable folder that all hosts share"

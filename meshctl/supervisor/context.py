@@ -35,6 +35,7 @@ class Context:
         self.journal = JournalWriter(self.folder.journal, epoch)
         self.flush_wanted = asyncio.Event()
         self.backup: list[bytes] = []  # the whole journal but for its progress, for the voters
+        self.backup_bytes = 0
         self._tasks = tasks
         soon = asyncio.get_running_loop().call_soon_threadsafe
         self.notifier = Notifier(plan, self.folder, lambda why: soon(self._complain, why))
@@ -45,6 +46,7 @@ class Context:
         self.state.apply(event)
         if not isinstance(event, ev.Progress):
             self.backup.append(encode(event))
+            self.backup_bytes += len(self.backup[-1])
 
     def record(self, event: ev.Event) -> None:
         level = logging.DEBUG if isinstance(event, ev.Progress) else logging.INFO

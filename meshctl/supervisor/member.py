@@ -22,8 +22,8 @@ from meshctl.supervisor.policy.liveness import MemberView
 
 log = logging.getLogger(__name__)
 
-_REDIAL_SECONDS = 0.05
 _MAX_BACKUP_BYTES = 64 << 20  # beyond that, a new supervisor needs the disk
+_REDIAL_SECONDS = 0.05
 
 
 class Member:
@@ -58,7 +58,7 @@ class Member:
             self._duties["poll"] = self._context.spawn(self._keep_polling())
         elif not self.view.is_configured and self._is_idle("configure"):
             self._duties["configure"] = self._context.spawn(self._reconfigure())
-        if is_voter and self.backed_up < len(self._context.backup) and self._is_idle("backup"):
+        if is_voter and self._lacks_backup() and self._is_idle("backup"):
             self._duties["backup"] = self._context.spawn(self._back_up())
         if self.view.is_overdue(now):
             self.overdue_at = now
@@ -174,13 +174,15 @@ class Member:
                 if raised.number > record.alarms_told:
                     context.record(alarms.as_event(record.name, raised))
 
+    def _lacks_backup(self) -> bool:
+        context = self._context
+        return self.backed_up < len(context.backup) and context.backup_bytes <= _MAX_BACKUP_BYTES
+
     async def _back_up(self) -> None:
         context = self._context
-        while self.backed_up < len(context.backup):
+        while self._lacks_backup():
             lines = context.backup[self.backed_up :]
             try:
-                if sum(map(len, context.backup)) > _MAX_BACKUP_BYTES:
-                    raise MeshError("it has grown too long")
                 request = protocol.Backup(context.epoch, self.backed_up, lines)
                 self.backed_up = await self.host.call(request, None)
                 context.bell.ring()

@@ -137,6 +137,8 @@ class Scheduler:
             self._context.spawn(self.cancel([job.id]))
         elif seen.hopeless:
             self._hopeless.add(job.id)
+        else:
+            self._hopeless.discard(job.id)
 
     def _note_end(self, job: Job, seen: JobStatus) -> None:
         """An end that cannot be read yet is recorded as unknown, and again once it can."""
