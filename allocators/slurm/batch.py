@@ -16,7 +16,7 @@ from meshctl.allocators.slurm import job_output, queries, states, tasks
 from meshctl.allocators.slurm.cluster import HomeCluster
 from meshctl.allocators.slurm.prolog import Prologs
 from meshctl.allocators.slurm.queries import ControllerAwayError
-from meshctl.config.sbatch_options import Options, overriding_variables
+from meshctl.config.sbatch_options import Options, excluded_hosts, overriding_variables
 from meshctl.errors import AllocationError
 
 log = logging.getLogger(__name__)
@@ -131,7 +131,7 @@ class BatchAllocator:
 
     def exclude_only(self, job: str, hosts: Sequence[str]) -> None:
         if job in self.jobs():
-            excluded = {*hostlist.expand(str(self._options.get("exclude", ""))), *hosts}
+            excluded = {*excluded_hosts(self._options), *hosts}
             change = f"ExcNodeList={hostlist.fold(excluded)}"
             queries.run("scontrol", "update", f"JobId={job}", change)
 
@@ -151,7 +151,7 @@ class BatchAllocator:
             chosen = [partition for partition in partitions if partition.name in named]
         else:
             chosen = [partition for partition in partitions if partition.default]
-        excluded = hostlist.expand(str(self._options.get("exclude", "")))
+        excluded = excluded_hosts(self._options)
         return {host for partition in chosen for host in partition.hosts} - set(excluded)
 
     def warnings(self) -> list[str]:

@@ -12,7 +12,12 @@ import submitit
 from meshctl import hostlist
 from meshctl.allocators import JobRequest
 from meshctl.allocators.slurm import gpus, launcher, queries
-from meshctl.config.sbatch_options import FIRST_JOBS_ONLY, Options, overriding_variables
+from meshctl.config.sbatch_options import (
+    FIRST_JOBS_ONLY,
+    Options,
+    excluded_hosts,
+    overriding_variables,
+)
 from meshctl.errors import AllocationError
 
 _TIMED_OUT = 124  # as timeout(1) reports it
@@ -44,8 +49,7 @@ def write(folder: Path, request: JobRequest, options: Options, srun: Sequence[st
     left_out = {"signal", *(FIRST_JOBS_ONLY if request.is_later else ())}
     chosen = {"job-name": request.name, **{k: v for k, v in options.items() if k not in left_out}}
     if request.exclude:
-        excluded = hostlist.expand(str(options.get("exclude", "")))
-        chosen["exclude"] = hostlist.fold([*excluded, *request.exclude])
+        chosen["exclude"] = hostlist.fold([*excluded_hosts(options), *request.exclude])
     chosen |= {"output": "jobs/%j.out", "no-kill": True, "no-requeue": True}
     executor = _Executor(folder / "jobs")
     executor.update_parameters(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from meshctl.config import spec
+from meshctl.config import spec, values
 
 _LOOKS_LIKE_A_PATH = re.compile(r"[./~].*|.*/|.*\.(sif|simg|sqsh|squashfs)")
 
@@ -17,7 +17,7 @@ def resolved(config: spec.Config, base: Path) -> spec.ContainerConfig | None:
     container = config.container
     if container is None:
         return None
-    image, path = container.image, _absolute(base, container.image)
+    image, path = container.image, values.absolute(container.image, base)
     is_file = bool(_LOOKS_LIKE_A_PATH.fullmatch(image)) or os.path.exists(path)  # noqa: PTH110
     if is_file and not (config.setup or os.path.exists(path)):  # noqa: PTH110 (setup may fetch it)
         raise ValueError(f"there is no image {path}; give a file, a folder or a registry's name")
@@ -48,9 +48,5 @@ def _mount(base: Path, mount: str) -> str:
     parts = re.fullmatch(r"([^:,]+)(?::(/[^:,]*))?(:r[ow])?", mount)
     if not parts:
         raise ValueError(f"write the mount {mount!r} as /path, /path:/inside or /path:/inside:ro")
-    source = _absolute(base, parts[1])
+    source = values.absolute(parts[1], base)
     return f"{source}:{parts[2] or source}{parts[3] or ''}"
-
-
-def _absolute(base: Path, path: str) -> str:
-    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111

@@ -136,9 +136,9 @@ def _obstacles_to_overlap(config: spec.Config) -> list[tuple[str, str]]:
 
 def _resolved(config: spec.Config, base: Path) -> spec.Config:
     if config.trainer:
-        workdir = _absolute(config.trainer.workdir, base)
+        workdir = values.absolute(config.trainer.workdir, base)
         config = replace(config, trainer=replace(config.trainer, workdir=workdir))
-    paths = tuple(_absolute(path, base) for path in config.health.paths if path)
+    paths = tuple(values.absolute(path, base) for path in config.health.paths if path)
     health = replace(config.health, paths=paths, command=_from_home(config.health.command))
     config = replace(config, health=health, notify=_from_home(config.notify))
     if config.mesh.replicas > 1 and config.lighthouse is None:
@@ -152,17 +152,13 @@ def _from_home(command: tuple[str, ...]) -> tuple[str, ...]:
     return (*map(os.path.expanduser, command[:1]), *command[1:])
 
 
-def _absolute(path: str, base: Path) -> str:
-    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111
-
-
 def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
     limit = values.MAX_HOSTS if on_slurm else 256
     listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
-    excluded = set(hostlist.expand(str(slurm.options.get("exclude", ""))))
+    excluded = set(sbatch_options.excluded_hosts(slurm.options))
     port = config.trainer.env.get("MASTER_PORT") if config.trainer else None
     rules = [
         (

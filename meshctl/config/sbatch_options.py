@@ -6,6 +6,8 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from meshctl import hostlist
+
 Options = Mapping[str, str | bool]
 """Long option names, with hyphens. True stands for a flag."""
 
@@ -85,6 +87,10 @@ def overriding_variables(options: Options) -> set[str]:
     names = {*options, *RESERVED}
     names |= {rival for group in EXCLUSIVE if names & set(group) for rival in group}
     return {f"SBATCH_{_VARIABLES.get(name, name.upper().replace('-', '_'))}" for name in names}
+
+
+def excluded_hosts(options: Options) -> list[str]:
+    return hostlist.expand(str(options.get("exclude", "")))
 
 
 def parse_time(value: str) -> float | None:

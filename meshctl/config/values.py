@@ -1,7 +1,9 @@
 """Readers of single values. Each takes the text as typed, and raises ValueError with the fix."""
 
 import math
+import os
 import re
+from pathlib import Path
 
 MAX_HOSTS = 16384
 
@@ -148,3 +150,8 @@ def path(value: str) -> str:
         if re.search(pattern, value):
             raise ValueError(fix)
     return value
+
+
+def absolute(value: str, base: Path) -> str:
+    """A path with `~` expanded, and taken from `base` if it is relative. Symlinks stay."""
+    return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111
