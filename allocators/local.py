@@ -87,7 +87,9 @@ class LocalAllocator:
         return False
 
     def cancel(self, jobs: Sequence[str], *, force: bool = False) -> None:
-        for job, process in self._processes().items() if jobs else ():
+        if not jobs:
+            return
+        for job, process in self._processes().items():
             if job not in jobs:
                 continue
             with tolerate(log, f"mark job {job} as cancelled", OSError):
@@ -133,11 +135,12 @@ class LocalAllocator:
         return self._records[job]
 
     def _job_of(self, pid: int) -> str | None:
-        """The job that a process is. The proof is its script, since pids are reused."""
+        """The job whose bash has this pid, if any. Pids are reused, so its script is the proof."""
         try:
-            leads_session = pid > 0 and os.getsid(pid) == pid  # a job's subshells do not
-            process = psutil.Process(pid) if leads_session else None
-            command = process.cmdline() if process and process.uids().real == os.getuid() else []
+            if pid <= 0 or os.getsid(pid) != pid:  # a job leads its session; its subshells do not
+                return None
+            process = psutil.Process(pid)
+            command = process.cmdline() if process.uids().real == os.getuid() else []
         except (OSError, OverflowError, psutil.Error):  # it has gone, or is another user's
             return None
         if len(command) != 2 or command[0] != "bash":
@@ -155,12 +158,14 @@ class LocalAllocator:
         return found
 
     def _jobs_elsewhere(self) -> dict[str, int]:
-        """Those of another machine, which count as live until the run is told to end."""
+        """The run's jobs on another machine. They count as live until the run is told to end."""
         if any(record.machine == socket.gethostname() for record in self._records.values()):
             return {}
         found = {}
         try:
-            for path in [] if self._was_told_to_end() else self._folder.glob("jobs/*.json"):
+            if self._was_told_to_end():
+                return {}
+            for path in self._folder.glob("jobs/*.json"):
                 with tolerate(log, f"tell where job {path.stem} runs", AllocationError):
                     record = self._record(path.stem)
                     if record.machine != socket.gethostname():
@@ -185,7 +190,7 @@ class LocalAllocator:
 
 
 def _await_command_line(process: "subprocess.Popen[bytes]") -> None:
-    """It is empty for a moment after exec, during which the job would seem to have ended."""
+    """A command line is empty for a moment after exec, when the job would seem to have ended."""
     deadline = time.monotonic() + _EXEC_SECONDS
     with tolerate(log, "watch a job start", psutil.Error, level=logging.DEBUG):
         while process.poll() is None and time.monotonic() < deadline:

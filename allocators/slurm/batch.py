@@ -108,12 +108,13 @@ class BatchAllocator:
         return self._prologs.failed_if_so(job, self._with_its_end(job, seen), self._hosts_in)
 
     def _hosts_in(self, job: str) -> Sequence[str]:
-        """As its script noted them."""
+        """The job's hosts, from the file that its script writes when it starts."""
         return hostlist.expand((self._folder / "jobs" / f"{job}.nodes").read_text().strip())
 
     def _with_its_end(self, job: str, seen: JobStatus) -> JobStatus:
+        """Take the end from the job's output, where squeue gives none or it is only a guess."""
         is_inferred = seen.closing and seen.end == "node-failure"
-        if not (seen.end == "unknown" or is_inferred):
+        if seen.end != "unknown" and not is_inferred:
             return seen
         state = job_output.state_in(self._folder / "jobs" / f"{job}.out", job)
         return replace(seen, state=state, end=states.end_of(state)) if state else seen

@@ -38,7 +38,7 @@ _COUNTING = rf"""count_gpus() {{
 
 
 def are_requested(options: Options) -> bool:
-    """Whether these options of sbatch or srun say which GPUs are wanted, if only none."""
+    """Whether these options of sbatch or srun say which GPUs are wanted, or that none are."""
     return any(
         name.startswith("gpus") or "gpu" in str(options[name]) or options[name] == "none"
         for name in _REQUESTS
@@ -54,7 +54,7 @@ def counting_in(job: str, srun: Sequence[str]) -> str:
 
 
 def counting_in_new_job(options: Options, srun: Sequence[str]) -> str:
-    """The same for a batch script, which spares the controller where the job has no GPUs."""
+    """As `counting_in`, for a batch script. A job with no GPUs does not ask the controller."""
     # With one task on each node, a task's GPUs are the node's.
     if _are_chosen_by(srun) or (are_requested(options) and "gpus-per-socket" not in options):
         return ""

@@ -1,7 +1,7 @@
 """The line that slurmstepd adds to a job's output when it ends the job.
 
 squeue shows every end as COMPLETING until the job's processes are gone, and forgets the job some
-minutes later. This line can be read during the first and after the second.
+minutes later. This line tells how the job ended in both cases.
 """
 
 import logging
@@ -28,8 +28,8 @@ def state_in(output: Path, job: str) -> str | None:
     with tolerate(log, f"read {output}", OSError, level=logging.DEBUG), output.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         tail = file.read().decode(errors="replace").upper()
-        if line := re.search(
-            rf"\*\*\* JOB {re.escape(job)} ON \S+ CANCELLED AT \S+(.*) \*\*\*", tail
-        ):
-            return next((s for words, s in _STATES.items() if re.fullmatch(words, line[1])), None)
+        line = re.search(rf"\*\*\* JOB {re.escape(job)} ON \S+ CANCELLED AT \S+(.*) \*\*\*", tail)
+        for cause, state in _STATES.items():
+            if line and re.fullmatch(cause, line[1]):
+                return state
     return None

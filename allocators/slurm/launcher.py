@@ -22,17 +22,17 @@ _OF_THE_JOB = re.compile(
 
 
 def inherited_variables() -> set[str]:
-    """What a surrounding job put into the environment, which would bend a new job or step."""
+    """What a surrounding job put into the environment, which would alter a new job or step."""
     if "SLURM_JOB_ID" not in os.environ:
         return set()
     return {name for name in os.environ if _INHERITED.match(name)}
 
 
 def restoring_the_jobs_variables(job: str) -> str:
-    """Bash that gives a step those that describe the surrounding job, if that is `job`."""
-    names = (
-        filter(_OF_THE_JOB.fullmatch, os.environ) if os.environ.get("SLURM_JOB_ID") == job else ()
-    )
+    """Bash that gives a step the variables that describe `job`, if we are running inside it."""
+    if os.environ.get("SLURM_JOB_ID") != job:
+        return ""
+    names = filter(_OF_THE_JOB.fullmatch, os.environ)
     return "".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in sorted(names))
 
 

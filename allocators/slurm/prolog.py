@@ -43,8 +43,10 @@ class Prologs:
 
     def may_hold(self, job: str, seen: JobStatus) -> bool:
         """Whether a prolog may be why one of its hosts has not begun its script."""
-        if seen.phase != "running" or seen.in_prolog:
-            return seen.in_prolog
+        if seen.in_prolog:
+            return True
+        if seen.phase != "running":
+            return False
         if self._unseen_seconds is None:
             self._unseen_seconds = unseen_seconds(queries.run("scontrol", "show", "config"))
         known_for = time.monotonic() - self._first_seen.setdefault(job, time.monotonic())
@@ -62,7 +64,10 @@ class Prologs:
     def failed_if_so(
         self, job: str, seen: JobStatus, hosts_in: Callable[[str], Sequence[str]]
     ) -> JobStatus:
-        """SLURM cancels a job whose prolog fails. Only the node's drain tells that from scancel."""
+        """`seen`, marked as failed if a prolog ended the job.
+
+        SLURM cancels such a job, so only the drained node tells that from a user's scancel.
+        """
         if seen.end not in ("cancelled", "failed"):
             return seen
         failed = []

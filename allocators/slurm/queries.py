@@ -31,7 +31,7 @@ _JOB_FIELDS = (
 )
 _GPU_COUNT = re.compile(r"\bgpu(?::[^:,(]+)?:([0-9]+)")
 FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
-# The controller answers this from memory, and no SQUEUE_* or SINFO_* variable bends it.
+# The controller answers this from memory, and no SQUEUE_* or SINFO_* variable alters it.
 PING = ("scontrol", "show", "licenses")
 
 
@@ -136,6 +136,7 @@ def _ends_in(row: str, folder: Path) -> bool:
 
 
 def parse_job(line: str) -> tuple[str, JobStatus]:
+    """A row of _JOB_FIELDS. Those after the reason may be missing."""
     job, state, nodes, left, preempted, reason, *rest = (part.strip() for part in line.split("|"))
     state = state.split()[0].rstrip("+")
     if state in states.WAITING:
@@ -145,16 +146,15 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
     if preempted[:1].isdigit():
         closing = state not in states.ENDED
         return job, JobStatus("ended", "PREEMPTED", end="preempted", closing=closing)
-    if state in states.ENDED or state in states.CLOSING:
-        closing = state in states.CLOSING
-        state = states.behind_closing(state, reason, rest[0] if rest else "") if closing else state
-        # While it closes, the list shrinks to the nodes that are not yet clean.
-        held = () if closing else tuple(hostlist.expand(nodes))
-        return job, JobStatus(
-            "ended", state, reason, held, end=states.end_of(state), closing=closing
-        )
+    if state in states.CLOSING:
+        state = states.behind_closing(state, reason, exit_code=rest[0] if rest else "")
+        # No hosts are given, as the list shrinks to the nodes that are not yet clean.
+        return job, JobStatus("ended", state, reason, end=states.end_of(state), closing=True)
     hosts = tuple(hostlist.expand(nodes))
-    used = (_seconds(rest[1]) or 0) if rest[2:] else None
+    if state in states.ENDED:
+        return job, JobStatus("ended", state, reason, hosts, end=states.end_of(state))
+    has_all_fields = len(rest) >= 3  # the exit code, the time used and the folder
+    used = (_seconds(rest[1]) or 0) if has_all_fields else None
     in_prolog = reason == states.PROLOG
     return job, JobStatus("running", state, "", hosts, _seconds(left), used, in_prolog=in_prolog)
 

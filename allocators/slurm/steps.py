@@ -63,23 +63,19 @@ class StepAllocator(LocalAllocator):
 
     def status(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         outer = self._outer()
+        found = {}
         if outer.phase != "running":
             ended = JobStatus("ended", outer.state, end=outer.end, forgotten=outer.forgotten)
             # While the allocation closes and our steps with it, its end may yet be read.
             live = self._processes() if outer.closing and outer.end == "unknown" else {}
-            return {
-                job: self._prologs.failed_if_so(
-                    job, replace(ended, closing=job in live), self._hosts_in
-                )
-                for job in jobs
-            }
-        own = super().status(jobs)
-        return {
-            job: self._prologs.pending_if_held(
-                job, replace(own[job], seconds_left=outer.seconds_left, in_prolog=outer.in_prolog)
-            )
-            for job in jobs
-        }
+            for job in jobs:
+                seen = replace(ended, closing=job in live)
+                found[job] = self._prologs.failed_if_so(job, seen, self._hosts_in)
+            return found
+        for job, own in super().status(jobs).items():
+            seen = replace(own, seconds_left=outer.seconds_left, in_prolog=outer.in_prolog)
+            found[job] = self._prologs.pending_if_held(job, seen)
+        return found
 
     def may_be_in_prolog(self, job: str) -> bool:
         return self._prologs.may_hold(job, self.status([job])[job])
@@ -88,6 +84,7 @@ class StepAllocator(LocalAllocator):
         return self._record(job).hosts
 
     def _outer(self) -> JobStatus:
+        """The status of the user's allocation, inside which our steps run."""
         self._cluster.require()
         seen = queries.job_status([self._job])[self._job]
         # It was running when the run began, so one that waits is another job with its number.
