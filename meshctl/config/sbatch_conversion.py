@@ -16,7 +16,7 @@ from meshctl.config import (
     shell,
     values,
 )
-from meshctl.config.sbatch_script import LaunchLine, ScriptOption, ScriptOptions
+from meshctl.config.sbatch_script import LaunchLine, Likelihood, ScriptOption, ScriptOptions
 from meshctl.errors import ConfigError
 
 _TASK_COUNTS = ("nodes", "ntasks", "ntasks-per-node")
@@ -124,24 +124,26 @@ class Conversion:
         return {f"SLURM_{name}": str(value) for name, value in known.items() if value}
 
     def _launch_index(self, statements: list[shell.Statement], known: dict[str, str]) -> int:
-        expander, ranks = shell.Expander(known), []
+        """Which statement trains: the likeliest, then one that says "train", then the first."""
+        expander, scores = shell.Expander(known), []
         for statement in statements:
             likelihood = sbatch_script.launch_line(statement, expander).likelihood
-            ranks.append((likelihood, "train" in statement.text))
+            scores.append((likelihood, "train" in statement.text))
             expander.follow(statement)
-        best = max(ranks, default=(0, False))
+        best = max(scores, default=(Likelihood.NONE, False))
+        likelihood, _ = best
         nested = [statement for statement in statements if sbatch_command.hides_a_launch(statement)]
-        if nested and best[0] < 3:
+        if nested and likelihood < Likelihood.SRUN_OF_A_SCRIPT:
             raise ValueError(
                 f"{nested[0].line}: the launch line is inside a block or behind a condition; "
                 "convert a copy in which it stands alone"
             )
-        if not best[0]:
+        if likelihood == Likelihood.NONE:
             raise ValueError(
                 " no line runs srun, torchrun, accelerate, deepspeed or python outside a block; "
                 "give the script that starts the training"
             )
-        return ranks.index(best)
+        return scores.index(best)
 
     def _steps(self, statements: list[shell.Statement]) -> dict[shell.Statement, Path]:
         """What is to run before the launch, each with the folder that it ran in."""
@@ -156,7 +158,7 @@ class Conversion:
                 )
             elif (
                 other.srun is not None
-                or other.likelihood > 2
+                or other.likelihood > Likelihood.PYTHON
                 or sbatch_command.hides_a_launch(statement)
             ):
                 self._quote(statement.line, "is left out: a config has one launch line")

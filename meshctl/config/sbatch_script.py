@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -47,6 +48,17 @@ class ScriptOption(NamedTuple):
 ScriptOptions = dict[str, ScriptOption]
 
 
+class Likelihood(IntEnum):
+    """How likely a statement is to be the one that trains, by what it runs."""
+
+    NONE = 0
+    SRUN_OF_ANYTHING = 1
+    PYTHON = 2
+    SRUN_OF_A_SCRIPT = 3
+    SRUN_OF_PYTHON = 4
+    LAUNCHER = 5
+
+
 @dataclass
 class LaunchLine:
     """A statement, taken apart from the outside in."""
@@ -62,18 +74,20 @@ class LaunchLine:
     left_out: list[str] = field(default_factory=list)
 
     @property
-    def likelihood(self) -> int:
-        """Of its being the line that trains. 0 if it launches nothing."""
+    def likelihood(self) -> Likelihood:
         if not self.words:
-            return 0
+            return Likelihood.NONE
         if launchers.parse(self.words):
-            return 5
+            return Likelihood.LAUNCHER
         is_python = any(launchers.is_python(word) or word.endswith(".py") for word in self.words)
+        is_program = _PROGRAM.fullmatch(self.words[0])
         if self.srun is not None:
-            return 4 if is_python else 3 if _PROGRAM.fullmatch(self.words[0]) else 1
-        is_run = _PROGRAM.fullmatch(self.words[0]) or self.runner
+            if is_python:
+                return Likelihood.SRUN_OF_PYTHON
+            return Likelihood.SRUN_OF_A_SCRIPT if is_program else Likelihood.SRUN_OF_ANYTHING
+        is_run = is_program or self.runner
         is_chore = {"-c", "-", "pip", "venv", "-V", "--version"} & set(self.words[1:3])
-        return 2 if is_python and is_run and not is_chore else 0
+        return Likelihood.PYTHON if is_python and is_run and not is_chore else Likelihood.NONE
 
 
 def read(path: Path) -> str:
@@ -152,11 +166,13 @@ def launch_line(statement: shell.Statement, expander: shell.Expander) -> LaunchL
 
 
 def _take_apart(statement: shell.Statement, expander: shell.Expander, launch: LaunchLine) -> None:
+    """Peel off what wraps the command, such as srun or `bash -c`, and note it in `launch`."""
     if statement.assignments:
-        return None
+        return
     words = expander.expand(statement.words)
     tail = " ".join(statement.tokens[len(statement.words) :]).replace("2>& 1", "").strip()
-    launch.left_out += [expander.restore(tail)] if tail else []
+    if tail:
+        launch.left_out.append(expander.restore(tail))
     while words:
         program, rest = PurePath(words[0]).name, words[1:]
         if shell.ASSIGNMENT.fullmatch(words[0]):
@@ -168,15 +184,16 @@ def _take_apart(statement: shell.Statement, expander: shell.Expander, launch: La
         elif program in _RUNNERS and rest[:1] == ["run"] and rest[1:]:
             launch.runner, rest = words[:2], rest[1:]
         elif program == "eval":
-            return _inner_shell(" ".join(rest), expander, launch)
+            _inner_shell(" ".join(rest), expander, launch)
+            return
         elif program in ("bash", "sh") and (found := _DASH_C.match("\0".join(rest))):
             launch.words = words
-            return _inner_shell(found[1], expander, launch)
+            _inner_shell(found[1], expander, launch)
+            return
         elif program not in _PREFIXES and words[0] != "--":
             break
         words = rest
     launch.words = words
-    return None
 
 
 def _inner_shell(source: str, expander: shell.Expander, launch: LaunchLine) -> None:
@@ -184,13 +201,15 @@ def _inner_shell(source: str, expander: shell.Expander, launch: LaunchLine) -> N
         inner = list(shell.statements(source))
     except ValueError:
         return  # the shell that is left in the command will say what is wrong
-    if inner:
-        chosen = max(reversed(inner), key=lambda one: launch_line(one, expander).likelihood)
-        if launch_line(chosen, expander).likelihood:
-            at = inner.index(chosen)
-            launch.preamble += [expander.restore(one.text) for one in inner[:at]]
-            launch.left_out += [expander.restore(one.text) for one in inner[at + 1 :]]
-            _take_apart(chosen, expander, launch)
+    if not inner:
+        return
+    # Reversed, so that the last of equally likely statements wins.
+    chosen = max(reversed(inner), key=lambda one: launch_line(one, expander).likelihood)
+    if launch_line(chosen, expander).likelihood > Likelihood.NONE:
+        at = inner.index(chosen)
+        launch.preamble += [expander.restore(one.text) for one in inner[:at]]
+        launch.left_out += [expander.restore(one.text) for one in inner[at + 1 :]]
+        _take_apart(chosen, expander, launch)
 
 
 def _apptainer(words: list[str], launch: LaunchLine) -> list[str]:
