@@ -37,10 +37,9 @@ def command(
         note("without srun this ran on one host, and now runs on each")
     elif any(word.endswith(".sh") or _LAUNCHES.fullmatch(word) for word in words):
         note("if this starts a launcher, set mesh.procs_per_host to its count")
+    # A word that is one mark is a whole expansion of unknown value, such as $LAUNCHER.
     if any(len(word) == 1 and not expander.is_known(word) for word in words[:2]):
-        note(
-            f"check that `{' '.join(words[:2])}` holds no launcher or options of one",
-        )
+        note(f"check that `{' '.join(words[:2])}` holds no launcher or options of one")
     words = [*launch.runner, *words]
     if launch.preamble or not expander.is_known("".join(words)):
         script = "\n".join([*launch.preamble, f"exec {expander.source(words)}"])
@@ -59,7 +58,9 @@ def _without_launcher(
     each = launcher.option("nproc") or launcher.option("num-gpus")
     total = launcher.option("num-proc") or launcher.options.get("np", launcher.options.get("n"))
     typed = each or total or ("1" if name.startswith("torch") else "auto")
-    procs = math.ceil(int(typed) / (1 if each else hosts)) if typed.isdecimal() else None
+    procs = None
+    if typed.isdecimal():
+        procs = int(typed) if each else math.ceil(int(typed) / hosts)
     if not procs and typed not in ("auto", "gpu"):
         note(f"{typed} workers is taken as one for each GPU")
     nodes = launcher.number("nnode") or launcher.number("num-mach") or hosts
@@ -93,7 +94,7 @@ def _without_topology(words: list[str], command_length: int) -> list[str]:
     kept, is_value = [], False
     for word in words[:end]:
         if _ACCELERATE_TOPOLOGY.fullmatch(word):
-            is_value = "=" not in word and "same" not in word
+            is_value = "=" not in word and "same" not in word  # --same_network takes none
         elif is_value:
             is_value = False
         else:

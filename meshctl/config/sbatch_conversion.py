@@ -23,6 +23,7 @@ _TASK_COUNTS = ("nodes", "ntasks", "ntasks-per-node")
 _PER_TASK = ("cpu-bind", "gpu-bind", "mem-bind", "tres-bind", "distribution", "mpi")
 _NEEDLESS_FOR_SRUN = ("jobid", "unbuffered", "overlap")
 _OF_THE_STEP = ("network", "cpu-freq", "gpu-freq", "hint", "propagate", *sbatch_options.FLAGS)
+_MAX_QUOTED = 60  # characters of a script's line that a note repeats
 _JOB_CONTROL = re.compile(r"\bscontrol +requeue|^trap\b|^exec +[0-9&]?>")
 
 
@@ -55,7 +56,8 @@ class Conversion:
             if re.search(r"\$\{?[1-9@*]", re.sub("'[^']*'", "", statement.text)):
                 self._quote(statement.line, "is read as if the script had no arguments")
 
-        allocated = self._shape()[1] * (self._number("cpus-per-task") or 1)
+        _, sbatch_tasks = self._shape()  # before srun's options change it
+        allocated_cpus = sbatch_tasks * (self._number("cpus-per-task") or 1)
         srun = self._merge_srun(launch)
         hosts, tasks = self._shape()
         command, procs = sbatch_command.command(
@@ -67,19 +69,18 @@ class Conversion:
             steps,
             self.workdir,
             shell.names_in(statements[at].text),
-            reads | shell.names_in(" ".join(exports)) - {"export"},
+            reads | (shell.names_in(" ".join(exports)) - {"export"}),
             self._quote,
         )
-        # In `setup`, SLURM's own values are those of one host's step.
+        # `setup` runs in one host's step, where SLURM's variables no longer describe the whole job.
         for name, value in job_variables.items():
-            pattern = re.compile(rf"\${name}\b|\$\{{{name}(:?-[^{{}}]*)?\}}")
-            setup = [value.join(pattern.split(entry)[::2]) for entry in setup]
+            setup = [_substitute(entry, name, value) for entry in setup]
         container = self._container(launch)
         config = {
             "name": self._name(),
             "allocator": "slurm",
             "mesh": {"hosts_per_replica": hosts, "procs_per_host": procs or "auto"},
-            "slurm": self._slurm(hosts, tasks, allocated, srun),
+            "slurm": self._slurm(hosts, tasks, allocated_cpus, srun),
             "container": container,
             "setup": setup + exports,
             "trainer": {"command": [escape(word) for word in command], "snapshot": True},
@@ -91,7 +92,9 @@ class Conversion:
 
     def _quote(self, line: int, message: str) -> None:
         typed = self._source.split("\n")[line - 1].strip(" \t\\")
-        self._note(line, f"`{typed if len(typed) <= 60 else typed[:57] + '...'}` {message}")
+        if len(typed) > _MAX_QUOTED:
+            typed = typed[: _MAX_QUOTED - len("...")] + "..."
+        self._note(line, f"`{typed}` {message}")
 
     def _number(self, name: str) -> int | None:
         line, value = self._options.get(name, (0, None))
@@ -105,7 +108,9 @@ class Conversion:
         """The number of hosts, and of tasks on each."""
         hosts, total, each = map(self._number, _TASK_COUNTS)
         hosts = hosts or (math.ceil(total / each) if total and each else 1)
-        return hosts, math.ceil(total / hosts) if total else each or 1
+        if total:
+            return hosts, math.ceil(total / hosts)
+        return hosts, each or 1
 
     def _job_variables(self) -> dict[str, str]:
         hosts, tasks = self._shape()
@@ -184,7 +189,7 @@ class Conversion:
         if given.keys() & {"nodes", "ntasks-per-node"}:
             self._options.pop("ntasks", None)
         for name, (line, value) in given.items():
-            typed = f"--{name}" if value is None else f"--{name}={value}"
+            typed = _long_option(name, value)
             is_for_the_job = name in sbatch_options.KNOWN and name not in _OF_THE_STEP
             if name == "chdir":
                 self._enter(line, value or ".")
@@ -215,7 +220,8 @@ class Conversion:
     def _container(self, launch: LaunchLine) -> dict[str, Any] | None:
         _, image = self._options.pop("container-image", (0, None))
         _, mounts = self._options.pop("container-mounts", (0, None))
-        runtime, image = "apptainer" if launch.image else "pyxis", launch.image or image
+        runtime = "apptainer" if launch.image else "pyxis"
+        image = launch.image or image
         if not image:
             return None
 
@@ -244,18 +250,15 @@ class Conversion:
                 each = re.sub("[0-9]+$", str(math.ceil(round(count * factor, 6))), value)
                 options.setdefault("gpus-per-node", ScriptOption(line, each))
         line, total = options.get("ntasks", (0, None))
-        if (
-            total
-            and total != "1"
-            and (total != str(hosts * tasks) or not options.keys() & {"nodes", "ntasks-per-node"})
-        ):
+        is_as_asked = total == str(hosts * tasks) and options.keys() & {"nodes", "ntasks-per-node"}
+        if total and total != "1" and not is_as_asked:
             self._note(line, f"--ntasks={total} is taken as {tasks} on each of {hosts} hosts")
 
         section: dict[str, Any] = {}
         for name, (line, value) in options.items():
             if name in _TASK_COUNTS:
                 continue
-            typed = f"--{name}" if value is None else f"--{name}={value}"
+            typed = _long_option(name, value)
             if why := _objection(name, value, tasks):
                 self._note(line, f"{typed} is left out: {why}")
             elif name in sbatch_options.KNOWN:
@@ -266,7 +269,17 @@ class Conversion:
 
 
 def escape(value: str) -> str:
+    """Text that the config's reader will not expand."""
     return value.replace("${", "$${")
+
+
+def _long_option(name: str, value: str | None) -> str:
+    return f"--{name}" if value is None else f"--{name}={value}"
+
+
+def _substitute(source: str, name: str, value: str) -> str:
+    """Bash with `value` in place of $NAME, ${NAME} and ${NAME:-default}."""
+    return re.sub(rf"\${name}\b|\$\{{{name}(:?-[^{{}}]*)?\}}", lambda _: value, source)
 
 
 def _objection(name: str, value: str | None, tasks: int) -> str | None:
@@ -278,7 +291,7 @@ def _objection(name: str, value: str | None, tasks: int) -> str | None:
     if name in _PER_TASK and tasks > 1:
         return "a host's workers share one task"
     try:
-        load.load({"slurm": {"extra": [f"--{name}" if value is None else f"--{name}={value}"]}})
+        load.load({"slurm": {"extra": [_long_option(name, value)]}})
     except ConfigError as error:
         return str(error).removeprefix("config: ")
     return None

@@ -71,14 +71,17 @@ def _needed(
             rendezvous |= step.sets
         rendezvous |= set(filter(_RENDEZVOUS_NAME.fullmatch, step.sets))
     parts = _parts_of_the_launch(steps, launch_reads)
+    replaced = rendezvous | parts
     kept: list[shell.Statement] = []
     wanted = command_reads - WORKER_VARIABLES
     for step in reversed(steps):
         reads = shell.names_in(step.text)
+        only_prints = step.tokens[0] == "echo" and step.words == step.tokens
         only_sets = step.assignments or step.tokens[0] == "if"
-        if step.tokens[0] == "echo" and step.words == step.tokens and reads & (rendezvous | parts):
+        is_needless = only_sets and step.sets and step.sets <= replaced - wanted
+        if only_prints and reads & replaced:
             note(step.line, "is left out: it prints a variable that the config replaces")
-        elif not (only_sets and step.sets and step.sets <= (rendezvous | parts) - wanted):
+        elif not is_needless:
             kept.insert(0, step)
             wanted |= reads
         elif not step.sets <= parts or _FINDS_HOSTS.search(step.text):
@@ -105,6 +108,7 @@ def _parts_of_the_launch(steps: list[shell.Statement], launch_reads: set[str]) -
 
 
 def _entry(step: shell.Statement, note: Callable[[int, str], None]) -> str:
+    """The step's text, with `|| true` if it may well fail where the script would have gone on."""
     redirects = {">", ">>"} & set(step.tokens) and "/dev/null" not in step.tokens
     if redirects or _WRITES.search(step.text) or step.text.endswith("&"):
         note(step.line, "ran once, and now runs on every host at once; check that it can")

@@ -19,6 +19,8 @@ _PREPARATIONS = ("cd", "source", ".", "module", "conda", "export", "mkdir")
 _SIMPLE_EXPANSION = re.compile(r"\$(?:[A-Za-z_]\w*|[0-9@*#?$!])")
 _FIRST_MARK = 0xF0000  # Unicode's private use planes
 _MAX_VALUE = 1 << 16
+# While a word is expanded, these stand between its fields, and in a field to keep it if empty.
+_BREAK, _KEEP = "\0", "\1"
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ def statements(source: str) -> Iterator[Statement]:
                 closers.append(_BLOCKS[token])
             elif closers[-1:] == [token]:
                 closers.pop()
-        first, last = first if tokens else start, end
+        if not tokens:
+            first = start
+        last = end
         tokens.append(token)
     if tokens:
         missing = closers[-1] if closers else "command"
@@ -104,7 +108,8 @@ def _tokens(source: str) -> Iterator[tuple[str, int, int]]:
             delimiter = re.sub(r"""['"\\]""", "", token)
         elif token == "\n" and delimiter:
             closing = re.compile(rf"(?m)^\t*{re.escape(delimiter)}$").search(source, end)
-            end, delimiter = closing.end() if closing else len(source), ""
+            end = closing.end() if closing else len(source)
+            delimiter = ""
         yield token, start, end
         previous = token
 
@@ -195,14 +200,15 @@ class Expander:
         return " ".join(map(quote, words))
 
     def _fields(self, word: str, *, split: bool = True) -> list[str]:
-        text = ""  # in which NUL parts the fields, and SOH keeps one that is empty
+        """The words that the shell makes of this one."""
+        text = ""
         for piece, is_quoted in _pieces(re.sub(r"^~(?=/|$)", "${HOME}", word)):
             stays_whole = is_quoted or not split
             if piece[0] == "\\":
                 is_literal = is_quoted and piece[1:] not in '$`"\\\n'
                 text += piece if is_literal else piece[1:].strip("\n")
             elif piece[0] == "'" and not is_quoted:
-                text += self._requote(piece[1:-1], is_quoted=True) + "\1"
+                text += self._requote(piece[1:-1], is_quoted=True) + _KEEP
             elif piece in "*?" and not stays_whole:
                 text += self._mark(piece, is_quoted=False)
             elif piece[0] not in "$`" or piece == "$":
@@ -210,14 +216,15 @@ class Expander:
             elif (items := self._lookup(piece)) is None:
                 text += self._mark(piece, stays_whole)
             elif not items:
-                text = text.removesuffix("\1")
+                text = text.removesuffix(_KEEP)
             else:
-                value = "\0".join(items)
-                value = value if stays_whole else re.sub(r"[ \t\n]", "\0", value)
+                value = _BREAK.join(items)
+                value = value if stays_whole else re.sub(r"[ \t\n]", _BREAK, value)
                 text += self._requote(value, stays_whole)
-        return [field.replace("\1", "") for field in text.split("\0") if field]
+        return [field.replace(_KEEP, "") for field in text.split(_BREAK) if field]
 
     def _lookup(self, expansion: str) -> list[str] | None:
+        """The items of a variable, or a product such as $((A * B)). None if it is not known."""
         if product := re.fullmatch(r"\$\(\(([\w${} *]+)\)\)", expansion):
             names = [factor.strip(" ${}") for factor in product[1].split("*")]
             factors = ["".join(self.values.get(name, name)) for name in names]
