@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ _BUILT_ON_TORCHRUN = ("torchrun", "torch.distributed.launch", "accelerate launch
 _TORCHRUN_FLAGS = re.compile("m|module|no-python|run-path|standalone|use-env|virtual-local-rank")
 # These say where the workers are and how they meet, which the mesh does.
 _SHAPE = re.compile(r"nnode|nproc|node-rank|master|rdzv|standalone|local-addr|m$|module|no-python")
+_DASH_M = re.compile(r"(?:-\w+\0)*?-m\0([^\0]+)")  # on Python's arguments, joined with NUL
 SHELLS = ("bash", "sh", "zsh", "dash")
 _MAX_WRAPPER_BYTES = 1 << 16
 _KEEP_PYTHONPATH = "add :$PYTHONPATH to its value"
@@ -43,12 +44,10 @@ class Launch:
 
     name: str
     command: list[str]  # what it would run; empty if that cannot be told
-    options: dict[str, str] = field(
-        default_factory=dict
-    )  # without dashes in front, and with - for _
+    options: dict[str, str]  # names are without dashes in front, and with - for _
 
     def option(self, beginning: str) -> str | None:
-        """argparse takes any beginning of an option's name."""
+        """The value of the option whose name so begins, as argparse accepts abbreviations."""
         return next((v for name, v in self.options.items() if name.startswith(beginning)), None)
 
     def number(self, beginning: str) -> int | None:
@@ -63,8 +62,10 @@ def is_python(word: str) -> bool:
 def parse(argv: Sequence[str]) -> Launch | None:
     first, *rest = argv
     python, name = "python", _PROGRAMS.get(PurePath(first).name)
-    if is_python(first) and (module := re.match(r"(?:-\w+\0)*?-m\0([^\0]+)", "\0".join(rest))):
-        python, name, rest = first, _MODULES.get(module[1]), rest[module[0].count("\0") + 1 :]
+    module = _DASH_M.match("\0".join(rest))
+    if is_python(first) and module:
+        words_matched = module[0].count("\0") + 1
+        python, name, rest = first, _MODULES.get(module[1]), rest[words_matched:]
     elif os.sep in first:  # a console script belongs to the interpreter beside it
         python = str(PurePath(first).with_name("python"))
     if PurePath(first).name == "accelerate" and rest[:1] == ["launch"]:
@@ -139,15 +140,15 @@ def adapt(config: spec.Config) -> tuple[spec.Config, list[str]]:
     note = "meshctl starts the workers itself, in place of torchrun"
     if unused := [f"--{name}" for name in launch.options if not _SHAPE.match(name)]:
         note += f", whose {', '.join(unused)} meshctl does not use"
-        note += "; see recovery.max_restarts" if "--max-restarts" in unused else ""
+        if "--max-restarts" in unused:
+            note += "; see recovery.max_restarts"
     return replace(config, trainer=replace(trainer, command=tuple(launch.command))), [note]
 
 
 def _shaped_by(launch: Launch, mesh: spec.MeshConfig) -> spec.MeshConfig:
     hosts = mesh.hosts_per_replica
-    nodes = re.fullmatch(
-        r"(\d+)(?::(\d+))?", launch.option("nnode") or launch.option("num-mach") or ""
-    )
+    told = launch.option("nnode") or launch.option("num-mach") or ""
+    nodes = re.fullmatch(r"(\d+)(?::(\d+))?", told)  # a number, or torchrun's MIN:MAX
     if nodes and not int(nodes[1]) <= hosts <= int(nodes[2] or nodes[1]):
         raise ValueError(
             f"{launch.name} is told of {nodes[0]} nodes, but a replica has "
@@ -161,10 +162,8 @@ def _shaped_by(launch: Launch, mesh: spec.MeshConfig) -> spec.MeshConfig:
             f"{launch.name} is to start {text.count(procs, 'worker')} on a host, but "
             f"mesh.procs_per_host is {mesh.procs_per_host}; {_use(launch)}"
         )
-    if not procs and launch.option("nproc") in ("gpu", "auto"):
-        return replace(
-            mesh, procs_per_host=None if mesh.procs_per_host == 1 else mesh.procs_per_host
-        )
+    if not procs and launch.option("nproc") in ("gpu", "auto") and mesh.procs_per_host == 1:
+        return replace(mesh, procs_per_host=None)  # one for each GPU
     return replace(mesh, procs_per_host=procs or mesh.procs_per_host)
 
 
@@ -181,12 +180,13 @@ def _refusal(launch: Launch) -> str:
 
 
 def _examine_wrapper(trainer: spec.TrainerConfig, mesh: spec.MeshConfig) -> list[str]:
-    """What a shell script can be seen to do, and no worker could notice."""
+    """Notes on a shell script that wraps the trainer. Raises ValueError if it cannot work."""
     name, source = _wrapper(trainer)
     hides_python = bool(_SETS_PYTHONPATH.search(source))
     keep = f"{name} replaces PYTHONPATH, through which meshctl sees its workers"
     is_alone = mesh.hosts_per_replica == 1 and mesh.procs_per_host == 1
-    for launch in () if is_alone else filter(None, map(parse, _unconditional(source))):
+    commands = [] if is_alone else _unconditional(source)
+    for launch in filter(None, map(parse, commands)):
         if launch.name == "srun":
             command = " ".join(innermost(launch.command))
             fix = f"make that line `{command}`" if command else "take srun out of that line"

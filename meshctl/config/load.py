@@ -18,6 +18,8 @@ from meshctl.errors import ConfigError
 Source = str | os.PathLike[str] | Mapping[str, object]
 
 _SECRET = re.compile(r"(?is)^([^=]*\.env\.[^=]*(?:token|key|secret|pass)[^=]*)=.*")
+_MAX_LOCAL_HOSTS = 256
+_TORCHFT_HEARTBEAT_SECONDS = 0.1
 _PORT = r"([0-9]|\{replica\}){1,5}|\{master_port\}"
 
 
@@ -47,7 +49,9 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
         except ValueError as error:
             raise root.error(f"the file's name cannot name a run ({error}); add `name:`") from None
     config = _resolved(config, base)
-    for key, message in (*_contradictions(config), *_obstacles_to_overlap(config)):
+    problems = [*_contradictions(config), *_obstacles_to_overlap(config)]
+    if problems:
+        key, message = problems[0]
         raise reader.nodes.get(key, root).error(message)
     try:
         config = replace(config, container=images.resolved(config, base))
@@ -70,7 +74,10 @@ def load(source: Source, overrides: Sequence[str] = (), command: Sequence[str] =
 
 
 def _doubts_about_commands(config: spec.Config, base: Path) -> list[str]:
-    """No error, as the nodes may have what this host lacks, and a bare name on their PATH."""
+    """Only notices, as the nodes may have a file that this host lacks.
+
+    A bare name is not checked, since the nodes look for it on their own PATH.
+    """
     commands = {"notify": config.notify, "health.command": config.health.command}
     return [
         f"{key}: {words[0]} is no executable file; check it, or chmod +x"
@@ -80,7 +87,7 @@ def _doubts_about_commands(config: spec.Config, base: Path) -> list[str]:
 
 
 def _doubts_about_paths(config: spec.Config) -> list[str]:
-    """Only of the user's own folders, as asking a stalled mount would hang."""
+    """Only paths directly in the workdir are checked: any other may be a mount that hangs."""
     workdir = config.trainer.workdir if config.trainer else ""
     own = (path for path in map(Path, config.health.paths) if str(path.parent) == workdir)
     entries = os.listdir(workdir) if workdir and config.health.paths else []  # noqa: PTH208
@@ -156,7 +163,7 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
     mesh, slurm, rdma, recovery = config.mesh, config.slurm, config.rdma, config.recovery
     hosts = mesh.replicas * mesh.hosts_per_replica + mesh.spares
     on_slurm = config.allocator == "slurm"
-    limit = values.MAX_HOSTS if on_slurm else 256
+    limit = values.MAX_HOSTS if on_slurm else _MAX_LOCAL_HOSTS
     listed = set(hostlist.expand(str(slurm.options.get("nodelist", ""))))
     excluded = set(sbatch_options.excluded_hosts(slurm.options))
     port = config.trainer.env.get("MASTER_PORT") if config.trainer else None
@@ -172,7 +179,7 @@ def _contradictions(config: spec.Config) -> list[tuple[str, str]]:
             f"min_replicas is more than mesh.replicas ({mesh.replicas}), so nothing could train",
         ),
         (
-            config.lighthouse and config.lighthouse.heartbeat_timeout <= 0.1,
+            config.lighthouse and config.lighthouse.heartbeat_timeout <= _TORCHFT_HEARTBEAT_SECONDS,
             "lighthouse.heartbeat_timeout",
             "torchft sends a heartbeat every 100ms, so heartbeat_timeout must be longer",
         ),

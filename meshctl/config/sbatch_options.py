@@ -29,9 +29,14 @@ KNOWN = FLAGS | frozenset(
     time-min tmp tres-bind tres-per-task wait-all-nodes wckey""".split()  # noqa: SIM905
 )
 
-RESERVED = {
-    name: why
-    for names, why in {
+
+def _by_name(reasons: Mapping[str, str]) -> dict[str, str]:
+    """An entry for each name, from keys that list several."""
+    return {name: why for names, why in reasons.items() for name in names.split()}
+
+
+RESERVED = _by_name(
+    {
         "nodes": "the mesh section sets the number of hosts",
         "ntasks ntasks-per-node ntasks-per-gpu ntasks-per-core ntasks-per-socket": (
             "each host runs one agent; set mesh.procs_per_host, and cpus_per_task for its CPUs"
@@ -47,16 +52,15 @@ RESERVED = {
         "array wrap wait parsable test-only quiet help usage version": (
             "meshctl submits one plain batch job and follows it"
         ),
-    }.items()
-    for name in names.split()
-}
+    }
+)
+"""Options that a config may not set, each with the reason."""
 
 FIRST_JOBS_ONLY = frozenset({"begin", "dependency", "hold"})
 """Options on when a run starts. They would only hold up a job that replaces or renews one."""
 
-RESERVED_FOR_SRUN = {
-    name: why
-    for names, why in {
+RESERVED_FOR_SRUN = _by_name(
+    {
         "nodes ntasks ntasks-per-node nodelist nodefile exclude relative jobid multi-prog": (
             "meshctl starts one agent on each host"
         ),
@@ -65,9 +69,8 @@ RESERVED_FOR_SRUN = {
         "export": "agents need the job's variables; use trainer.env",
         "exclusive exact kill-on-bad-exit wait": "steps must share their hosts, and end apart",
         "signal": "set slurm.signal",
-    }.items()
-    for name in names.split()
-}
+    }
+)
 
 EXCLUSIVE = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
 """Groups of options of which sbatch takes at most one."""
@@ -115,7 +118,9 @@ def parse_signal(value: str) -> TimeSignal | None:
     """`[B:]SIGNAL[@SECONDS]`, or None if `value` is not that."""
     if not (match := re.fullmatch(r"(?:B:)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", value.upper())):
         return None
-    known = {name[3:]: int(number) for name, number in signal.Signals.__members__.items()}
+    known = {
+        name.removeprefix("SIG"): int(number) for name, number in signal.Signals.__members__.items()
+    }
     known |= {str(int(number)): int(number) for number in signal.valid_signals()}
     return TimeSignal(known[match[1]], int(match[2] or 60)) if match[1] in known else None
 
