@@ -129,10 +129,12 @@ class _Graph:
             return Holdup("inside", [], waiters, inside)
         others = [rank for rank in self._still if not self._waits(rank)]
         if waiters and (others or roots):
-            return self._absent(_rather(others, lambda rank: rank.has_stepped) or roots, waiters)
+            return self._absent(
+                _preferring(others, lambda rank: rank.has_stepped) or roots, waiters
+            )
         if waiters and not self._leavers:
             return Holdup("unseen", [], waiters)
-        alone = _rather(self._still, lambda rank: rank.has_stepped)
+        alone = _preferring(self._still, lambda rank: rank.has_stepped)
         return Holdup("alone", alone, [], leavers=self._leavers)
 
     def _waits(self, rank: Rank) -> bool:
@@ -154,7 +156,7 @@ class _Graph:
 
     def _absent(self, suspects: list[Rank], waiters: list[Rank]) -> Holdup:
         # A rank that gives no answer may be waiting, in a call that keeps the GIL.
-        suspects = _rather(
+        suspects = _preferring(
             suspects, lambda r: r.has_left or bool(r.sight and not r.sight.holds_gil)
         )
         found = self._held_up("absent", suspects, waiters)
@@ -169,6 +171,7 @@ class _Graph:
         return Holdup("mismatch", odd, _without(waiters, odd), meeting, _is_blocked(meeting))
 
     def _cycle(self) -> list[Meeting]:
+        """Meetings of which each waits for a rank that is in the next. Empty if there are none."""
         for meeting in self._meetings:
             path: dict[Meeting, int] = {}
             current: Meeting | None = meeting
@@ -181,7 +184,9 @@ class _Graph:
         return []
 
     def _deadlock(self, cycle: list[Meeting], waiters: list[Rank]) -> Holdup:
-        """The odd ranks are outnumbered both where they wait, and where they lack."""
+        """Ranks are blamed only if they are a minority in both collectives: the one that they wait
+        in, and the one that waits for them.
+        """
         in_it = [rank for each in cycle for rank in each.waiters]
         elsewhere = [rank for rank in in_it if not _is_in_the_call(rank)]
         if 0 < len(elsewhere) < len(in_it):
@@ -196,9 +201,10 @@ class _Graph:
 
 
 def _is_in_the_call(rank: Rank) -> bool:
-    """With an asynchronous collective under way, a rank may only be busy, and about to come.
+    """Whether the rank blocks on its pending collective, and has not just left it running.
 
-    On a GPU there is no telling, but there its later collectives queue behind that one.
+    After an asynchronous call it may merely be busy, and about to come. On a GPU that cannot be
+    seen, but it makes no difference, as its later collectives queue behind the pending one.
     """
     group, stack = blocked_in(rank), rank.sight.stack if rank.sight else ()
     if group is None or stacks.waits_for_peers(stack) or group.is_on_gpu:
@@ -217,7 +223,8 @@ def _is_blocked(meeting: Meeting) -> bool:
     return all(_is_in_the_call(r) and not (r.sight and can_act(r.sight)) for r in waiters)
 
 
-def _rather(ranks: list[Rank], is_likelier: Callable[[Rank], bool]) -> list[Rank]:
+def _preferring(ranks: list[Rank], is_likelier: Callable[[Rank], bool]) -> list[Rank]:
+    """The likelier ranks, or all of them if none is."""
     return [rank for rank in ranks if is_likelier(rank)] or ranks
 
 

@@ -1,6 +1,7 @@
 """Reading stacks: which frame tells the most, and which ranks have the same."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -43,7 +44,10 @@ def _is(kind: re.Pattern[str], file: str) -> bool:
 
 
 def waits_for_peers(stack: Stack) -> bool:
-    """As in a rendezvous, a quorum or gloo's recv, of which the flight recorder knows nothing."""
+    """Whether the frames show a wait for other ranks.
+
+    This also finds those that the flight recorder misses: a rendezvous, a quorum, gloo's recv.
+    """
     for frame in stack:
         if frame.file.endswith("/meshctl/worker/faults.py"):
             return False
@@ -67,7 +71,7 @@ def waits_for_a_loader(stack: Stack) -> bool:
 
 
 def at_work_for_a_loader(stack: Stack) -> Stack:
-    """A loader process's own frames, without those from before its fork. None if it is idle."""
+    """A loader process's own frames, without those from before its fork. Empty if it is idle."""
     functions = [frame.function for frame in stack]
     own = stack[: functions.index("_worker_loop") + 1] if "_worker_loop" in functions else ()
     is_idle = len(own) > 1 and own[-2].file.endswith("/multiprocessing/queues.py")
@@ -76,7 +80,7 @@ def at_work_for_a_loader(stack: Stack) -> Stack:
 
 def entry_into_torch(stack: Stack) -> str:
     """The function of torch.distributed or torchft that the script has called."""
-    inner = stack[: next((i for i, f in enumerate(stack) if not _is(_LIBRARY, f.file)), None)]
+    inner = itertools.takewhile(lambda frame: _is(_LIBRARY, frame.file), stack)
     names = [frame.function for frame in inner if _is(_PEERS, frame.file)]
     return next((name for name in reversed(names) if not name.startswith(("_", "wrap"))), "")
 
@@ -93,7 +97,7 @@ def place_of(rank: Rank) -> str:
 
 
 def is_users(line: str) -> bool:
-    """Of a line of a group's stack."""
+    """Whether a line of a StackGroup's stack is a frame of the user's own code."""
     return line.endswith(")") and not _is(_LIBRARY, line.partition(" (")[2])
 
 

@@ -50,9 +50,8 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
         return Stall(_moving(ranks, step))
     holdup = holdups.find([rank for rank in ranks if rank.replica in held], still)
     involved = [rank for rank in (*holdup.suspects, *holdup.waiters) if not rank.has_left]
-    seconds = max((rank.still_for for rank in holdup.waiters), default=0) or min(
-        (rank.still_for for rank in involved), default=0
-    )
+    longest_wait = max((rank.still_for for rank in holdup.waiters), default=0)
+    seconds = longest_wait or min((rank.still_for for rank in involved), default=0)
     has_stepped = any(rank.has_stepped for rank in involved)
     others_step = any(rank.has_stepped and rank.still_for < still for rank in ranks)
     # A rank that takes no steps and is not waited for, such as an evaluator, holds nothing up.
@@ -60,7 +59,7 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
         return Stall(_moving([rank for rank in ranks if rank.still_for < still], step))
     replicas = {rank.replica for rank in holdup.suspects or involved}
     phase = next((r.phase for r in ranks if r.phase is not None and r.replica in replicas), None)
-    if phase is not None and not (holdup.is_deadlock or holdup.kind == "stopped"):
+    if phase is not None and not _is_hopeless(holdup):
         summary = f"in the phase {phase!r}, with no step for {text.duration(seconds)}"
         return Stall(Diagnosis("healthy", summary, [], stacks.grouped(ranks)))
 
@@ -68,7 +67,7 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
     pause = max((rank.pace.longest_pause for rank in ranks if rank.pace), default=0)
     is_alarming = seconds >= _alarm_after(holdup, step, pause, is_idle, has_stepped)
     verdict: Verdict
-    if is_alarming or holdup.is_deadlock or holdup.kind == "stopped":
+    if is_alarming or _is_hopeless(holdup):
         verdict = "hung"
     elif not has_stepped and not (holdup.waiters and is_idle):
         verdict = "starting"
@@ -79,7 +78,13 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
     return Stall(diagnosis, holdup, seconds, is_alarming, is_idle)
 
 
+def _is_hopeless(holdup: Holdup) -> bool:
+    """Whether waiting longer cannot help."""
+    return holdup.is_deadlock or holdup.kind == "stopped"
+
+
 def _who_could_end(holdup: Holdup) -> list[Rank]:
+    """The ranks whose work, if they do any, might end the hold-up."""
     if holdup.kind == "unseen":  # they may be at work in torch.distributed, as on a checkpoint
         return holdup.waiters
     if holdup.kind == "cycle" and not holdup.is_deadlock:  # by another thread
@@ -94,9 +99,9 @@ def _is_at_work(rank: Rank, still: float) -> bool:
 def _alarm_after(
     holdup: Holdup, step: float | None, pause: float, is_idle: bool, has_stepped: bool
 ) -> float:
-    if holdup.is_deadlock or holdup.kind == "stopped":
+    if _is_hopeless(holdup):
         return _DEADLOCK_SECONDS
-    if not (holdup.waiters or has_stepped):  # as any script that is no trainer may be, for ever
+    if not (holdup.waiters or has_stepped):  # a script that is no trainer may never take a step
         return float("inf")
     if not is_idle:
         least = _WORKING_SECONDS
@@ -119,11 +124,13 @@ def _in_words(
     if verdict == "starting" and not holdup.waiters:
         place = f"; rank {suspects[0].rank} is in {places[0]}" if places and places[0] else ""
         return Diagnosis(verdict, f"no step has been seen in {text.duration(seconds)}{place}")
+    if are_alike:
+        return Diagnosis(verdict, sentence.whole(are_alike=True))
     culprits = [
         Culprit(rank.replica, rank.rank, rank.host, sentence.reason(rank), place)
-        for rank, place in ([] if are_alike else zip(suspects, places, strict=True))
+        for rank, place in zip(suspects, places, strict=True)
     ]
-    return Diagnosis(verdict, sentence.whole(are_alike=are_alike), culprits)
+    return Diagnosis(verdict, sentence.whole(are_alike=False), culprits)
 
 
 def _moving(ranks: Sequence[Rank], step: float | None) -> Diagnosis:

@@ -17,9 +17,10 @@ from meshctl.diagnosis.results import Culprit
 
 Cause = Literal["data", "compute", "link"]
 
-_SLOWER = 1.1  # than the others, in its own part of a step
-_LEAST_SHARE = 0.05  # of a step, which it costs
+_SLOWER = 1.1  # a straggler is busy for at least this many times as long as the others
+_LEAST_SHARE = 0.05  # of a step, that a straggler must cost
 _LEAST_SECONDS = 0.001
+_MOST = 0.5  # of the straggler's excess time: a wait or a delay this long accounts for it
 _SAME_STEP = 1.9  # beyond this factor, ranks count steps differently, or do not take them together
 _SLOW_LINK_SHARE = 0.25  # of a step, by which the transfers have grown
 _HOSTS_WIDTH = 40
@@ -45,7 +46,7 @@ class _Times:
 
 
 def _timed(ranks: Sequence[Rank]) -> list[_Times]:
-    """None unless all are timed, and by the same steps. A rank that is not may be the very one."""
+    """Empty unless all are timed, and by the same steps: an untimed rank may be the straggler."""
     found = [
         _Times(rank, pace.step, pace.busy, pace.least_busy, pace.loading)
         for rank in ranks
@@ -66,23 +67,21 @@ def find(ranks: Sequence[Rank], *, with_replicas: bool) -> Slowness | None:
     excess = slowest.least_busy - usual
     if excess < max((_SLOWER - 1) * usual, _LEAST_SHARE * slowest.step, _LEAST_SECONDS):
         return None
-    if (
-        statistics.median_low(each.step - each.busy for each in times if each is not slowest)
-        < excess / 2
-    ):
+    waits = [each.step - each.busy for each in times if each is not slowest]
+    if statistics.median_low(waits) < _MOST * excess:
         return None  # the others do not wait for it
-    slow = [each.rank for each in times if each.busy - usual > excess / 2]
+    slow = [each.rank for each in times if each.busy - usual > _MOST * excess]
     hosts = {rank.host for rank in slow}
     excess = slowest.busy - usual
     in_loader = slowest.loading - statistics.median_low(each.loading for each in times)
-    cause: Cause = "data" if in_loader > excess / 2 else "compute"
+    cause: Cause = "data" if in_loader > _MOST * excess else "compute"
     reason = (
         f"takes {text.precise_duration(slowest.busy)} where the others take "
         f"{text.precise_duration(usual)}, and the difference goes to {_CAUSES[cause]}"
     )
     share = min(1, excess / slowest.step)
     names = wording.name_ranks(((r.replica, r.rank) for r in slow), with_replicas=with_replicas)
-    who = f"{'each of ' if slow[1:] else ''}{names} on {hostlist.brief(hosts, _HOSTS_WIDTH)}"
+    who = f"{'each of ' if len(slow) > 1 else ''}{names} on {hostlist.brief(hosts, _HOSTS_WIDTH)}"
     summary = f"{who} {reason}; the others wait for {share:.0%} of each step"
     if len(hosts) > 1:
         return Slowness(cause, share, f"{summary}; they look alike, so no host is blamed", slow, [])

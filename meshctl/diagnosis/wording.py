@@ -24,7 +24,7 @@ def name_ranks(ranks: Iterable[tuple[int, int]], *, with_replicas: bool) -> str:
         f"{_numbered('replica', replicas)} {own}" if with_replicas else own
         for own, replicas in by_ranks.items()
     ]
-    return ", ".join(parts[:_MAX_NAMED]) + (" and more" if parts[_MAX_NAMED:] else "")
+    return ", ".join(parts[:_MAX_NAMED]) + (" and more" if len(parts) > _MAX_NAMED else "")
 
 
 def _numbered(noun: str, numbers: list[int]) -> str:
@@ -78,8 +78,12 @@ class Sentence:
                 return f"{gil}has not exited, {self._long()} after its last step or collective"
             left = f", while {text.count(holdup.leavers, 'rank')} exited" if holdup.leavers else ""
             return f"{gil}has taken no step for {self._long()}{left}"
-        verb = "has not entered" if rank.sight else "gives no answer, and is awaited in"
-        verb = "has exited without entering" if rank.has_left else verb
+        if rank.has_left:
+            verb = "has exited without entering"
+        elif rank.sight:
+            verb = "has not entered"
+        else:
+            verb = "gives no answer, and is awaited in"
         return f"{gil}{verb} {_call(meeting.group) if meeting else self._where_the_others_wait()}"
 
     def _of_nobody(self) -> str:
@@ -102,7 +106,8 @@ class Sentence:
         return f"ranks have waited {self._long()} for each other: {', and '.join(told)}"
 
     def _where_the_others_wait(self) -> str:
-        for rank in self._holdup.waiters[:1]:
+        if self._holdup.waiters:
+            rank = self._holdup.waiters[0]
             group = holdups.blocked_in(rank)
             if group and group.pending:
                 return f"{group.pending.name} {group.pending.number}"
@@ -140,5 +145,5 @@ def _at(rank: Rank) -> str:
 
 def _places(ranks: Sequence[Rank]) -> str:
     places = [place for place, _ in Counter(map(stacks.place_of, ranks)).most_common() if place]
-    more = " or elsewhere" if places[_MAX_NAMED:] else ""
+    more = " or elsewhere" if len(places) > _MAX_NAMED else ""
     return f"; they are in {' or '.join(places[:_MAX_NAMED])}{more}" if places else ""
