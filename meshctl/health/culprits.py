@@ -8,7 +8,7 @@ Group = tuple[str, ...]
 Search = Generator[list[Group], list[bool], T]
 """Yields groups to test side by side, and is sent whether each has passed."""
 
-_PASSES = 3  # of the whole, less those found so far
+_PASSES = 3  # tests of all the hosts together, each without the culprits found so far
 _RETEST_ROUNDS = 6
 
 
@@ -85,7 +85,7 @@ def _bisect(hosts: Group) -> Search[dict[str, Group] | None]:
     """For a fault that no pair has shown, as between two hosts that have not met."""
     if (yield [hosts])[0]:
         return {}
-    passing, failing = 1, len(hosts)  # lengths of the list's beginning
+    passing, failing = 1, len(hosts)  # hosts[:passing] works, and hosts[:failing] does not
     while failing - passing > 1:
         middle = (passing + failing) // 2
         if (yield [hosts[:middle]])[0]:
@@ -100,5 +100,5 @@ def _bisect(hosts: Group) -> Search[dict[str, Group] | None]:
     if not (yield [without(last)])[0]:
         return None
     if last == hosts[-1] and (yield [without(hosts[0])])[0] and (yield [without(hosts[1])])[0]:
-        return None  # any host fewer will do, so it is the size
+        return None  # leaving out any host helps, so the group's size is the cause
     return {last: hosts[:failing]}

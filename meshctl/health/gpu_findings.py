@@ -42,8 +42,9 @@ def judge_use(name: str, host: HostGpus, *, is_ours_alone: bool) -> Iterator[Fin
     for gpu in filter(gpu_rules.is_occupied, host.gpus):
         amount = text.size(gpu.memory_used) if gpu.memory_used else "memory"
         pids = [str(holder.pid) for holder in gpu.holders or ()]
-        listed = ", ".join(pids[:_MAX_NAMED]) + (", ..." if pids[_MAX_NAMED:] else "")
-        by = f" by {'processes' if pids[1:] else 'process'} {listed}" if pids else ""
+        listed = ", ".join(pids[:_MAX_NAMED]) + (", ..." if len(pids) > _MAX_NAMED else "")
+        noun = "processes" if len(pids) > 1 else "process"
+        by = f" by {noun} {listed}" if pids else ""
         severity: Severity = "warn" if is_ours_alone else "info"
         if is_ours_alone and has_large_leftovers(gpu):
             severity = "fail"
@@ -79,14 +80,15 @@ def _of_nvlinks(hosts: Mapping[str, HostGpus]) -> Iterator[Finding]:
         fewest = {name: min(gpu.nvlinks_up or 0 for gpu in gpus) for name, gpus in of_model.items()}
         votes = Counter(fewest.values())
         for name, gpus in of_model.items():
-            usual, agreeing = max((votes - Counter([fewest[name]])).most_common(1), default=(0, 0))
-            is_agreed = 2 * agreeing > len(of_model) - 1
+            others = votes - Counter([fewest[name]])  # a host has no vote on itself
+            usual, agreeing = others.most_common(1)[0] if others else (0, 0)
+            is_agreed = agreeing > others.total() / 2
             most_here = max(gpu.nvlinks_up or 0 for gpu in gpus)
             for gpu in gpus:
                 up = gpu.nvlinks_up or 0
                 said = f"{gpu.name} has {text.count(up, 'NVLink')} up"
                 if is_agreed and up < usual:
-                    # One GPU may send nothing over them, and a host with none may lack bridges.
+                    # A job's only GPU does not use its links. A host with none up may lack bridges.
                     severity: Severity = "fail" if len(gpus) > 1 and most_here else "warn"
                     yield _about(
                         name, gpu, "nvlink", severity, f"{said}, those of its peers {usual}"

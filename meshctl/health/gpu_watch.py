@@ -29,7 +29,9 @@ class GpuWatch:
         self._said: set[tuple[int, str | int, Response]] = set()
         self._last_xid: dict[tuple[int, int], float] = {}
         self._script_faults: dict[int, Counter[int]] = defaultdict(Counter)  # by Xid, then GPU
+        # By GPU and number: Xids of no agreed meaning, which the GPU's next reading decides.
         self._disputed: dict[tuple[int, int], Xid] = {}
+        # By GPU and code: fatal faults that are held back, as they may prove contained or pass.
         self._doubted_since: dict[tuple[int, str], float] = {}
         self._previous: dict[int, tuple[float, GpuReading]] = {}
         self._most_links: dict[int, int] = {}
@@ -108,7 +110,8 @@ class GpuWatch:
             return
         counts = self._script_faults[xid.number]
         counts[xid.gpu.index] += 1
-        if list(counts.values()) == [_RECURRENCES]:
+        is_on_one_gpu = len(counts) == 1
+        if is_on_one_gpu and counts[xid.gpu.index] == _RECURRENCES:
             message = (
                 f"{xid.gpu.name} has had Xid {xid.number} {_RECURRENCES} times, and no other GPU "
                 "of this host has: suspect the GPU if the same rank runs well on another host"

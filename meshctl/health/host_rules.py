@@ -32,8 +32,10 @@ class Offset(NamedTuple):
 def judge_paths(
     readings: Mapping[str, HostReading], named: Collection[str], *, is_training: bool
 ) -> Iterator[Finding]:
-    """Trouble that all hosts share is none's own. It stops only a run that is yet to start, and
-    only for a path that the user has `named`. Of the others, a run may need none but its workdir.
+    """Trouble that every host has is no one host's fault, so it is mostly a warning.
+
+    It fails the check only before training starts, and only for a path that the user has `named`.
+    The run may well do without the other paths.
     """
     troubles = {
         (host, each.path): paths.trouble(each)
@@ -79,7 +81,8 @@ def judge_idle(readings: Mapping[str, HostReading]) -> Iterator[Finding]:
             message = f"only {has} of memory are available, where {whose} {text.size(expected)}"
             yield finding("low-memory", "warn", message, hosts=[host])
         if strays := reading.strays:
-            first, more = strays[0], f", and {len(strays) - 1} more" if strays[1:] else ""
+            first, *others = strays
+            more = f", and {len(others)} more" if others else ""
             who = f"{first.name} (process {first.pid} of {first.user}){more}"
             yield finding("stray-load", "warn", f"the job's CPUs also run {who}", hosts=[host])
 

@@ -90,8 +90,12 @@ def _cgroups(proc: Path) -> tuple[_Names, list[Path]]:
     # A later mount hides an earlier one in the same place.
     for line in reversed(_text(proc / "self/mountinfo").splitlines()):
         place, _, source = line.partition(" - ")
-        kind, options = source.split(" ")[0], source.split(" ")[-1].split(",")
-        is_wanted = kind == "cgroup2" if names is _V2 else kind == "cgroup" and "memory" in options
+        fields = source.split(" ")
+        kind, options = fields[0], fields[-1].split(",")
+        if names is _V2:
+            is_wanted = kind == "cgroup2"
+        else:
+            is_wanted = kind == "cgroup" and "memory" in options
         if not (own and is_wanted):
             continue
         top, mount = map(_unescaped, place.split()[3:5])

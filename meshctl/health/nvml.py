@@ -124,10 +124,8 @@ class Session:
             # Of a GPU that is off the bus, many drivers say only "unknown error".
             lost = not ask.gave(nvml.NVML_ERROR_RESET_REQUIRED)
             return _Device(ask.noted_in(GpuReading(index, lost=lost)))
-        pci, mig_mode = (
-            ask(nvml.nvmlDeviceGetPciInfo, handle),
-            ask(nvml.nvmlDeviceGetMigMode, handle),
-        )
+        pci = ask(nvml.nvmlDeviceGetPciInfo, handle)
+        mig_mode = ask(nvml.nvmlDeviceGetMigMode, handle)
         known = GpuReading(
             index,
             gpus.pci_address(pci) if pci else None,
@@ -245,7 +243,7 @@ def serve(fd: int, *, subscribe: bool) -> None:
         async def await_xid(_: AwaitXid) -> Xid:
             await asyncio.shield(opened)
             if not session.is_subscribed:
-                await asyncio.Event().wait()
+                await asyncio.Event().wait()  # for ever, as no Xid can come
             return await future.in_thread(session.next_xid)
 
         handlers: wire.Handlers = {ReadGpus: read, AwaitXid: await_xid}

@@ -6,7 +6,8 @@ CONTAINED = 94
 UNCONTAINED = (48, 64, 95, 140)  # memory errors that may reach any process
 CLEANUP = 45  # follows any process that is killed in mid-work, so it says nothing of the GPU
 
-# None: health checkers disagree, so the GPU's own state decides. So it does for one not listed.
+# Where the response is None, health checkers disagree. The GPU's own state then decides, as it
+# does for an Xid that is not listed.
 _XIDS: dict[int, tuple[Response | None, str]] = {
     13: ("script", "a fault in a kernel"),
     31: ("script", "an illegal memory access"),
