@@ -5,18 +5,18 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from meshctl import files
-from meshctl.rdma.host.inventory import PCI_ADDRESS, number_in
+from meshctl.rdma.host.inventory import PCI_ADDRESS, numa_node_of
 
 log = logging.getLogger(__name__)
 
 # As `nvidia-smi topo` names them: through one PCI switch, several, one CPU, or across CPUs.
 Distance = Literal["PIX", "PXB", "PHB", "SYS", "unknown"]
-_NEAREST_FIRST = ("PIX", "PXB", "PHB", "SYS", "unknown")
+_NEAREST_FIRST = get_args(Distance)
 # NCCL counts the two levels inside one of these Broadcom switches as one.
 _TWO_LEVEL_SWITCHES = {("0x1000", "0xc010"), ("0x1000", "0xc030")}
 _GPU_VENDORS = ("0x10de", "0x1002")  # NVIDIA and AMD
@@ -46,9 +46,8 @@ def from_sysfs(sysfs: Path, nics: Sequence[str]) -> dict[str, PciSlot]:
                 (up.name, files.read_text(up / "vendor"), files.read_text(up / "device"))
                 for up in bridges[1::2]
             ]
-            numa = number_in(path / "numa_node")
-            known = None if numa is None or numa < 0 else int(numa)
-            slots[address] = PciSlot("nic" if address in nics else "gpu", known, _merged(models))
+            numa = numa_node_of(path)
+            slots[address] = PciSlot("nic" if address in nics else "gpu", numa, _merged(models))
     return slots
 
 

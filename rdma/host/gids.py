@@ -64,11 +64,17 @@ def _roce_version(gid_type: str) -> int | None:
     return 1 if "v1" in gid_type else None
 
 
+def _address_range(within: str | None) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
+    """NCCL_IB_ADDR_RANGE as a network. As in NCCL, one without a length is ignored."""
+    if within and "/" in within:
+        with process_log.tolerate(log, "use NCCL_IB_ADDR_RANGE", ValueError):
+            return ipaddress.ip_network(within, strict=False)
+    return None
+
+
 def found_by_nccl(table: Sequence[Gid], family: int, within: str, version: int) -> int:
     """The index that NCCL's own search ends on. It starts at 0, and stays there if nothing fits."""
-    network = None
-    with process_log.tolerate(log, "use NCCL_IB_ADDR_RANGE", ValueError):
-        network = ipaddress.ip_network(within, strict=False) if "/" in within else None
+    network = _address_range(within)
 
     def is_valid(gid: Gid) -> bool:
         return int(gid.ip) != 0 and (gid.ip.version == 4 or gid.routable)
@@ -88,12 +94,10 @@ def best(
 ) -> Gid | None:
     """The entry for RoCE: routable, then of `version`, of `family`, with an interface, and first.
 
-    `within` is a CIDR range that it must lie in. As in NCCL, one without a length is ignored.
+    `within` is a CIDR range that it must lie in.
     """
-    if within and "/" in within:
-        with process_log.tolerate(log, "use NCCL_IB_ADDR_RANGE", ValueError):
-            network = ipaddress.ip_network(within, strict=False)
-            table = [gid for gid in table if gid.ip in network]
+    if network := _address_range(within):
+        table = [gid for gid in table if gid.ip in network]
 
     def rank(gid: Gid) -> tuple[bool, ...]:
         other_version = gid.version not in (version, None)

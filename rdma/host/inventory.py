@@ -63,12 +63,21 @@ class Port(Struct, frozen=True, kw_only=True):
         return next((gid for gid in self.gids or () if gid.index == self.gid_index), None)
 
 
+def _adapter_folder(device: str, sysfs: Path) -> Path:
+    return sysfs / "class" / "infiniband" / device
+
+
 def port_folder(device: str, port: int, sysfs: Path = SYSFS) -> Path:
-    return sysfs / "class" / "infiniband" / device / "ports" / str(port)
+    return _adapter_folder(device, sysfs) / "ports" / str(port)
 
 
 def numa_node(device: str) -> int | None:
-    node = number_in(SYSFS / "class" / "infiniband" / device / "device" / "numa_node")
+    return numa_node_of(_adapter_folder(device, SYSFS) / "device")
+
+
+def numa_node_of(pci_folder: Path) -> int | None:
+    """None if it is unknown, for which the kernel writes -1."""
+    node = number_in(pci_folder / "numa_node")
     return None if node is None or node < 0 else int(node)
 
 
@@ -83,26 +92,26 @@ def read_ports(sysfs: Path = SYSFS, dev: Path | None = DEV) -> list[Port]:
     ports = []
     for device in files.names(sysfs / "class" / "infiniband"):
         no_access = _no_access(nodes.get(device), dev) if dev or nodes else None
-        numbers = files.names(sysfs / "class" / "infiniband" / device / "ports")
+        numbers = files.names(_adapter_folder(device, sysfs) / "ports")
         ports += [_port(sysfs, device, int(n), no_access) for n in numbers if n.isdecimal()]
     ports = [replace(p, manages_nvswitch=_manages_nvswitch(sysfs, p, ports)) for p in ports]
     return sorted(ports, key=lambda port: (port.pci or "", text.natural(port.device), port.port))
 
 
 def _manages_nvswitch(sysfs: Path, port: Port, ports: list[Port]) -> bool:
-    """As four InfiniBand ports of an HGX B200 board do.
+    """Whether the port only manages an NVSwitch, as four InfiniBand ports of an HGX B200 do.
 
-    Their VPD says so, but may be for root alone. Then it shows in that they are four physical
+    Their VPD says so, but may be readable only by root. They are then known by being four physical
     functions of one PCI device, where an InfiniBand adapter has two at most.
     """
     if port.fabric != "infiniband":
         return False
-    pci = sysfs / "class" / "infiniband" / port.device / "device"
+    pci = _adapter_folder(port.device, sysfs) / "device"
     with contextlib.suppress(OSError):
         return _NVSWITCH_MARK in (pci / "vpd").read_bytes()
     slot = port.pci and port.pci.rpartition(".")[0]
     siblings = [p for p in ports if p.fabric == "infiniband" and p.pci and p.pci[:-2] == slot]
-    adapters = (sysfs / "class" / "infiniband" / p.device / "device" for p in siblings)
+    adapters = (_adapter_folder(p.device, sysfs) / "device" for p in siblings)
     is_virtual = any((adapter / "physfn").exists() for adapter in adapters)
     return sorted(str(p.pci)[-1] for p in siblings) == list("0123") and not is_virtual
 
@@ -120,7 +129,7 @@ def _no_access(node: str | None, dev: Path | None) -> str | None:
 
 def _port(sysfs: Path, device: str, number: int, no_access: str | None) -> Port:
     folder = port_folder(device, number, sysfs)
-    adapter = folder.parent.parent
+    adapter = _adapter_folder(device, sysfs)
     pci = adapter / "device"
     link_layer = files.read_text(folder / "link_layer")
     fabric = _fabric(adapter, link_layer)

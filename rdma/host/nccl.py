@@ -55,6 +55,15 @@ def number(chosen: Mapping[str, str], name: str) -> int | None:
     return value if value >= 0 else None
 
 
+def ip_version(chosen: Mapping[str, str]) -> int:
+    """Whether NCCL looks for an IPv4 or an IPv6 GID."""
+    return 6 if chosen.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4
+
+
+def roce_version(chosen: Mapping[str, str]) -> int:
+    return number(chosen, "NCCL_IB_ROCE_VERSION_NUM") or 2
+
+
 def with_pkeys(
     ports: Sequence[Port], chosen: Mapping[str, str], sysfs: Path = inventory.SYSFS
 ) -> list[Port]:
@@ -149,8 +158,7 @@ def _describe_gids(wanted: Sequence[gids.Gid]) -> dict[str, str]:
 
 
 def _finds_its_gid(port: Port, env: Mapping[str, str]) -> bool:
-    family = 6 if env.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4
-    version = number(env, "NCCL_IB_ROCE_VERSION_NUM") or 2
+    family, version = ip_version(env), roce_version(env)
     within = env.get("NCCL_IB_ADDR_RANGE", "")
     return gids.found_by_nccl(port.gids or (), family, within, version) == port.gid_index
 

@@ -62,8 +62,8 @@ def with_gid(port: Port, settings: Mapping[str, str], family: int | None = None)
         return replace(port, gid_index=0)
     index = nccl.number(settings, "NCCL_IB_GID_INDEX")
     if index is None:
-        family = family or (6 if settings.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4)
-        version = nccl.number(settings, "NCCL_IB_ROCE_VERSION_NUM") or 2
+        family = family or nccl.ip_version(settings)
+        version = nccl.roce_version(settings)
         gid = gids.best(port.gids or (), family, settings.get("NCCL_IB_ADDR_RANGE"), version)
         index = gid.index if gid else None
     return replace(port, gid_index=index)
@@ -120,7 +120,7 @@ def _remarks(port: Port, settings: Mapping[str, str]) -> Iterator[Finding]:
         source = "NCCL_IB_GID_INDEX" if "NCCL_IB_GID_INDEX" in settings else "its best GID"
         if not gid.routable:
             yield warning("bad-gid", f"uses a link-local address ({source} is {gid.index})")
-        elif gid.version == 1 and nccl.number(settings, "NCCL_IB_ROCE_VERSION_NUM") != 1:
+        elif gid.version == 1 and nccl.roce_version(settings) != 1:
             fix = "enable RoCE v2 on the adapter, and leave NCCL_IB_GID_INDEX unset"
             yield warning("bad-gid", "uses RoCE v1, which cannot cross a router", fix)
     if port.pcie_width and port.pcie_width < (port.pcie_max_width or 0):
