@@ -19,6 +19,7 @@ from meshctl.rdma.host.findings import Finding, Severity, finding
 
 SETTING = "NCCL_CROSS_NIC"
 _RETESTS = 2  # against proven hosts, all of which a port must fail
+_SENDER, _RECEIVER = 0, 1  # the sides of a pair
 
 
 class Crossed(Struct):
@@ -37,8 +38,7 @@ def investigate(
     result, left_out = Crossed(), set(failed)
     proven = {rail.rail: rail.groups()[0] for rail in evidence}
     for here, there in _neighbours(rails):
-        able = set(proven[there]) - left_out
-        able.intersection_update(proven[here])
+        able = (set(proven[here]) & set(proven[there])) - left_out
         hosts = [host for host in evidence[here].hosts if host in able]
         if len(hosts) < 2:
             continue
@@ -49,7 +49,8 @@ def investigate(
             result.findings.append(step.describe_gap(users_value))
             break  # with the setting given, the other rails make no difference
         for host, own in culprits.items():
-            device, other = rails[own][host].device, there if own == here else here
+            device = rails[own][host].device
+            other = there if own == here else here
             message = f"{device} cannot reach rail {other}, though other hosts can"
             fix = "compare this host's routes, rp_filter, VLANs and P_Keys with the others'"
             result.findings.append(
@@ -90,15 +91,16 @@ class _TwoRails:
                 return None
 
         culprits: dict[str, int] = {}
-        for side in (0, 1, 0):  # among three hosts, a sender may have no proven partner at first
+        # Senders come twice: among three hosts, one may have no proven partner at first.
+        for side in (_SENDER, _RECEIVER, _SENDER):
             cleared = {pair[side] for pair in self._passed} | culprits.keys()
-            stuck = yield from self._stuck(
-                [p[side] for p in failed if p[side] not in cleared], side
-            )
-            culprits |= dict.fromkeys(stuck, self._there if side else self._here)
+            suspects = [pair[side] for pair in failed if pair[side] not in cleared]
+            stuck = yield from self._stuck(suspects, side)
+            culprits |= dict.fromkeys(stuck, self._here if side == _SENDER else self._there)
         unexplained = [pair for pair in failed if culprits.keys().isdisjoint(pair)]
         still_failing = yield from self._failing(unexplained)
-        return None if still_failing or 2 * len(culprits) >= len(hosts) else culprits
+        are_few = len(culprits) < len(hosts) / 2
+        return culprits if are_few and not still_failing else None
 
     def describe_gap(self, users_value: str | None) -> Finding:
         rails = f"rails {self._here} and {self._there}"
@@ -118,14 +120,16 @@ class _TwoRails:
 
     def _stuck(self, suspects: list[str], side: int) -> Probing[list[str]]:
         """Those that keep failing, as the pair's `side`, with hosts that passed as the other."""
-        proven = list(dict.fromkeys(pair[1 - side] for pair in self._passed))
+        other_side = _RECEIVER if side == _SENDER else _SENDER
+        proven = list(dict.fromkeys(pair[other_side] for pair in self._passed))
         for attempt in range(_RETESTS):
             pairs = []
             for place, host in enumerate(suspects, attempt):
                 choices = (proven[(place + shift) % len(proven)] for shift in (0, 1))
                 if partner := next((other for other in choices if other != host), None):
-                    pairs.append((partner, host) if side else (host, partner))
-            suspects = [pair[side] for pair in (yield from self._failing(pairs))]
+                    pairs.append((host, partner) if side == _SENDER else (partner, host))
+            failed = yield from self._failing(pairs)
+            suspects = [pair[side] for pair in failed]
         return suspects
 
     def _failing(self, pairs: Iterable[Pair], *, retest: bool = True) -> Probing[list[Pair]]:

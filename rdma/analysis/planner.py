@@ -188,7 +188,7 @@ class RailEvidence:
 def investigate(
     rails: Sequence[RailEvidence], *, full: bool, min_gbps: float | None, judge_speed: bool = True
 ) -> Probing[None]:
-    """The evidence ends up in `rails`."""
+    """Probe every rail, and retest what fails or is slow. The evidence ends up in `rails`."""
     silent: dict[str, Link] = {}
 
     def probe(rail: RailEvidence, pairs: Iterable[Pair], *, retest: bool) -> Probing[list[Link]]:

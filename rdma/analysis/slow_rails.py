@@ -95,10 +95,12 @@ def _slower_port(rail: _Measured, best: _Measured) -> Probing[Finding | None]:
     a, b = rail.pairs[0]
     ways = []
     if rail is not best and {a, b} <= best.ports.keys():
-        across = [Round(rail.number, [p], True, across=best.number) for p in ((a, b), (b, a))]
+        across = [
+            Round(rail.number, [pair], retest=True, across=best.number) for pair in ((a, b), (b, a))
+        ]
         ways.append((f"with rail {best.number}", across))
     if rail.rate_gbps:  # a software device's loopback measures only the CPU
-        ways.append(("in loopback", [Round(rail.number, [(h, h)], True) for h in (a, b)]))
+        ways.append(("in loopback", [Round(rail.number, [(h, h)], retest=True) for h in (a, b)]))
     for way, rounds in ways:
         gbps: dict[str, list[float]] = {a: [], b: []}
         for _ in range(QUIET_TRIES):
