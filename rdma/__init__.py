@@ -2,10 +2,11 @@
 
     analysis   pure: groups ports into rails, plans the probes, and turns results into findings
     probing    sends test traffic over one link, in a child process of the agent
-    buffers    RDMABuffer and WeightSync: moves tensors between the processes of a run
+    weights    WeightSync: hands versions of a state_dict from a learner to its readers
+    buffers    RDMABuffer: moves tensors between the processes of a run
     host       one host's ports, GPUs and NCCL settings, from sysfs, verbs and NVML
     verbs      libibverbs, through pyverbs or ctypes
 
-Imports run down this list, and the first three do not import each other. Nothing here knows about
-SLURM's commands or about meshes: `meshctl.check` runs a check on live hosts.
+Imports run down this list, and analysis, probing and buffers do not import each other. Nothing here
+knows about SLURM's commands or about meshes: `meshctl.check` runs a check on live hosts.
 """

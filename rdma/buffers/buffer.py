@@ -36,7 +36,7 @@ class RDMABuffer:
         self._name = here.export(memory, read_only=read_only)
         self._owner, self._on_device = here.id, memory.on_device
         self._contact: Contact | None = None
-        self._other_contacts: list[Contact | None] = []
+        self._other_contacts: list[Contact] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         known = [self._contact, *self._other_contacts]
@@ -64,12 +64,8 @@ class RDMABuffer:
         """Withdraw the buffer, from any process. Once that is done, nothing touches its memory."""
         if self._is_local:
             return Future(_run_now(lambda: owner.this_process().drop(self._name)))
-        there = self._peer()
-        return Future(
-            there.submit(
-                lambda: there.connection.call(messages.DropBuffer(self._name)), Deadline(timeout)
-            )
-        )
+        there, request = self._peer(), messages.DropBuffer(self._name)
+        return Future(there.submit(lambda: there.connection.call(request), Deadline(timeout)))
 
     @property
     def _is_local(self) -> bool:
@@ -88,8 +84,9 @@ def _handle(
     buffer = RDMABuffer.__new__(RDMABuffer)
     buffer.nbytes, buffer.read_only, buffer._name = nbytes, read_only, name
     buffer._owner, buffer._on_device = home, on_device
-    known: list[Contact | None] = [*owner.ours_first(Contact(*each) for each in contacts if each)]
-    buffer._contact, *buffer._other_contacts = known or [None]
+    known = owner.ours_first(Contact(*each) for each in contacts if each)
+    buffer._contact = known[0] if known else None
+    buffer._other_contacts = known[1:]
     return buffer
 
 
@@ -204,7 +201,8 @@ def _plan(buffer: RDMABuffer, local: Any, offset: int | None, *, write: bool) ->
         memory, access = export.memory, export.access
         memory.mark_produced()
     else:
-        memory, access = Memory(local), Access.NONE if write else Access.LOCAL_WRITE
+        memory = Memory(local)
+        access = Access.NONE if write else Access.LOCAL_WRITE
     if write and buffer.read_only:
         raise ConfigError("the buffer is read-only")
     if not write and not memory.writable:
@@ -233,11 +231,10 @@ def _copy_here(moves: Sequence[Move]) -> set[str]:
             source, start, target, to = move.local, 0, shared, move.span.offset
         else:
             source, start, target, to = shared, move.span.offset, move.local, 0
+        length = move.span.length
         with target.using(), source.using():
-            if move.span.length and (target.on_device or source.on_device):
-                gpu.as_bytes(target, to, move.span.length).copy_(
-                    gpu.as_bytes(source, start, move.span.length)
-                )
+            if length and (target.on_device or source.on_device):
+                gpu.as_bytes(target, to, length).copy_(gpu.as_bytes(source, start, length))
             else:
-                ctypes.memmove(target.address + to, source.address + start, move.span.length)
+                ctypes.memmove(target.address + to, source.address + start, length)
     return {"memory"}

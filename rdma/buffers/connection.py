@@ -57,8 +57,9 @@ async def admit(sock: socket.socket, secret: bytes) -> None:
     loop, nonce = asyncio.get_running_loop(), secrets.token_bytes(_NONCE)
     await loop.sock_sendall(sock, nonce)
     heard = b""
-    while missing := _NONCE + _PROOF - len(heard):
-        if not (more := await loop.sock_recv(sock, missing)):
+    while len(heard) < _NONCE + _PROOF:
+        more = await loop.sock_recv(sock, _NONCE + _PROOF - len(heard))
+        if not more:
             raise SupervisionError("the peer has hung up")
         heard += more
     own, expected = _proofs(secret, nonce, heard[:_NONCE])
@@ -84,7 +85,8 @@ class BlockingConnection:
 
     def prove(self, secret: bytes) -> None:
         """The peer's half of the proof."""
-        self._write(nonce := secrets.token_bytes(_NONCE))
+        nonce = secrets.token_bytes(_NONCE)
+        self._write(nonce)
         expected, own = _proofs(secret, self._read(_NONCE), nonce)
         self._write(own)
         if not hmac.compare_digest(self._read(_PROOF), expected):

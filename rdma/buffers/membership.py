@@ -46,14 +46,14 @@ def runs() -> dict[Path, Membership]:
 
 
 def mode(key: Path | None = None) -> str:
-    """That of the run with this key, or else of the first."""
+    """The rdma.mode of the run with this key, or else of the first. MESHCTL_RDMA overrides it."""
     known = runs()
     run = known[key] if key in known else next(iter(known.values()), None)
     return os.environ.get(variables.RDMA, "").lower() or (run.mode if run else "auto")
 
 
 def is_first_to_say(key: Path, problem: str) -> bool:
-    """Among all the processes of a run, since they mostly have the same to say."""
+    """Whether no process of the run has reported a like problem, on any host. This claims it."""
     kind = re.sub(r"\d", "", problem.replace(socket.gethostname(), ""))
     try:
         (key.parent / "warned" / f"{zlib.crc32(kind.encode()):08x}").mkdir(parents=True)

@@ -65,12 +65,19 @@ class Publication(Protocol):
     manifest: bytes
 
 
+class _Door(NamedTuple):
+    """Where the members of one run reach this owner."""
+
+    contact: Contact
+    listening: concurrent.futures.Future[None]
+
+
 class Owner:
     def __init__(self) -> None:
         self.id = secrets.token_hex(6)
         self._exports: dict[str, Export] = {}
         self._publications: dict[str, Publication] = {}
-        self._doors: dict[Path, tuple[Contact, concurrent.futures.Future[None]]] = {}
+        self._doors: dict[Path, _Door] = {}  # by the run's key
         self._changed = threading.Condition()
 
     def export(self, memory: Memory, *, read_only: bool) -> str:
@@ -119,14 +126,15 @@ class Owner:
                 listener = wire.listening_socket(loopback=runs[key].ip == "127.0.0.1")
                 contact = Contact(runs[key].ip, listener.getsockname()[1], str(key))
                 keeping = wire.Doorway(listener, prove).keep()
-                self._doors[key] = contact, asyncio.run_coroutine_threadsafe(keeping, future.loop())
-            return [self._doors[key][0] for key in runs]
+                listening = asyncio.run_coroutine_threadsafe(keeping, future.loop())
+                self._doors[key] = _Door(contact, listening)
+            return [self._doors[key].contact for key in runs]
 
     def leave(self, key: Path) -> None:
         with self._changed:
             membership.leave(key)
             if door := self._doors.pop(key, None):
-                door[1].cancel()
+                door.listening.cancel()
 
     async def _admit(self, key: Path, secret: bytes, sock: socket.socket) -> None:
         with contextlib.ExitStack() as unless_proven:
@@ -172,9 +180,7 @@ class _Session:
             messages.GetManifest: self._get_manifest,
             messages.OpenStagingSlots: self._open_stage,
             messages.StartStagedCopy: self._copy,
-            messages.AwaitStagedCopy: lambda request: (
-                self._stage.synchronize(request.slot) if self._stage else None
-            ),
+            messages.AwaitStagedCopy: self._await_copy,
         }
 
     def _answer(self, dispatch: wire.codec.Dispatcher) -> None:
@@ -251,6 +257,10 @@ class _Session:
         span, upload = request.span, request.upload
         memory = self._owner.find(span, write=upload).memory
         self._stage.copy(request.slot, memory, span.offset, span.length, upload=upload)
+
+    def _await_copy(self, request: messages.AwaitStagedCopy) -> None:
+        if self._stage:
+            self._stage.synchronize(request.slot)
 
 
 _owners: dict[int, Owner] = {}

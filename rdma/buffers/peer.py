@@ -29,8 +29,8 @@ T = TypeVar("T")
 _MAX_QUEUED = 4096
 _IDLE_SECONDS = 300  # after which the thread, the connection and its queue pairs go
 _BACKOFF_SECONDS = 30  # before a rail that failed is tried again
-_TICK_SECONDS = 0.25  # how soon they go after their owner has
-_DIALS = 3  # an owner hangs up on a proof that our own pause has made late
+_TICK_SECONDS = 0.25  # how soon an idle thread notices that the owner has hung up
+_DIALS = 3  # an owner hangs up on a late proof, as when this process was paused while dialling
 _MAX_QUEUE_SECONDS = 3600  # a deadline may be infinite, which Queue.put does not accept
 
 # The reasons that have been reported, so that a loop of transfers reports each only once.
@@ -161,10 +161,12 @@ class Peer:
 
     def transfer(self, moves: Sequence[Move]) -> set[str]:
         """Carry out the moves in order, and return the channels that carried them."""
+
+        def kind(move: Move) -> tuple[bool, bool]:
+            return move.write, move.remote_on_device or move.local.on_device
+
         used = set()
-        for (_, on_device), group in itertools.groupby(
-            moves, lambda move: (move.write, move.remote_on_device or move.local.on_device)
-        ):
+        for (_, on_device), group in itertools.groupby(moves, kind):
             alike = list(group)
             for move in alike:
                 move.local.synchronize()
@@ -251,11 +253,9 @@ class Peer:
             raise
         except MeshError as error:
             self._locate(moves)
-            self._back_off([rail for rail in on if rail not in self._channels], str(error))
+            self._back_off(on, str(error))
             raise _NoVerbsError(error) from None
-        self._back_off(
-            [rail for rail in on if rail not in self._channels], "it failed in a transfer"
-        )
+        self._back_off(on, "it failed in a transfer")
 
     def _register_both_ends(self, moves: list[Move], on: list[int]) -> list[rails.Piece]:
         """Register each move's memory on the rails `on`: first here, then at the owner."""
@@ -271,7 +271,9 @@ class Peer:
             pieces.append(rails.Piece(local, remote, move.span.length, keys))
         return pieces
 
-    def _back_off(self, failed: list[int], why: str) -> None:
+    def _back_off(self, tried: list[int], why: str) -> None:
+        """Leave alone, for a while, those of the `tried` rails that have lost their channel."""
+        failed = [rail for rail in tried if rail not in self._channels]
         self._failed_rails |= dict.fromkeys(failed, (time.monotonic() + _BACKOFF_SECONDS, why))
 
     def _connect_rails(self) -> list[int]:
@@ -285,9 +287,8 @@ class Peer:
                 continue
             try:
                 self._channels[rail] = channel = rails.open_channel(rail)
-                rails.connect(
-                    channel, self.connection.call(messages.ConnectRail(rail, channel.endpoint))
-                )
+                theirs = self.connection.call(messages.ConnectRail(rail, channel.endpoint))
+                rails.connect(channel, theirs)
             except SupervisionError:
                 raise
             except MeshError as error:

@@ -71,7 +71,8 @@ def move(
         for piece in pieces
         for at in range(0, piece.length, size)
     )
-    opcode, progress_at = Opcode.WRITE if write else Opcode.READ, time.perf_counter()
+    opcode = Opcode.WRITE if write else Opcode.READ
+    progress_at = time.perf_counter()
     try:
         while waiting or any(in_flight.values()):
             deadline.check()

@@ -115,8 +115,12 @@ class Pin:
         self._held: owner.Publication | None = None
 
     def ask(self, after: int, wait: float) -> Callable[[], Any]:
-        """Returns what waits for the manifest of a version newer than `after`, or gives None."""
-        if not (there := self._peer):
+        """Ask for a version newer than `after`, without blocking.
+
+        The function that is returned waits for its manifest, and gives None if none comes in time.
+        """
+        there = self._peer
+        if there is None:
             return lambda: self._look_here(after, wait)
         request = messages.GetManifest(self._name, after, wait)
         asked = there.submit(
@@ -129,9 +133,14 @@ class Pin:
         return self._held and pickle.loads(self._held.manifest)
 
     def _load(self, asked: "concurrent.futures.Future[bytes | None]") -> Any:
-        manifest = pickle.loads(data) if (data := asked.result()) else None
-        for buffer in manifest[-1] if manifest else ():
-            buffer._contact = self._contact  # our run may be younger than the manifest
+        data = asked.result()
+        if not data:
+            return None
+        manifest = pickle.loads(data)
+        *_, buffers = manifest
+        for buffer in buffers:
+            # The owner may have joined our run after it pickled its contacts into the manifest.
+            buffer._contact = self._contact
         return manifest
 
     def close(self) -> None:

@@ -20,15 +20,14 @@ def transfer(
     """`stage` is given if the local end is on a GPU, and the owner's `slots` if the other is."""
     span = move.span
 
+    def part(at: int, length: int) -> ByteRange:
+        return ByteRange(span.buffer, span.offset + at, length)
+
     def copy(slot: int, at: int, length: int, *, here: bool, upload: bool) -> None:
         if here and stage:
             stage.copy(slot, move.local, move.local_offset + at, length, upload=upload)
         elif not here and slots:
-            connection.call(
-                messages.StartStagedCopy(
-                    slot, ByteRange(span.buffer, span.offset + at, length), upload
-                )
-            )
+            connection.call(messages.StartStagedCopy(slot, part(at, length), upload))
 
     def synchronize(slot: int) -> None:
         if stage:
@@ -37,11 +36,7 @@ def transfer(
             connection.call(messages.AwaitStagedCopy(slot))
 
     def between_hosts(slot: int, at: int, length: int) -> Move:
-        far = (
-            ByteRange(slots[slot], 0, length)
-            if slots
-            else ByteRange(span.buffer, span.offset + at, length)
-        )
+        far = ByteRange(slots[slot], 0, length) if slots else part(at, length)
         if stage:
             return Move(far, False, stage.slots[slot], Access.LOCAL_WRITE, move.write)
         return Move(far, False, move.local, move.access, move.write, move.local_offset + at)
