@@ -16,7 +16,10 @@ from meshctl.rdma.weights.sources import Fetch, Offer, Source
 from meshctl.rdma.weights.targets import Destination, Fresh, InPlace
 
 _SCRATCH = 16 << 20  # bytes at a time, for parts that cannot be read straight into their place
-_TRANSFER_SECONDS, _SLOWEST = 60, 5 << 20  # a transfer gets that, and a second for so many bytes
+# A transfer is given this long, plus the time that its bytes take at the slowest rate.
+_TRANSFER_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 5 << 20
+_MAX_WAIT_SECONDS = 1e6  # a timeout may be infinite, which a wait on a lock does not accept
 _RETRY_SECONDS = 0.05
 _SLOWEST_LAST = (*membership.CHANNELS, "files")
 _TORN = "the tensors of `into` may now hold a mix of two versions, so pull again before using them"
@@ -48,9 +51,8 @@ class _Part(NamedTuple):
         return self.target.memory[self.box.within(self.target.box)]
 
     def read_to(self, memory: Any) -> Fetch:
-        return Fetch(
-            self.offer, self.target.number, self.box.starts[0] - self.held.starts[0], memory
-        )
+        first_row = self.box.starts[0] - self.held.starts[0]
+        return Fetch(self.offer, self.target.number, first_row, memory)
 
 
 def pull(source: Source, after: int, timeout: float, into: Any) -> Pulled:
@@ -87,7 +89,7 @@ def _agree(
         return Offer(*manifest)
 
     def left() -> float:
-        return min(max(0, deadline.left), 1e6)
+        return min(max(0, deadline.left), _MAX_WAIT_SECONDS)
 
     watches = [pins.enter_context(contextlib.closing(first.watch()))]
     asked = watches[0].ask(after, left())
@@ -98,14 +100,15 @@ def _agree(
         lagging = [i for i in range(len(watches)) if i not in offers or offers[i].version < newest]
         if not lagging:
             return [offers[i] for i in range(len(watches))]
-        for i, asked in [(i, watches[i].ask(newest - 1, left())) for i in lagging]:
+        questions = {i: watches[i].ask(newest - 1, left()) for i in lagging}  # all before any wait
+        for i, asked in questions.items():
             offers[i] = answer(asked, f"not every rank published version {newest}")
         if deadline.left < -_TRANSFER_SECONDS:
             raise TimeoutError("the ranks do not publish their versions in step")
 
 
 def _parts(target: Destination, offers: Sequence[Offer]) -> list[_Part]:
-    """Of ranks that hold the same, the first is read."""
+    """The parts that make up `target`. Where several ranks hold one, the first is read."""
     number, parts = target.number, {}
     for offer in offers:
         if len(offer.shards) != len(offers[0].shards) or (
@@ -121,10 +124,11 @@ def _parts(target: Destination, offers: Sequence[Offer]) -> list[_Part]:
 
 
 def _fill(parts: Sequence[_Part], timeout: float) -> str | None:
+    """Read the parts into their places. Returns the slowest channel, or None if there were none."""
     import torch
 
     nbytes = sum(part.box.volume * part.dtype.itemsize for part in parts)
-    timeout = max(timeout, _TRANSFER_SECONDS + nbytes / _SLOWEST)
+    timeout = max(timeout, _TRANSFER_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND)
     direct, indirect = [], []
     for part in parts:
         place = part.place
@@ -148,12 +152,14 @@ def _in_groups(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
     """Each takes about _SCRATCH. A file is read whole, so its rows are not divided."""
     group, nbytes = [], 0
     for part in parts:
-        row = math.prod(part.held.sizes[1:]) * part.dtype.itemsize
+        row_bytes = math.prod(part.held.sizes[1:]) * part.dtype.itemsize
         first, count = part.box.starts[0], part.box.sizes[0]
-        step = count if isinstance(part.offer.data, Path) else max(1, _SCRATCH // row)
+        step = count if isinstance(part.offer.data, Path) else max(1, _SCRATCH // row_bytes)
         for at in range(0, count, step):
-            group.append(part._replace(box=part.box.rows(first + at, min(step, count - at))))
-            if (nbytes := nbytes + group[-1].box.sizes[0] * row) >= _SCRATCH // 2:
+            rows = min(step, count - at)
+            group.append(part._replace(box=part.box.rows(first + at, rows)))
+            nbytes += rows * row_bytes
+            if nbytes >= _SCRATCH // 2:
                 yield group
                 group, nbytes = [], 0
     if group:

@@ -84,9 +84,8 @@ class InPlace:
             ours, published = tuple(mine.shape), tuple(theirs.shape)
             raise ConfigError(f"{where} has the shape {ours}, but {published} was published")
         shard, memory = shards.local_part(mine)
-        if any(
-            size > 1 and not step for size, step in zip(memory.shape, memory.stride(), strict=True)
-        ):
+        dimensions = zip(memory.shape, memory.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in dimensions):
             raise ConfigError(f"{where} is expanded, so its elements share memory; clone it")
         self.targets.append(Destination(self._numbers[id(theirs)], shard.box, memory))
 
