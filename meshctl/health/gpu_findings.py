@@ -88,7 +88,7 @@ def _of_nvlinks(hosts: Mapping[str, HostGpus]) -> Iterator[Finding]:
                 up = gpu.nvlinks_up or 0
                 said = f"{gpu.name} has {text.count(up, 'NVLink')} up"
                 if is_agreed and up < usual:
-                    # A job's only GPU does not use its links. A host with none up may lack bridges.
+                    # A lone GPU may never use its links, and a host with none up may lack bridges.
                     severity: Severity = "fail" if len(gpus) > 1 and most_here else "warn"
                     yield _about(
                         name, gpu, "nvlink", severity, f"{said}, those of its peers {usual}"

@@ -92,10 +92,8 @@ def _cgroups(proc: Path) -> tuple[_Names, list[Path]]:
         place, _, source = line.partition(" - ")
         fields = source.split(" ")
         kind, options = fields[0], fields[-1].split(",")
-        if names is _V2:
-            is_wanted = kind == "cgroup2"
-        else:
-            is_wanted = kind == "cgroup" and "memory" in options
+        is_v1_memory = kind == "cgroup" and "memory" in options
+        is_wanted = is_v1_memory if names is _V1 else kind == "cgroup2"
         if not (own and is_wanted):
             continue
         top, mount = map(_unescaped, place.split()[3:5])
