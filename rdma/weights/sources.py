@@ -85,7 +85,8 @@ def read(reads: Sequence[Fetch], timeout: float) -> str:
         else:
             row_bytes = target.nbytes // len(target)
             batch.read_into(offer.data[number], target, offset=first_row * row_bytes)
-    return channel or batch.submit(timeout).get().channel
+    transfer = batch.submit(timeout).get()
+    return channel or transfer.channel
 
 
 class _Files:

@@ -82,7 +82,7 @@ def test_pulling_into_tensors_of_any_layout(tmp_path, files):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("files", [False, True])
+@pytest.mark.parametrize("files", [(), ("0", "1"), ("1",)], ids=["buffers", "files", "both"])
 def test_shards_of_several_ranks_reach_readers_that_are_sharded_otherwise(
     shared_job, tmp_path, files
 ):
@@ -103,7 +103,8 @@ def test_shards_of_several_ranks_reach_readers_that_are_sharded_otherwise(
         }
 
     def publish(kept, version):
-        sync = kept.setdefault("sync", meshctl.WeightSync(tmp_path if files else None))
+        folder = tmp_path if os.environ["RANK"] in files else None
+        sync = kept.setdefault("sync", meshctl.WeightSync(folder))
         sync.publish(spread(kept, whole(version), rows=0, columns=1, tiny=0))
         return sync
 
