@@ -231,7 +231,8 @@ class Conversion:
             if set(filter(None, shell.names_in(restored))) - os.environ.keys() or "$(" in restored:
                 self._note(launch.line, f"{typed} is known only in the job; mend it in `container`")
                 return escape(restored)
-            is_local = restored.startswith(".") or os.path.exists(restored.split(":")[0])  # noqa: PTH110
+            exists = os.path.exists(self.workdir / restored.split(":")[0])  # noqa: PTH110
+            is_local = restored.startswith(".") or (exists and "://" not in restored)
             return os.path.normpath(self.workdir / restored) if is_local else restored
 
         paths = [*launch.mounts, *filter(None, (mounts or "").split(","))]

@@ -230,13 +230,14 @@ class Expander:
             factors = ["".join(self.values.get(name, name)) for name in names]
             is_number = all(re.fullmatch("[0-9]{1,9}", factor) for factor in factors)
             return [str(math.prod(map(int, factors)))] if is_number else None
-        parts = re.fullmatch(r"\$\{?(\w+|[@*])(\[[@*]\])?(?::?[-=]([^$`]*))?\}?", expansion)
+        parts = re.fullmatch(r"\$\{?(\w+|[@*])(\[[@*]\])?(?:(:?)[-=]([^$`]*))?\}?", expansion)
         if not parts:
             return None
-        name, is_array, default = parts.groups()
-        if name in "@*123456789":  # the script is taken to have no arguments
-            return [default.removesuffix("}").strip("\"'")] if default else []
+        name, is_array, covers_empty, default = parts.groups()
         value = self.values.get(name)
+        is_argument = name in "@*123456789"  # the script is taken to have none
+        if is_argument or (covers_empty and value in ([], [""])):
+            return [default.removesuffix("}").strip("\"'")] if default else []
         return value if is_array or value is None else value[:1]
 
     def _mark(self, expansion: str, is_quoted: bool) -> str:

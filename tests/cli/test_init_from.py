@@ -171,6 +171,17 @@ def test_containers(convert, launch, runtime):
     assert config.trainer.command == ("python", "t.py")
 
 
+def test_a_registrys_image_is_no_path_even_beside_a_folder_of_its_schemes_name(convert):
+    Path("docker").mkdir()
+    config, _ = convert("srun apptainer exec docker://example.org/torch python t.py")
+    assert config.container.image == "docker://example.org/torch"
+
+
+def test_an_empty_variable_takes_its_default_as_in_bash(convert):
+    config, _ = convert('BATCH=""\nsrun python t.py --batch ${BATCH:-8} --last ${BATCH-9}')
+    assert config.trainer.command == ("python", "t.py", "--batch", "8", "--last")
+
+
 def test_arrays_and_further_launches_are_reported(convert):
     config, notes = convert(
         "#SBATCH -a 0-3\nsrun python fetch.py\nsrun python train.py\nsrun python eval.py\n"
