@@ -6,6 +6,7 @@ worker (`worker/compat/launcher.py`). The rest are refused, with the command to 
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -216,8 +217,8 @@ def _wrapper(trainer: spec.TrainerConfig) -> tuple[str, str]:
     """The name and the text of the shell script that the command is, if it is one."""
     first, *rest = trainer.command
     if PurePath(first).name in SHELLS:
-        flags = [word for word in rest[:3] if re.fullmatch(r"-[a-z]+", word)]
-        first = next((word for word in rest if word not in flags), "")
+        flags = list(itertools.takewhile(re.compile(r"-[a-z]+").fullmatch, rest))
+        first = next(iter(rest[len(flags) :]), "")
         if any("c" in flag for flag in flags):
             return "the command", first
     elif not first.endswith(".sh"):

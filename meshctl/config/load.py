@@ -90,7 +90,10 @@ def _doubts_about_paths(config: spec.Config) -> list[str]:
     """Only paths directly in the workdir are checked: any other may be a mount that hangs."""
     workdir = config.trainer.workdir if config.trainer else ""
     own = (path for path in map(Path, config.health.paths) if str(path.parent) == workdir)
-    entries = os.listdir(workdir) if workdir and config.health.paths else []  # noqa: PTH208
+    try:
+        entries = os.listdir(workdir) if workdir and config.health.paths else []  # noqa: PTH208
+    except OSError:  # the check will tell
+        return []
     return [
         f"health.paths: {path} does not exist; make it, as a host that lacks it fails the check"
         for path in own

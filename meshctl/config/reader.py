@@ -141,7 +141,7 @@ class Reader:
             name = match["name"]
             if name in keys:
                 raise node.error(f"slurm.extra: --{name} is set twice; keep one")
-            keys[name] = Node(match["value"] or "true", node.where, literal=True)
+            keys[name] = Node(match["value"] or "", node.where, literal=True)
             if match["value"] is None:
                 flags.add(name)
         options: dict[str, str | bool] = {}
@@ -283,6 +283,8 @@ def _command(node: Node, path: str) -> tuple[str, ...]:
 
 def _option(name: str, node: Node, path: str) -> str | bool:
     def parse(value: str) -> str | bool:
+        if not value:
+            return ""
         if not value.isprintable() or "\\" in value:
             raise ValueError("an sbatch option cannot hold a line break, a tab or a backslash")
         if name in ("time", "time-min") and sbatch_options.parse_time(value) is None:
@@ -294,7 +296,7 @@ def _option(name: str, node: Node, path: str) -> str | bool:
             return values.memory(value)
         if name in ("cpus-per-task", "cpus-per-gpu"):
             return str(values.positive(value))
-        if name == "signal" and value and not sbatch_options.parse_signal(value):
+        if name == "signal" and not sbatch_options.parse_signal(value):
             raise ValueError("expected a signal and seconds, such as USR1@90 or B:USR1@90")
         if name in ("nodelist", "exclude"):
             hostlist.expand(value)

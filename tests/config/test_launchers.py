@@ -71,3 +71,10 @@ def test_a_launcher_that_only_a_worker_can_see_ends_the_run_at_once(local, launc
     assert "make that line `" in done.stderr.partition("cause:")[2]
     assert "python a.py --lr 1`" in done.stderr
     assert ("LAUNCHED" in done.stdout, len(local.events("replica_starting"))) == (False, 1)
+
+
+def test_a_wrappers_own_flags_are_not_taken_for_the_shells(tmp_path):
+    (tmp_path / "train.sh").write_text("srun python train.py\n")
+    trainer = {"command": "bash train.sh -c hyper.yaml", "workdir": str(tmp_path)}
+    with pytest.raises(ConfigError, match="srun"):
+        load({"mesh": {"hosts_per_replica": 2}, "trainer": trainer})

@@ -68,6 +68,14 @@ def test_the_schema_takes_the_samples_and_not_a_typo(sample):
         jsonschema.validate({**config, "mesh": {"replica": 2}}, schema())
 
 
+def test_an_option_whose_variable_is_unset_is_left_out(read):
+    config = read(
+        "slurm:\n  time: ${UNSET:-}\n  mem: ${UNSET:-}\n"
+        "  extra: ['--account=${UNSET:-}', --contiguous]\n"
+    )
+    assert config.slurm.options == {"contiguous": True}
+
+
 def test_yamls_traps_do_not_bite(read):
     config = read(
         "name: 007\nrdma: {mode: off}\n"
