@@ -105,6 +105,8 @@ def _as_verbs_sees(port: Port, binding: verbs.Binding, dmabuf_nics: set[str]) ->
         if gpus.DRIVER.exists() and verbs.takes_dmabuf(device):
             dmabuf_nics.add(port.device)
         return replace(port, mtu=device.port(port.port).mtu)
+    except verbs.VerbsError as error:
+        return replace(port, no_access=f"verbs cannot query it ({error})")
     finally:
         device.close()
 
