@@ -1,7 +1,10 @@
 """Whole runs on many real SLURM nodes, and the control plane against many more agents."""
 
 import contextlib
+import os
 import re
+import signal
+import subprocess
 import time
 
 import psutil
@@ -11,7 +14,8 @@ from tests.crowd import crowd
 from tests.labs.clusters import SlurmLab
 
 PER_PROCESS = 256
-IDLE_SECONDS = 15
+CROWDS = {205: 10, 2048: 10, 16384: 120}  # with the host_timeout at which two cores carry them
+SETTLE_SECONDS, IDLE_SECONDS, TRACE_SECONDS = 5, 60, 20
 
 
 def on_slurm(figures, nodes):
@@ -30,28 +34,52 @@ def on_slurm(figures, nodes):
 
 
 def on_loopback(figures, agents, **config):
-    began = time.monotonic()
+    who, began = f"{agents} agents", time.monotonic()
     with local_site() as site, crowd(site, agents, PER_PROCESS, **config) as run:
-        figures.add(f"{agents} agents", s=time.monotonic() - began)
+        figures.add(who, s=time.monotonic() - began)
         supervisor = psutil.Process(run.status().supervisor.pid)
+        time.sleep(SETTLE_SECONDS)
         used = sum(supervisor.cpu_times()[:2])
         time.sleep(IDLE_SECONDS)
         percent = 100 * (sum(supervisor.cpu_times()[:2]) - used) / IDLE_SECONDS
-        figures.add(f"{agents} agents", MiB=supervisor.memory_info().rss / 2**20, percent=percent)
+        figures.add(who, MiB=supervisor.memory_info().rss / 2**20, percent=percent)
+
+        pids = {event["host"]: event["agent_pid"] for event in site.events("host_joined")}
+        alone = pids[f"local{agents - 1}"]
+        figures.add(who, supervisor_requests=disk_requests(site, supervisor.pid))
+        figures.add(who, agent_requests=disk_requests(site, alone))
         assert (run.report.verdict, site.events("host_lost")) == ("pass", [])
+
+        killed_at = time.time()
+        os.kill(alone, signal.SIGKILL)
+        time.sleep(5)  # reading the journal would compete for the cores
+        (lost,) = site.events("host_lost")
+        figures.add(who, loss=lost["time"] - killed_at)
         assert len(site.events("supervisor_started")) == 1
+
+
+def disk_requests(site, pid):
+    """A second: the calls of that process, and its threads, that name a file of the run."""
+    trace = site.folder / "trace"
+    strace = "strace", "-fyqo", trace, "-e", "trace=%file,read,write,fsync,getdents64", "-p", pid
+    subprocess.run(["timeout", str(TRACE_SECONDS), *map(str, strace)], check=False)
+    return sum(str(site.home) in line for line in trace.read_text().splitlines()) / TRACE_SECONDS
 
 
 def run(figures):
     linear = "10 or less"
-    for agents in (205, 2048):
-        on_loopback(figures, agents)
-    for title, measure in [
-        ("To a checked mesh", "s"),
-        ("Supervisor", "MiB"),
-        ("Idle supervisor", "percent"),
+    for agents, host_timeout in CROWDS.items():
+        on_loopback(figures, agents, recovery={"host_timeout": host_timeout})
+    for title, measure, target in [
+        ("To a checked mesh, s", "s", ""),
+        ("Supervisor, MiB", "MiB", "1,024 at 16,384"),
+        ("Idle supervisor, % of a core", "percent", "5 at 2,048, and 50 at 16,384"),
+        ("Supervisor's requests to the disk, a second", "supervisor_requests", ""),
+        ("An agent's", "agent_requests", ""),
+        ("From an agent's SIGKILL to its host's loss, s", "loss", "1"),
     ]:
-        figures.show(title, ("2048 agents", measure), ("205 agents", measure), linear)
+        for agents in CROWDS:
+            figures.show(title, (f"{agents} agents", measure), target=target)
     for nodes in (13, 128):
         on_slurm(figures, nodes)
     for command in ("up", "rdma-check"):

@@ -13,13 +13,17 @@ from tests.site import PROGRAMS
 
 @contextlib.contextmanager
 def crowd(site, agents, per_process, **config):
-    # The first host is an ordinary one. Of the others, one in so many runs its neighbours' agents.
-    script = (
-        f"n=${{MESHCTL_HOST#local}}; ((n % {per_process} == 1 || n == 0)) || exit 0\n"
-        f"left=$(({agents} - n)); ((n == 0)) || {{ until [ -e epochs/1 ]; do sleep 0.05; done\n"
-        f"MESHCTL_RUN_DIR=$PWD exec {sys.executable} {PROGRAMS / 'many_agents.py'} $n "
-        f"$((left < {per_process} ? left : {per_process})); }}\n"
-    )
+    # The first host and the last are ordinary. Of the others, one in so many runs its neighbours.
+    script = f"""
+        n=${{MESHCTL_HOST#local}}
+        left=$(({agents} - 1 - n))
+        if ((n > 0 && left > 0)); then
+            ((n % {per_process} == 1)) || exit 0
+            until [ -e epochs/1 ]; do sleep 0.05; done
+            MESHCTL_RUN_DIR=$PWD exec {sys.executable} {PROGRAMS / "many_agents.py"} $n \\
+                $((left < {per_process} ? left : {per_process}))
+        fi
+    """
     ordinary = provision.host_script
     with (
         mock.patch.dict("os.environ", site.env),

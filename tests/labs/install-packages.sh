@@ -4,7 +4,7 @@ set -euo pipefail
 
 (($#)) || set -- slurmctld slurmd slurm-client munge iproute2 nftables qemu-system-x86 \
     busybox-static cpio kmod xz-utils ibverbs-providers ibverbs-utils libibverbs-dev perftest \
-    python3-pyverbs python3-venv openmpi-bin python3-mpi4py iperf3 gcc git bindfs prometheus
+    python3-pyverbs python3-venv openmpi-bin python3-mpi4py iperf3 gcc git bindfs prometheus strace
 
 if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
     echo "Not root on Debian: installing nothing. Tests skip if they lack one of: $*"
