@@ -18,7 +18,7 @@ def choose(view: RunView, names: Collection[str], replicas: Collection[int]) -> 
     run, title = view.state, view.plan.config.name
     if run.ended:
         raise MeshError(f"{title} has ended ({run.ended.state}), so it has no hosts")
-    live = {h.name: h for h in run.hosts.values() if h.agent and h.health != "lost"}
+    live = {h.name: h for h in run.hosts.values() if h.agent and not h.is_gone}
     if not live:
         raise MeshError(f"{title} has no hosts yet; `meshctl status` shows why")
     if unknown := set(names) - live.keys():

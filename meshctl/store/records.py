@@ -66,6 +66,7 @@ class Host:
     group: str | None = None
     reason: str = ""  # why it is excluded or lost; further lines hold the end of its log
     loss: ev.HostLoss | None = None  # how it was last lost, unless with its job
+    was_lost_since: bool = False  # it was excluded first, and so keeps that health
     reclaimed: bool = False  # the scheduler is taking it back, after a grace time
     expiring: bool = False  # as its job is
     checked_at: float = 0
@@ -80,6 +81,7 @@ class Host:
         if self.agent and self.agent.agent_pid != agent.agent_pid:
             self.alarms_told, self.troubled_paths = 0, {}
         self.health, self.agent, self.reason, self.reclaimed = "unchecked", agent, "", False
+        self.was_lost_since = False
 
     def hear(self, alarm: ev.HostAlarm) -> None:
         self.alarms_told = max(self.alarms_told, alarm.number)
@@ -91,6 +93,11 @@ class Host:
     @property
     def usable(self) -> bool:
         return self.health not in ("excluded", "lost")
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether its agent is given up. That of a host that is only excluded still serves."""
+        return self.health == "lost" or self.was_lost_since
 
     @property
     def was_left(self) -> bool:

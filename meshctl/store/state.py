@@ -278,6 +278,8 @@ class State:
                 host.health, host.reason, host.last_seen = "lost", reason, when
                 host.reclaimed, host.loss = job.end == "preempted", None
                 self.last_loss = when
+            elif host.job == job.id and host.health == "excluded":
+                host.was_lost_since = True
 
     def _apply_to_hosts(self, event: ev.Event) -> None:
         hosts = self.hosts
@@ -295,7 +297,10 @@ class State:
                 hosts[name].loss = event.kind
                 hosts[name].reclaimed = event.kind == "reclaimed"
                 self.last_loss = event.time
+            case ev.HostLost(host=name) if name in hosts and hosts[name].health == "excluded":
+                hosts[name].was_lost_since, hosts[name].loss = True, event.kind
             case ev.HostExcluded(host=name) if name in hosts:
+                hosts[name].was_lost_since = hosts[name].is_gone
                 hosts[name].health, hosts[name].reason = "excluded", event.reason
                 self.last_loss = event.time
             case ev.HostSuspected(host=name):

@@ -21,7 +21,7 @@ def lighthouse(state: State, now: float) -> Iterator[ev.Event]:
     if state.lighthouse:
         host = state.hosts[state.lighthouse.host]
         has_started = isinstance(state.lighthouse, ev.LighthouseStarted)
-        if has_started and host.health in ("lost", "starting"):
+        if has_started and (host.is_gone or host.health == "starting"):
             yield ev.LighthouseLost(f"its host {host.name} was lost")
         return
     supervisor_host = state.supervisor.host if state.supervisor else None

@@ -61,7 +61,7 @@ class Roster:
     def resume(self, voters: Sequence[str], silent_host: str, silence: float, now: float) -> None:
         """Take over the members of an earlier supervisor, whose own host may have gone silent."""
         for record in self._state.hosts.values():
-            if record.agent and record.health != "lost":
+            if record.agent and not record.is_gone:
                 self._resumed_at = now
                 self.add(record.name, now)
         still_there = [name for name in voters if name in self.members]
@@ -81,7 +81,7 @@ class Roster:
 
     def given_up(self) -> list[str]:
         hosts = self._state.hosts.values()
-        return [h.name for h in hosts if h.health == "lost" and h.name not in self.members]
+        return [h.name for h in hosts if h.is_gone and h.name not in self.members]
 
     def has_met_everyone(self, now: float) -> bool:
         """Whether no member can be running workers that we know nothing of."""
@@ -158,7 +158,7 @@ class Roster:
             j.id for j in state.jobs.values() if j.phase != "ended" and j.id not in gone.jobs
         }
         for host in state.hosts.values():
-            is_out = host.health == "starting" or (host.health == "lost" and host.loss == "silent")
+            is_out = host.health == "starting" or (host.is_gone and host.loss == "silent")
             if is_out and host.job in open_jobs and host.name not in gone.hosts:
                 return True
         return state.submitting or any(state.jobs[job].phase == "pending" for job in open_jobs)
@@ -256,4 +256,4 @@ class Roster:
 
     def _is_current(self, view: MemberView) -> bool:
         record = self._state.hosts.get(view.host)
-        return bool(record and record.job == view.job and record.health != "lost")
+        return bool(record and record.job == view.job and not record.is_gone)
