@@ -387,6 +387,9 @@ class State:
                 self._fail(self.replicas[event.replica], event)
             case ev.ReplicaStopping():
                 replica = self.replicas[event.replica]
+                if replica.phase == "running" and replica.has_progressed(event.time):
+                    replica.failures = self.resubmissions = 0
+                    replica.startup_failures = []
                 replica.phase, replica.leaves_between_steps = "stopping", event.between_steps
             case ev.ReplicaStopped():
                 self.replicas[event.replica].phase = "idle"

@@ -124,6 +124,18 @@ def test_failures_are_forgiven_after_sustained_progress(max_restarts, seconds, s
     assert bool(world.running()) == survives
 
 
+def test_failures_are_forgiven_by_progress_that_ends_in_a_planned_stop():
+    world = World(recovery={"max_restarts": 1}).settle()
+    for day in range(1, 5):
+        world.crash(*world.running(), exit_code=1, summary="NCCL could not start")
+        (replica,) = world.settle().running()
+        world.record(ev.ReplicaJoined(replica.index, 1000 * day, "optimizer"))
+        world.now += 24 * 3600
+        world.record(ev.ReplicaStopping(replica.index, 0))
+        world.stopped(replica.index)
+        assert world.settle().running()
+
+
 class Racks(World):
     """NVLink joins the hosts, which are h1, h2, ... in a single job. Most are in one rack."""
 
