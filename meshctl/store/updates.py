@@ -110,9 +110,13 @@ class Updates:
         """Whether it is doubted, and is to get the model from replicas that train."""
         return bool(self.open and self.open.rolling) and self.is_doubted(replica)
 
+    def is_parked(self, replica: Replica) -> bool:
+        """Whether a failed update has left it down."""
+        return self.latest is not None and replica.index in self.latest.parked
+
     def may_start(self, replica: Replica) -> bool:
         """Revisions that cannot be rolled never run side by side."""
-        if self.latest and replica.index in self.latest.parked:
+        if self.is_parked(replica):
             return False
         return not (self.open and not self.open.rolling and any(map(self.is_stale, self._replicas)))
 

@@ -12,7 +12,7 @@ def can_heal(state: State) -> bool:
 
 def may_leave(state: State, replica: Replica) -> bool:
     """Whether another holds the model, and none is on its way out or in."""
-    others = [other for other in state.replicas if other is not replica]
+    others = [r for r in state.replicas if r is not replica and not state.updates.is_parked(r)]
     present = [other for other in others if other.live or state.is_whole(other.group)]
     is_calm = bool(present) and all(other.holds_the_model for other in present)
     return can_heal(state) and replica.phase == "running" and is_calm

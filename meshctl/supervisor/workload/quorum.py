@@ -135,8 +135,9 @@ class Quorum:
         state = self._context.state
         if state.model_in_memory:
             return 0
-        parked = state.updates.latest.parked if state.updates.latest else ()
-        return sum(state.is_whole(r.group) and r.index not in parked for r in state.replicas)
+        return sum(
+            state.is_whole(r.group) and not state.updates.is_parked(r) for r in state.replicas
+        )
 
     def _leaving(self) -> list[str]:
         replicas = self._context.state.replicas

@@ -184,6 +184,14 @@ def test_without_a_snapshot_the_replica_waits_for_the_next_update():
     run.assert_all_on("mended")
 
 
+def test_a_replica_that_an_update_has_left_down_does_not_hold_up_the_others_moves():
+    run = Run(3, snapshot=False)
+    run.fate = lambda r: "raised" if any(index == r.index for index, _ in run.starts) else None
+    run.update()
+    run.go(2000)
+    assert [turns.may_leave(run.state, replica) for replica in run.running()] == [True, True]
+
+
 def test_hosts_on_which_nothing_can_train_are_given_up_in_the_end():
     run = Run(1, snapshot=False, recovery={"replace_timeout": 100})
     run.fate = lambda _: "raised" if run.starts else None
