@@ -20,6 +20,8 @@ from meshctl.store.state import State
 
 log = logging.getLogger(__name__)
 
+MAX_BACKUP_BYTES = 64 << 20  # beyond that the voters get no more, and a successor needs the disk
+
 
 class Context:
     def __init__(self, where: HostArgs, plan: Plan, epoch: int, tasks: asyncio.TaskGroup) -> None:
@@ -34,7 +36,7 @@ class Context:
         self.bell = future.Bell()  # after each step, and each time that events are stored
         self.journal = JournalWriter(self.folder.journal, epoch)
         self.flush_wanted = asyncio.Event()
-        self.backup: list[bytes] = []  # the whole journal but for its progress, for the voters
+        self.backup: list[bytes] = []  # the whole journal but for routine progress, for the voters
         self.backup_bytes = 0
         self._tasks = tasks
         soon = asyncio.get_running_loop().call_soon_threadsafe
@@ -43,8 +45,9 @@ class Context:
 
     def apply(self, event: ev.Event) -> None:
         """For an event that has been stamped, by us or by an earlier writer."""
+        is_routine = isinstance(event, ev.Progress) and event.quorum <= self.state.quorum
         self.state.apply(event)
-        if not isinstance(event, ev.Progress):
+        if not is_routine:
             self.backup.append(encode(event))
             self.backup_bytes += len(self.backup[-1])
 

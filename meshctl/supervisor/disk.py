@@ -16,7 +16,7 @@ from meshctl.store import events as ev
 from meshctl.store.epochs import EpochFile
 from meshctl.store.journal import JournalReader
 from meshctl.store.runfolder import DeletionWatch
-from meshctl.supervisor.context import Context
+from meshctl.supervisor.context import MAX_BACKUP_BYTES, Context
 from meshctl.supervisor.heartbeats import Heartbeats
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,9 @@ class Disk:
         """Rebuild the state from the journal, and from what the voters hold beyond it."""
         context, state = self._context, self._context.state
         reader = JournalReader(self._folder.journal)
-        stored = await self._read(reader, _READ_SECONDS if backup else None)
+        # A copy that is anywhere near the limit may have stopped there, long ago.
+        is_whole = 0 < sum(map(len, backup)) < MAX_BACKUP_BYTES / 2
+        stored = await self._read(reader, _READ_SECONDS if is_whole else None)
         if stored is None:
             log.warning("the journal cannot be read, so the voters' copy stands in for it")
             reader = JournalReader(self._folder.journal)

@@ -17,12 +17,11 @@ from meshctl.remote.host import RemoteHost
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.supervisor import alarms, keys
-from meshctl.supervisor.context import Context
+from meshctl.supervisor.context import MAX_BACKUP_BYTES, Context
 from meshctl.supervisor.policy.liveness import MemberView
 
 log = logging.getLogger(__name__)
 
-_MAX_BACKUP_BYTES = 64 << 20  # beyond that, a new supervisor needs the disk
 _REDIAL_SECONDS = 0.05
 
 
@@ -176,7 +175,7 @@ class Member:
 
     def _lacks_backup(self) -> bool:
         context = self._context
-        return self.backed_up < len(context.backup) and context.backup_bytes <= _MAX_BACKUP_BYTES
+        return self.backed_up < len(context.backup) and context.backup_bytes <= MAX_BACKUP_BYTES
 
     async def _back_up(self) -> None:
         context = self._context
