@@ -101,8 +101,10 @@ class VaultSession:
         version = self._version(step)
         is_due = is_due or (self._was_to_write and bool(busy.is_lost))
         self._was_to_write = write = must_write or (is_due and not busy.is_writing)
+        if busy.is_lost:
+            self._copying = None  # that version may lack a part
         if not busy.is_copying:
-            if self._copying and not (busy.copy_failed or busy.is_lost):
+            if self._copying and not busy.copy_failed:
                 self._copied = self._copying
             self._copying = version
         try:
