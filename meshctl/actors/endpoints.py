@@ -31,6 +31,8 @@ class Stream(Generic[R]):
         self._replies = {reply._work: reply for reply in replies}
 
     def __iter__(self) -> Iterator[R]:
+        for reply in self._replies.values():
+            reply._refuse_if_inherited()
         for work in concurrent.futures.as_completed(self._replies):
             yield self._replies[work].get()
 

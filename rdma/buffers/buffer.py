@@ -169,6 +169,7 @@ class _TransferFuture(Future[Transfer]):
                 self._work.set_exception(error)
 
     def get(self, timeout: float | None = None) -> Transfer:
+        self._refuse_if_inherited()
         if not concurrent.futures.wait([self._work], timeout).done:
             self._deadline.expire()
             for part in self._parts:

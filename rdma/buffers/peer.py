@@ -43,7 +43,10 @@ class _NoVerbsError(Exception):
 
 
 class Peer:
-    def __init__(self, contact: Contact, owner_id: str = "") -> None:
+    def __init__(
+        self, contact: Contact, owner_id: str = "", *, idle_seconds: float = _IDLE_SECONDS
+    ) -> None:
+        self._idle_seconds = idle_seconds
         self._contact, self._owner_id, self._key = contact, owner_id, Path(contact.key)
         self._connection: BlockingConnection | None = None
         self._channels: dict[int, Channel] = {}
@@ -85,7 +88,7 @@ class Peer:
                 work = self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 work = None
-                if self._is_connected and time.monotonic() < used_at + _IDLE_SECONDS:
+                if self._is_connected and time.monotonic() < used_at + self._idle_seconds:
                     continue
             if work:
                 work()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import io
+import math
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -111,7 +112,7 @@ class Pin:
 
     def __init__(self, contact: Contact | None, name: str, owner_id: str = "") -> None:
         self._contact, self._name = contact, name
-        self._peer = contact and peer.Peer(contact, owner_id)
+        self._peer = contact and peer.Peer(contact, owner_id, idle_seconds=math.inf)
         self._held: owner.Publication | None = None
 
     def ask(self, after: int, wait: float) -> Callable[[], Any]:

@@ -73,6 +73,8 @@ def withdraw(source: Source) -> None:
 
 def read(reads: Sequence[Fetch], timeout: float) -> str:
     """Returns the slowest channel. Raises OSError if newer versions have pushed files out."""
+    import torch
+
     batch, channel = RDMABatch(), None
     for offer, number, first_row, target in reads:
         if isinstance(offer.data, Path):
@@ -81,7 +83,8 @@ def read(reads: Sequence[Fetch], timeout: float) -> str:
             whole = target if is_whole else snapshot.allocate(shard.box.sizes, shard.dtype)
             _checkpoint("load", {str(number): whole}, offer.data)
             if not is_whole:
-                target.copy_(whole[first_row : first_row + len(target)])
+                with torch.inference_mode():  # in which the target may have been made
+                    target.copy_(whole[first_row : first_row + len(target)])
         else:
             row_bytes = target.nbytes // len(target)
             batch.read_into(offer.data[number], target, offset=first_row * row_bytes)
