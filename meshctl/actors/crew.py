@@ -123,6 +123,7 @@ class Crew:
         self._stopped.update(slots)
         if len(self._stopped) == len(self.slots):
             _crews.pop(self._id, None)
+            self.history = History(self.slots)  # or a handle would keep all arguments alive
         return [task for task in {slot.mending for slot in slots} if task and task.cancel()]
 
     # Deciding what to mend
@@ -144,14 +145,26 @@ class Crew:
 
         They may have killed one, or left a torch group half formed.
         """
-        history, mendings = self.history, set()
-        for slot in self.spoiled.intersection(slots) - self._stopped:
-            bound = history.bound_to(slot)
-            is_harmed = slot.is_down or history.has(slot, TorchGroup)
-            if is_harmed and not any(history.has(each, messages.CreateActor) for each in bound):
-                mendings.add(self._begin(slot))
+        history, spoiled = self.history, self.spoiled.intersection(slots) - self._stopped
+        harmed = [slot for slot in spoiled if slot.is_down or history.has(slot, TorchGroup)]
+        concerned = list({each for slot in harmed for each in history.bound_to(slot)})
+        in_use = dict(zip(concerned, await together(map(self._is_in_use, concerned)), strict=True))
+        mendings = {
+            self._begin(slot) for slot in harmed if not any(map(in_use.get, history.bound_to(slot)))
+        }
         self.spoiled.difference_update(slots)
         await _finish(mendings)
+
+    async def _is_in_use(self, slot: Slot) -> bool:
+        """Whether it holds an actor: ours, or one that another process has spawned on it."""
+        if self.history.has(slot, messages.CreateActor):
+            return True
+        try:
+            return await asyncio.wait_for(slot.ask(messages.CountActors()), STOP_SECONDS) > 0
+        except TimeoutError:  # one that is busy is left alone
+            return True
+        except SupervisionError:
+            return False
 
     def _mend_unasked(self, slot: Slot) -> None:
         bound = self.history.bound_to(slot)
@@ -238,6 +251,7 @@ class Crew:
             for slot, proc in procs.items():
                 self._print_output(slot, proc)
                 lines[slot] = slot.line_to(proc)
+            await self._introduce(lines)
             await self.history.replay(lines)
         except BaseException:
             await stop(list(procs.values()), 0)
@@ -248,6 +262,14 @@ class Crew:
         await self._record_places()
         for slot in slots:
             remote_output.say(self._label(slot), f"started again on {slot.proc.host.name}")
+
+    async def _introduce(self, lines: Mapping[Slot, Line]) -> None:
+        """A constructor may call an earlier actor of its mesh, before the places are recorded."""
+        ranks = {slot.rank: places.Whereabouts.of(line.proc) for slot, line in lines.items()}
+        for line in lines.values():
+            await line.settle()
+            with contextlib.suppress(SupervisionError):  # the replay tells of that, with its rank
+                await ask(line.send, messages.ExpectPlaces(self._id, ranks))
 
     async def _record_places(self) -> None:
         with tolerate(log, f"record where {self._name}'s processes are", OSError):

@@ -11,6 +11,7 @@ from collections import ChainMap
 from typing import Any
 
 from meshctl import variables, wire
+from meshctl.actors.places import Whereabouts
 from meshctl.errors import ActorError, ConfigError
 
 
@@ -38,6 +39,17 @@ class CreateActor(wire.Request[None], frozen=True):
 class DestroyActor(wire.Request[None], frozen=True):
     name: str
     attempt: str
+
+
+class CountActors(wire.Request[int], frozen=True):
+    pass
+
+
+class ExpectPlaces(wire.Request[None], frozen=True):
+    """Where the processes are that start again now, for the handles in their actors' arguments."""
+
+    mesh: str
+    ranks: dict[int, Whereabouts]
 
 
 class CallActor(wire.Request[bytes], frozen=True):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshctl import future, variables, wire
-from meshctl.actors import actor, messages
+from meshctl.actors import actor, messages, slot
 from meshctl.actors.mailbox import Mailbox
 from meshctl.actors.shape import Point
 from meshctl.errors import ActorError, ConfigError, SupervisionError
@@ -41,6 +41,8 @@ class ActorProcess:
             messages.Bootstrap: self._bootstrap,
             messages.CreateActor: self._create,
             messages.DestroyActor: self._destroy,
+            messages.CountActors: lambda _: len(self._actors),
+            messages.ExpectPlaces: lambda request: slot.expect(request.mesh, request.ranks),
             messages.CallActor: self._call,
             messages.ListenForStore: self._listen_for_store,
             messages.JoinGroup: self._join_group,

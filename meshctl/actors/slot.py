@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -142,14 +142,20 @@ class Slot:
 
 
 _slots: "weakref.WeakValueDictionary[tuple[str, int], Slot]" = weakref.WeakValueDictionary()
+_expected: dict[tuple[str, int], Whereabouts] = {}
 _lock = threading.Lock()
+
+
+def expect(mesh: str, ranks: Mapping[int, Whereabouts]) -> None:
+    """Handles that arrive from now on lead there, whatever place they were pickled with."""
+    _expected.update({(mesh, rank): place for rank, place in ranks.items()})
 
 
 def _slot(
     mesh: str, rank: int, mends_itself: bool, place: Whereabouts, run_dir: Path, timeout: float
 ) -> Slot:
     with _lock:
-        known = _slots.get((mesh, rank))
+        known, place = _slots.get((mesh, rank)), _expected.get((mesh, rank), place)
         return known or Slot(mesh, rank, place.proc(run_dir, timeout), mends_itself)
 
 

@@ -127,6 +127,25 @@ def test_a_failed_spawn_gives_its_first_cause_and_is_undone(procs, fault):
     assert actors.use.call(str).get(60).values() == ["second"] * 4
 
 
+def test_a_constructor_that_calls_an_earlier_actor_can_be_mended(procs):
+    first = procs.spawn("first", Runner)
+    second = procs.spawn("second", Runner, lambda: pids(first))
+    kill(first, 1)
+    assert procs.mend(60) == [1]
+    assert second.use.call(list).get(60).values()[1] == pids(first)
+
+
+def test_a_second_try_at_a_spawn_spares_the_actors_that_others_have_spawned(procs):
+    (group := procs.slice(hosts=0)).setup_torch_env()
+    other = procs.slice(hosts=1, gpus=0).spawn("other", Runner)
+    theirs = other.run.call_one(group.spawn, "theirs", Runner).get(60)
+    before = pids(theirs)
+    with pytest.raises(ActorError, match="ZeroDivision"):
+        group.spawn("ours", Runner, lambda: 1 / 0)
+    group.spawn("ours", Runner)
+    assert pids(theirs) == before
+
+
 @pytest.mark.slow
 def test_a_torch_group_starts_again_as_a_whole(procs):
     def join(fails=False):
