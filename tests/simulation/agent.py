@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from meshctl.agent import election
 from meshctl.agent.election import Claim, ElectionView, OwnSupervisor
@@ -122,7 +122,7 @@ class Agent(Process):
             key, membership = self._membership
             if lighthouse := self.procs.get(key):
                 until = self.clock.now + DEAF * TIMEOUT
-                lighthouse.quorums.roll = Roll(*astuple(membership), until)
+                lighthouse.quorums.roll = Roll(**asdict(membership), valid_until=until)
 
     # What other agents ask
 

@@ -85,7 +85,9 @@ class Workload:
         wanted = copies.membership(replicas, heartbeats.roster.overdue, in_touch=in_touch)
         wanted.ids.extend(self._makeweights.ids(everyone, self._world.clock.now))
         lost = [name for key, name in self._ids.items() if self._is_lost(*key)]
-        wanted = replace(wanted, out=[*lost, *evicted])
+        whole = sum(self._state.is_whole(replica.group) for replica in self._state.replicas)
+        starting = 0 if self._state.model_in_memory else whole
+        wanted = replace(wanted, out=[*lost, *evicted], starting=starting)
         return self._world.lighthouses[started.pid], (self._lighthouse_key(), wanted)
 
     def _is_lost(self, index, incarnation):
