@@ -40,7 +40,7 @@ class Heartbeats:
         self._timeout = context.config.recovery.host_timeout
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
-        self._sections: list[sections.Section] = []
+        self._sections: list[sections.MemberSection] = []
         self._basis: object = None  # what the last configurations were made from, to tell a change
         self._places: dict[str, int] = {}
         self._offences = alarms.Offences(context)
@@ -107,11 +107,11 @@ class Heartbeats:
         self._on_join(member)
         self._context.changed.set()
 
-    def _section_with_room(self) -> sections.Section:
+    def _section_with_room(self) -> sections.MemberSection:
         for section in reversed(self._sections):
             if len(section.members) < sections.SIZE:
                 return section
-        section = sections.Section(self._context, self._grant)
+        section = sections.MemberSection(self._context, self._grant)
         self._sections.append(section)
         self._context.spawn(section.keep())
         return section

@@ -31,7 +31,7 @@ def wait_for_news(host_timeout: float) -> float:
     return host_timeout * random.uniform(_SHORTEST_WAIT, _LONGEST_WAIT)
 
 
-class Section:
+class MemberSection:
     """`grant` gives a member's `Poll.in_touch_at`."""
 
     def __init__(self, context: Context, grant: Callable[[Member], float | None]) -> None:
