@@ -8,7 +8,7 @@ from tests.worker.test_compat import run_worker
 HOUR = 3600
 
 CUT_ONE_OF_TWO = """
-import asyncio, datetime, socket, threading, torch, torch.distributed as dist
+import asyncio, datetime, os, socket, threading, torch, torch.distributed as dist
 from concurrent.futures import ThreadPoolExecutor
 from meshctl.worker.compat import sockets
 
@@ -32,7 +32,8 @@ except RuntimeError:
 sums = [torch.ones(1), torch.ones(1)]
 for work in [group.allreduce([own]) for group, own in zip(spared, sums)]:
     work.wait()
-print(int(sums[0]), scripts_own.send(b"still open"))
+print(int(sums[0]), scripts_own.send(b"still open"), flush=True)
+os._exit(0)  # gloo's threads may abort an interpreter that ends while they let a tensor go
 """
 
 
