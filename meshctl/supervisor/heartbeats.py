@@ -202,7 +202,8 @@ class Heartbeats:
         is_voter = name in roster.voters.names
         if is_voter:  # only a voter's answer can change the mandate
             roster.renew_mandate(now)
-        if member.in_section and not is_voter:
+        is_collected = member.in_section and member.direct_at > -math.inf
+        if is_collected and not is_voter:
             wait = sections.wait_for_news(self._timeout)
         elif roster.mandate.in_touch:
             wait = POLL * self._timeout

@@ -47,10 +47,12 @@ class Member:
         self._port_changes = 0  # how many have been recorded
         self.backed_up = 0  # lines
         self._duties: dict[str, asyncio.Task[None]] = {}
+        self.is_voter = False
         self.tasks: list[asyncio.Task[None]] = []  # others' work that ends with its membership
 
     def tend(self, wanted: protocol.Configure, now: float, *, is_voter: bool) -> None:
         """Start whatever is due: its heartbeat, a new configuration or backup, a look into it."""
+        self.is_voter = is_voter
         if wanted != self._wanted:
             self._wanted, self.view.is_configured = wanted, False
         if not self.view.refused and self._is_idle("poll"):
@@ -193,6 +195,7 @@ class Member:
     async def _knock(self) -> None:
         """While it is silent, see whether its host accepts connections, as a live kernel does."""
         address, patience, was_cut = self.host.address, POLL * self._timeout, False
+        silent_since = time.monotonic()
         while self.view.is_overdue(time.monotonic()):
             began = time.monotonic()
             try:
@@ -211,10 +214,12 @@ class Member:
                     was_cut = False
                     self._reconnect()
             await asyncio.sleep(began + patience - time.monotonic())
+        if was_cut and self.in_section and self.direct_at < silent_since:
+            self._reconnect()  # its collector has reached it first, on a new connection
 
     def _reconnect(self) -> None:
         if polling := self._duties.pop("poll", None):
             polling.cancel()
-        self.view.is_configured = False
+        self.view.is_configured, self.direct_at = False, -math.inf
         self.host.disconnect()
         self._context.changed.set()

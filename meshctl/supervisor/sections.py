@@ -47,7 +47,8 @@ class MemberSection:
                 collecting = self._context.spawn(self._collect())
             await asyncio.wait([collecting], timeout=_OWN_PATIENCE * self._timeout)
             for member in self.members.values():
-                if member.view.answered_poll_at < began:
+                # A new voter's poll for news may stay open for long, and lacks a voter's orders.
+                if member.view.answered_poll_at < began or member.is_voter:
                     member.nudge()
             await asyncio.sleep(began + POLL * self._timeout - time.monotonic())
 

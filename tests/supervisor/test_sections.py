@@ -1,13 +1,40 @@
 """Heartbeats through collectors, in a run that is large enough to have them."""
 
+import ctypes
 import os
 import signal
+import socket
+import time
 
+import psutil
 import pytest
 
 from meshctl.supervisor import sections
 from tests.crowd import crowd
 from tests.site import frozen
+
+PIDFD_GETFD = 438
+
+
+def reset_connections_to(agent):
+    handle = os.pidfd_open(agent["agent_pid"])
+    for each in psutil.Process(agent["agent_pid"]).net_connections():
+        if each.status == psutil.CONN_ESTABLISHED and each.laddr.port == agent["port"]:
+            fd = ctypes.CDLL(None).syscall(PIDFD_GETFD, handle, each.fd, 0)
+            with socket.socket(fileno=fd) as theirs:
+                theirs.shutdown(socket.SHUT_RDWR)
+    os.close(handle)
+
+
+@pytest.mark.slow
+def test_a_member_of_a_section_outlives_a_reset_of_its_connections(local):
+    with crowd(local, sections.SIZE + 8, per_process=24, recovery={"host_timeout": 5}):
+        last = local.events("host_joined")[-1]
+        reset_connections_to(last)
+        time.sleep(8)  # for the loss that must not come
+        supervisor_log = (local.run_dir() / "logs" / "supervisor.local0.log").read_text()
+        assert f"no heartbeat from {last['host']}" in supervisor_log
+        assert local.events("host_lost") == []
 
 
 @pytest.mark.slow
