@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from meshctl import containers
@@ -87,12 +87,15 @@ def submissions(
     return prepared
 
 
-def hosts_to_avoid(plan: Plan, allocator: Allocator, home: Path) -> list[str]:
-    """Repeat offenders that the cluster can do without. A check alone avoids nobody."""
+def hosts_to_avoid(
+    plan: Plan, allocator: Allocator, home: Path, needed: int, besides: Collection[str] = ()
+) -> list[str]:
+    """Repeat offenders that the cluster can do without, when `besides` are excluded already."""
     if plan.check_only or not plan.can_grow:
         return []
     offenders = history.repeat_offenders(history.offences(home))
     if offenders:
         with tolerate(log, "tell which hosts can be avoided", AllocationError):
-            return history.to_avoid(offenders, allocator.candidates(), plan.hosts)
+            available = set(allocator.candidates()).difference(besides)
+            return history.to_avoid(offenders, available, needed)
     return []

@@ -33,7 +33,7 @@ def prepare(plan: Plan, folder: Path) -> FirstJobs:
     """The jobs that start a run. `up --dry-run` prints them, and `submit` sends them."""
     allocator = allocator_for(plan, folder)
     notices = [*plan.notices, *allocator.warnings()]
-    if avoided := provision.hosts_to_avoid(plan, allocator, runfolder.home()):
+    if avoided := provision.hosts_to_avoid(plan, allocator, runfolder.home(), plan.hosts):
         hosts = hostlist.fold(avoided)
         notices.append(f"avoiding {hosts}, which failed in earlier runs; see `meshctl hosts`")
     jobs = provision.submissions(plan, allocator, AGENT, plan.job_sizes, exclude=avoided)

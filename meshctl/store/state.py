@@ -38,6 +38,7 @@ class State:
         self.check: ev.Checked | None = None  # this allocation's first
         self.checks = 0
         self.ready = False
+        self.was_ever_ready = False  # in any allocation
         self.preparing = False
         self.backend: str | None = None
         self.lighthouse: ev.LighthouseStarting | ev.LighthouseStarted | None = None
@@ -144,7 +145,7 @@ class State:
             case ev.Notice():
                 self.notices.add(event.message)
             case ev.Ready():
-                self.ready = True
+                self.ready = self.was_ever_ready = True
             case ev.VaultsOpened():
                 self.has_vaults = True
             case ev.VaultsFlushing() | ev.VaultsFlushed():

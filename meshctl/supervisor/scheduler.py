@@ -203,14 +203,17 @@ class Scheduler:
         earlier = sum(job.size for job in context.state.jobs.values())
 
         def prepare() -> list[Submission]:
-            agent = os.environ[variables.AGENT]
+            agent, home = os.environ[variables.AGENT], context.folder.home
+            offenders = provision.hosts_to_avoid(
+                context.plan, context.allocator, home, sum(sizes), exclude
+            )
             return provision.submissions(
                 context.plan,
                 context.allocator,
                 agent,
                 sizes,
                 earlier_hosts=earlier,
-                exclude=exclude,
+                exclude=[*exclude, *offenders],
             )
 
         try:

@@ -27,7 +27,11 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
             yield ev.Ending("succeeded", 0)
         return
     needed = sum(plan.groups.values())
-    if supply(state) < needed and not state.submitting:
+    is_short = supply(state) < needed and not state.submitting
+    if is_short and _may_ask_for_more(state):
+        if state.check:
+            yield ev.Ready()  # from here on, it is as if the bad hosts had been lost while training
+    elif is_short:
         excluded = [host for host in hosts if host.health == "excluded"]
         bad = excluded or [host for host in hosts if not host.usable]
         cause = reasons(bad) or "the jobs ended before their hosts came up"
@@ -38,6 +42,12 @@ def bring_up(state: State, now: float) -> Iterator[ev.Event]:
         yield ev.Ending("failed", error.exit_code, cause, left + _log_of(bad))
     elif sum(map(state.is_whole, state.groups)) >= plan.min_groups and not any(swap(state, now)):
         yield ev.Ready()
+
+
+def _may_ask_for_more(state: State) -> bool:
+    """The first allocation fails quickly, while its user watches. A later one must not."""
+    has_hosts = any(host.usable for host in state.hosts.values())
+    return state.was_ever_ready and bool(state.replicas) and state.plan.can_grow and has_hosts
 
 
 def _check_failed(state: State) -> str:

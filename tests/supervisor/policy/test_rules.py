@@ -50,6 +50,18 @@ def test_too_few_hosts_and_no_prospect_ends_the_run_with_status_3():
     assert (ended.exit_code, ended.detail) == (3, "the cluster is full")
 
 
+def test_a_bad_host_in_a_later_allocation_is_replaced_and_ends_no_run():
+    mesh, recovery = {"hosts_per_replica": 3}, {"resubmit": 1, "checkpoint_time": 20}
+    world = World(mesh=mesh, recovery=recovery, time_limit=300).settle()
+    while not (world.count(ev.Renewing) and world.state.checking):
+        world.tick()
+    bad, *good = world.state.checking.hosts
+    passed = dict.fromkeys(good, ev.HostSettings())
+    world.record(ev.Checked(world.state.checks + 1, "fail", "tcp", passed, {bad: "a bad GPU"}))
+    (replica,) = world.settle().running()
+    assert set(good) < set(replica.hosts) and bad not in replica.hosts
+
+
 def test_max_restarts():
     world = World(recovery={"max_restarts": 2}).settle()
     while not world.state.ended:
