@@ -27,15 +27,17 @@ def share_gpus(hosts: Sequence[RemoteHost], *, on_one_machine: bool) -> bool:
     return on_one_machine and len(set(gpus)) < len(gpus)
 
 
-def odd_ones_out(hosts: Mapping[str, Capabilities], procs: Mapping[str, int]) -> dict[str, str]:
-    """The hosts that cannot use NCCL, with the reason, if at least as many can.
+def odd_ones_out(
+    hosts: Mapping[str, Capabilities], procs: Mapping[str, int], *, others_can: bool = False
+) -> dict[str, str]:
+    """The hosts that cannot use NCCL, with the reason, if at least as many can, or `others_can`.
 
     They are to be given up, as `auto` would else move the whole run to gloo for their sake.
     """
     problems = _problems("nccl", hosts, procs, shared_gpus=False)
     # Reversed, so that a host with several problems is given the first.
     odd = {name: problem for problem, names in reversed(problems.items()) for name in names}
-    if 2 * len(odd) > len(hosts):
+    if 2 * len(odd) > len(hosts) and not others_can:
         return {}
     return {name: f"{problem}, unlike on the other hosts" for name, problem in odd.items()}
 

@@ -25,6 +25,7 @@ class Background:
     over_verbs: bool
     backend: str | None  # that the workers have been given
     has_worked: bool  # an earlier check of this run completed a collective between hosts
+    spans_jobs: bool
 
 
 async def check(subjects: Subjects, background: Background) -> Outcome:
@@ -34,28 +35,32 @@ async def check(subjects: Subjects, background: Background) -> Outcome:
     if wanted == "mpi":
         return _untested(subjects, "an all_reduce under mpirun is not tested")
     able, unable, start_seconds = await subjects.ask_torch(hosts)
-    if not any(each.backends.keys() - {"mpi"} for each in able.values()):
+    has_torch = any(each.backends.keys() - {"mpi"} for each in able.values())
+    if not has_torch and not (unable and background.has_worked):
         why = next(iter(unable.values()), "the workers' Python has no torch.distributed")
         return _untested(subjects, why)
     procs = {host.name: subjects.interpreter.procs(host) for host in hosts}
     shared = backend.share_gpus(hosts, on_one_machine=subjects.plan.on_one_machine)
     if wanted in ("auto", "nccl") and not shared:
-        unable |= backend.odd_ones_out(able, procs)
+        others_can = wanted == "nccl" and background.has_worked
+        unable |= backend.odd_ones_out(able, procs, others_can=others_can)
     able = {name: each for name, each in able.items() if name not in unable}
+    found = [finding("collective-failed", "fail", why, hosts=[h]) for h, why in unable.items()]
+    if not able:
+        return Outcome("no host could start an all_reduce", found)
     try:
         chosen, _ = backend.choose(wanted, able, procs, shared_gpus=shared)
     except ConfigError as error:  # `up` ends with it, as it prepares the workers
         return _untested(subjects, str(error))
 
     # Each job has an IMEX channel of its own, so NCCL must not try NVLink between two.
-    apart = {"NCCL_MNNVL_ENABLE": "0"} if subjects.plan.job_per_group else {}
+    apart = {"NCCL_MNNVL_ENABLE": "0"} if background.spans_jobs else {}
     env = {name: {**background.env[name], **apart} for name in able}
     on_gpus = chosen == "nccl"
     timeout = subjects.timeout + 2 * start_seconds + (_GPU_SECONDS if on_gpus else 0)
     trials = _Trials(subjects, AllReduce(subjects.interpreter, chosen, on_gpus, env, timeout))
     conclusion = await trials.search(list(able))
 
-    found = [finding("collective-failed", "fail", why, hosts=[h]) for h, why in unable.items()]
     found += _blame(conclusion, trials.failures, list(able), _severity(subjects, background))
     if not (conclusion.works and trials.whole):
         return Outcome(f"{chosen} did not complete an all_reduce", found)

@@ -18,7 +18,7 @@ class Subjects:
     busy: Collection[str]  # the run's own processes work there, so a stage may only look
     interpreter: Interpreter
     progress: Callable[[str], None]
-    _torches: Torches = field(default_factory=Torches)
+    torches: Torches = field(default_factory=Torches)
 
     @property
     def timeout(self) -> float:
@@ -27,7 +27,7 @@ class Subjects:
 
     async def ask_torch(self, hosts: Sequence[RemoteHost]) -> TorchAnswers:
         self.progress("starting torch")
-        return await self._torches.of(hosts, self.interpreter, self.timeout)
+        return await self.torches.of(hosts, self.interpreter, self.timeout)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Scope:
     is_ready: bool  # the mesh is in use
     backend: str | None  # that the run's workers have been given
     collective_has_worked: bool
+    spans_jobs: bool
 
 
 class _Sheet:
@@ -103,7 +104,9 @@ async def check(subjects: Subjects, scope: Scope) -> Report:
         sheet.enter("collective", Outcome(why, tested=False))
     else:
         env, over_verbs = {h.name: h.env for h in probed.hosts}, probed.transport == "verbs"
-        known = collective.Background(env, over_verbs, scope.backend, scope.collective_has_worked)
+        known = collective.Background(
+            env, over_verbs, scope.backend, scope.collective_has_worked, scope.spans_jobs
+        )
         sheet.enter("collective", await collective.check(idle, known))
     return sheet.report(probed)
 

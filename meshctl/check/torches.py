@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from meshctl import text
@@ -21,7 +21,10 @@ class TorchAnswers(NamedTuple):
 
 
 class Torches:
-    def __init__(self) -> None:
+    """`warm` are the hosts that an earlier check has had load it."""
+
+    def __init__(self, warm: Collection[str] = ()) -> None:
+        self._warm = warm
         self._answers: dict[str, Capabilities | str] = {}
         self._seconds = 0.0
 
@@ -40,10 +43,13 @@ class Torches:
         """Loading takes minutes on a slow disk, so at first there is no deadline.
 
         Once half the hosts have loaded it, the rest get twice the time that took, plus `grace`.
+        Warm hosts set no pace for cold ones.
         """
-        began, deadline, loaded = time.monotonic(), math.inf, 0
+        began, deadline = time.monotonic(), math.inf
+        loaded: set[asyncio.Task[Capabilities]] = set()
         asking = {asyncio.create_task(backend.ask(host, interpreter)): host.name for host in hosts}
         waiting = set(asking)
+        pacers = {task for task, name in asking.items() if name not in self._warm} or set(asking)
         try:
             while waiting and (left := deadline - time.monotonic()) > 0:
                 done, waiting = await asyncio.wait(
@@ -55,9 +61,10 @@ class Torches:
                     except MeshError as error:
                         self._answers[asking[task]] = f"torch does not load: {gist(error)}"
                     else:
-                        loaded += 1
+                        loaded.add(task)
                         self._seconds = max(self._seconds, time.monotonic() - began)
-                if deadline == math.inf and loaded and loaded >= len(waiting):
+                ahead, behind = len(loaded & pacers), len(waiting & pacers)
+                if deadline == math.inf and ahead and ahead >= behind:
                     deadline = time.monotonic() + 2 * self._seconds + grace
         finally:
             for task in waiting:

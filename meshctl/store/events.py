@@ -203,6 +203,7 @@ class Checked(Event, frozen=True, tag="checked"):
     failed: dict[str, str] = field(default_factory=dict)
     requested: bool = False  # by a user, so it changes nothing
     failed_stages: list[str] = field(default_factory=list)
+    collective_passed: bool = False  # an all_reduce between hosts
 
 
 class Placed(Event, frozen=True, tag="placed"):

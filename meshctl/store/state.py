@@ -37,6 +37,7 @@ class State:
         self.checking: ev.CheckStarted | None = None
         self.check: ev.Checked | None = None  # this allocation's first
         self.checks = 0
+        self.collective_has_worked = False  # between hosts, in any check
         self.ready = False
         self.was_ever_ready = False  # in any allocation
         self.preparing = False
@@ -314,6 +315,7 @@ class State:
                 self.checking = event
             case ev.Checked():
                 self.checks = event.number
+                self.collective_has_worked |= event.collective_passed
                 if not event.requested:
                     self._apply_check(event)
             case ev.Placed():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from meshctl import future
 from meshctl.check import stages
 from meshctl.check.stage import Subjects
+from meshctl.check.torches import Torches
 from meshctl.process_log import tolerate
 from meshctl.rdma.analysis import results
 from meshctl.remote.interpreter import Interpreter
@@ -28,7 +29,6 @@ _STORE_TRIES, _RETRY_SECONDS = 720, 5
 class Checks:
     def __init__(self, context: Context, heartbeats: Heartbeats, interpreter: Interpreter) -> None:
         self._context, self._heartbeats, self._interpreter = context, heartbeats, interpreter
-        self._collective_has_worked = False
         self._turn = asyncio.Lock()  # a host has one prober
         self._showing: asyncio.Task[None] | None = None
 
@@ -77,7 +77,8 @@ class Checks:
         names = [name for name in names if name in records]
         present = [name for name in names if name in self._heartbeats.members]
         hosts = [self._heartbeats.host(name) for name in present]
-        subjects = Subjects(context.plan, hosts, self._busy(present), self._interpreter, self._show)
+        busy, torches = self._busy(present), Torches({n for n in present if records[n].checked_at})
+        subjects = Subjects(context.plan, hosts, busy, self._interpreter, self._show, torches)
         scope = stages.Scope(
             absent={
                 name: records[name].short_reason or "its agent has not started"
@@ -93,11 +94,10 @@ class Checks:
             full=full,
             is_ready=context.state.ready,
             backend=context.state.backend,
-            collective_has_worked=self._collective_has_worked,
+            collective_has_worked=context.state.collective_has_worked,
+            spans_jobs=len({records[name].job for name in present}) > 1,
         )
         report = await stages.check(subjects, scope)
-        if report.collective and len(report.collective.hosts) > 1:
-            self._collective_has_worked = True
         number = context.state.checks + 1
         storing = context.spawn(self._store(context.folder.report(number), report))
         await asyncio.wait([storing], timeout=_STORE_SECONDS)
@@ -148,4 +148,7 @@ class Checks:
 
 def _checked(number: int, report: results.Report) -> ev.Checked:
     failed: list[str] = [stage.name for stage in report.stages if stage.verdict == "fail"]
-    return ev.Checked(number, report.verdict, report.transport, failed_stages=failed)
+    has_worked = report.collective is not None and len(report.collective.hosts) > 1
+    return ev.Checked(
+        number, report.verdict, report.transport, failed_stages=failed, collective_passed=has_worked
+    )

@@ -1,10 +1,14 @@
+import asyncio
 import json
 import subprocess
+import types
 
 import pytest
 
+from meshctl.check import backend
 from meshctl.check.all_reduce import Success
 from meshctl.check.collective import judge_transports
+from meshctl.check.torches import Torches
 from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.worker.compat import nccl_log
 from tests.site import eventually, supervisor_on
@@ -99,6 +103,35 @@ def test_a_host_with_a_bad_torch_is_named_and_the_rest_pass(local, file, source,
     assert words in report["findings"][0]["message"]
     assert report["collective"]["hosts"] == ["local0", "local2"]
     local.assert_nothing_left()
+
+
+def test_a_warm_host_sets_no_deadline_for_a_cold_ones_torch(monkeypatch):
+    async def load(host, _):
+        await asyncio.sleep(0.2 if host.name == "cold" else 0)
+        return backend.Capabilities({}, 0, mpirun=False)
+
+    monkeypatch.setattr(backend, "ask", load)
+    hosts = [types.SimpleNamespace(name=name) for name in ("warm", "cold")]
+    assert asyncio.run(Torches(warm={"warm"}).of(hosts, None, grace=0)).unable == {}
+
+
+@pytest.mark.slow
+def test_a_newcomer_whose_torch_is_broken_fails_although_it_is_checked_alone(local):
+    (local.folder / "bad").mkdir()
+    local.write("bad/torch.py", "raise OSError('libcudart is gone')")
+    config = local.config(
+        mesh={"replicas": 1, "hosts_per_replica": 2},
+        trainer={"command": "sleep 600"},
+        setup=on_host("local2", f"export PYTHONPATH={local.folder}/bad"),
+        health=ON,
+    )
+    local.cli("up", config, "--detach")
+    local.wait_event("replica_started")
+    local.cli("inject", "mesh", "kill-supervisor")
+    local.wait_event("supervisor_started", count=2)
+    local.cli("inject", "mesh", "kill-agent", "--host", "local1")
+    local.wait_event("checked", count=2)
+    assert "libcudart is gone" in local.events("checked")[1]["failed"]["local2"]
 
 
 @pytest.mark.slow
