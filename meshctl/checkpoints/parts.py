@@ -171,38 +171,48 @@ class Layout:
         sources = [flat.tensor(item.index) for item in self._tensors]
         gpus = {source.device for source in sources if source.is_cuda}
         if sources:
-            targets = self._targets(slot, pinned=bool(gpus))
-            torch._foreach_copy_(targets, sources, non_blocking=bool(gpus))
+            targets = self._targets(slot, pinned_for=next(iter(gpus), None))
+            if all(type(source) in _PLAIN for source in sources):
+                torch._foreach_copy_(targets, sources, non_blocking=bool(gpus))
+            else:  # a subclass, such as a quantised tensor, may lack that operator
+                for target, source in zip(targets, sources, strict=True):
+                    target.copy_(source, non_blocking=bool(gpus))
         with open(slot, "r+b", closefd=False) as file:
             file.seek(self._tensors_end)
             file.writelines([*self._described, objects])
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
 
-    def _targets(self, slot: int, *, pinned: bool) -> list[torch.Tensor]:
+    def _targets(self, slot: int, *, pinned_for: torch.device | None) -> list[torch.Tensor]:
         if (inode := os.fstat(slot).st_ino) not in self._mapped:
             if len(self._mapped) == _MAPPED_SLOTS:
                 del self._mapped[next(iter(self._mapped))]
             memory = mmap.mmap(slot, self._tensors_end or 1, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             memory.madvise(mmap.MADV_DONTFORK)  # or each data loader would keep it alive
             targets = [tensor_of(item, memory, self._offsets[item.index]) for item in self._tensors]
-            if pinned:
-                _pin(memory, for_the_life_of=targets[0])
+            if pinned_for:
+                _pin(memory, pinned_for, for_the_life_of=targets[0])
             self._mapped[inode] = targets
         return self._mapped[inode]
 
 
-def _pin(memory: mmap.mmap, for_the_life_of: object) -> None:
-    """If the driver refuses, copies are merely slower."""
+def _pin(memory: mmap.mmap, gpu: torch.device, for_the_life_of: object) -> None:
+    """If the driver refuses, copies are merely slower.
+
+    A script need not have set its device, and a call on the default one would make a context there.
+    """
     runtime, address = torch.cuda.cudart(), torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-    if int(runtime.cudaHostRegister(address, len(memory), 0)) == 0:
-        unpin = weakref.finalize(
-            for_the_life_of, lambda _: runtime.cudaHostUnregister(address), memory
-        )
-        unpin.atexit = False
-    else:
-        with contextlib.suppress(RuntimeError):  # the next kernel would raise that refusal
-            torch.ones(1, device="cuda")
+
+    def unpin(_: mmap.mmap) -> None:
+        with torch.cuda.device(gpu):
+            runtime.cudaHostUnregister(address)
+
+    with torch.cuda.device(gpu):
+        if int(runtime.cudaHostRegister(address, len(memory), 0)) == 0:
+            weakref.finalize(for_the_life_of, unpin, memory).atexit = False
+        else:
+            with contextlib.suppress(RuntimeError):  # the next kernel would raise that refusal
+                torch.ones(1, device=gpu)
 
 
 def _room_for(item: WriteItem) -> int:

@@ -198,6 +198,23 @@ def test_a_folder_that_cannot_be_written_is_told_of_and_fails_the_run_only_at_it
 
 
 @pytest.mark.slow
+def test_a_tensor_subclass_needs_no_more_operators_than_torchs_own_checkpoints_use(local):
+    body = """
+        class Sparing(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                assert "foreach" not in function.__name__
+                return super().__torch_function__(function, types, args, kwargs)
+
+        checkpoints = meshctl.Checkpointer("saved")
+        checkpoints.save({"moment": torch.ones(3).as_subclass(Sparing)}, 1)
+        checkpoints.load(found := {"moment": torch.zeros(3)})
+        print("LOADED", found["moment"].tolist())
+        """
+    assert "LOADED [1.0, 1.0, 1.0]" in run(local, 1, 1, body)
+
+
+@pytest.mark.slow
 def test_files_that_were_due_at_a_failed_save_are_written_at_the_next(local):
     body = """
         from unittest import mock
