@@ -18,6 +18,7 @@ _MAX_QUESTION = 1 << 16
 _MAX_FRAMES = 100
 _MAX_THREADS, _MAX_OTHER_FRAMES = 16, 20  # besides the one that trains; an answer is one datagram
 # Public package names, which tests/worker/test_compat.py holds against real waits.
+_BACKWARD = "_engine_run_backward"  # where a thread waits for those of a GPU's backward pass
 _COLLECTIVE_PACKAGES = ("torchft", "torch.distributed")
 _LOCK_AND_FUTURE_PACKAGES = ("threading", "concurrent.futures", "torch.futures")
 _STREAM_PACKAGES = ("torch.cuda", "torch.accelerator")  # where NCCL's waits are
@@ -79,12 +80,17 @@ def _stacks() -> dict[str, object]:
     ident = training_thread if training_thread in frames else threading.main_thread().ident
     stack = _walk(frames.pop(ident or 0, None), _MAX_FRAMES)
     innermost_function = stack[0][2] if stack else None
-    if innermost_function == "_engine_run_backward":
-        started = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
-        for ident in list(frames.keys() - {thread.ident for thread in started})[:1]:
+    if innermost_function == _BACKWARD:
+        for ident in _torchs_threads(frames)[:1]:
             stack = _walk(frames.pop(ident), _MAX_FRAMES) + stack
     others = dict.fromkeys(tuple(_walk(frame, _MAX_OTHER_FRAMES)) for frame in frames.values())
     return {"stack": stack, "threads": list(others)[:_MAX_THREADS]}
+
+
+def _torchs_threads(frames: dict[int, FrameType]) -> list[int]:
+    """Those that run Python code, such as a hook, though Python has not started them."""
+    started = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
+    return list(frames.keys() - {thread.ident for thread in started})
 
 
 def _walk(frame: FrameType | None, limit: int) -> list[tuple[str, int, str]]:
@@ -97,7 +103,14 @@ def _walk(frame: FrameType | None, limit: int) -> list[tuple[str, int, str]]:
 
 def _main_thread_waits_for_peers() -> bool:
     """Whether the main thread is blocked on other workers, and so is not the one that is stuck."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = sys._current_frames()
+    main = frames.get(threading.main_thread().ident or 0)
+    if main and main.f_code.co_name == _BACKWARD:
+        return any(_waits_for_peers(frames[ident]) for ident in _torchs_threads(frames))
+    return _waits_for_peers(main)
+
+
+def _waits_for_peers(frame: FrameType | None) -> bool:
     while frame:
         module = frame.f_globals.get("__name__", "")
         # Locks, futures and streams serve every kind of wait, so their caller decides.
