@@ -89,6 +89,24 @@ def test_steps_are_inferred(agent, code, last):
 
 
 @pytest.mark.slow
+def test_a_step_can_be_compiled_into_one_graph(agent):
+    done = run(
+        agent,
+        """
+        class Plain(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                for weights in self.param_groups[0]["params"]:
+                    weights.zero_()
+
+        torch.compile(Plain(net.parameters(), {}).step, backend="eager", fullgraph=True)()
+        print(net.bias.tolist())
+        """,
+    )
+    assert ("0.0" in done.stdout, "meshctl" in done.stderr) == (True, False)
+
+
+@pytest.mark.slow
 def test_progress_takes_over_and_survives_any_number(agent):
     run(
         agent,

@@ -78,6 +78,20 @@ def _is_setting_up() -> bool:
     return frame is not None
 
 
+def _may_break_the_graph() -> bool:
+    """Not under `fullgraph=True`. torch.compile calls this as it traces, and keeps the answer."""
+    with OPTIMIZER_STEPS.guard():
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    return False
+
+
+# As `torch.compiler.assume_constant_result` does, but without its slow import.
+vars(_may_break_the_graph)["_dynamo_marked_constant"] = True
+
+
 def count_steps() -> None:
     """Call once torch is imported."""
     with OPTIMIZER_STEPS.guard():
@@ -101,10 +115,10 @@ def count_steps() -> None:
         outside_the_graph = uncompiled(stepped)
 
         def hook(optimizer: Any, *_: object) -> None:
-            if torch.compiler.is_compiling():
-                outside_the_graph(optimizer)
-            else:
+            if not torch.compiler.is_compiling():
                 stepped(optimizer)
+            elif _may_break_the_graph():
+                outside_the_graph(optimizer)
 
         register_optimizer_step_post_hook(hook)
         _after(Module, "load_state_dict", lambda *_, **__: counter.weights_loaded())
