@@ -38,6 +38,8 @@ from meshctl.worker.compat import (  # noqa: F401 (saves each worker the import)
 from meshctl.worker.preload import Stamp, origins
 from meshctl.worker.preload.template import Template
 
+# Importing torch._dynamo sets this, after which a script's own `setdefault` would do nothing.
+_COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _IDLE_SECONDS = 20  # without a request, before the imports that only a restart gains from
 
 # Not from getLogger: a logger outside the hierarchy is one that no worker's script can come upon.
@@ -57,12 +59,15 @@ def _start_log() -> logging.Handler:
 
 
 def _preload(modules: str) -> None:
+    has_cache = _COMPILE_CACHE in os.environ
     for name in filter(None, modules.split(",")):
         started = time.monotonic()
         # A script that needs the module will meet the same error, and report it.
         with process_log.tolerate(log, f"preload {name}", Exception):
             importlib.import_module(name)
             log.info("preloaded %s in %.2fs", name, time.monotonic() - started)
+    if not has_cache:
+        os.environ.pop(_COMPILE_CACHE, None)
     # An installer replaces all of a package's files, so that one of them tells.
     _stamps.update(origins.stamps_of(n for n in list(sys.modules) if "." not in n) | _stamps)
     _prepare_to_fork()

@@ -38,13 +38,16 @@ class Numbers:
                 self._names.add(name)
             except (TypeError, ValueError, RuntimeError, OverflowError):
                 self._refuse(f"ignores {name}, which is not a single number")
-            self._take_up()
+            self.take_up()
 
-    def _take_up(self) -> None:
+    def take_up(self) -> None:
         """Take in the numbers in their order, up to one that a GPU has yet to compute."""
         while self._late:
             step, name, read = self._late[0]
-            value = read()
+            try:
+                value = read()
+            except RuntimeError:  # its GPU has failed, as the script will learn by itself
+                value = None
             if value is None:
                 return
             self._late.popleft()

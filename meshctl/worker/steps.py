@@ -161,7 +161,7 @@ def _lap() -> None:
     if _count == 1:
         watcher.training_thread = threading.get_ident()
         watcher.start()
-        atexit.register(tell)
+        atexit.register(_tell_at_exit)
     elif _count == 2:
         for action in at_second_step:
             action()
@@ -193,6 +193,11 @@ def tell() -> None:
     stopwatch.tell()
     if _numbers.latest:
         reports.send("numbers", _numbers.latest.copy())
+
+
+def _tell_at_exit() -> None:
+    _numbers.take_up()  # a GPU's last loss has had no later step to be read in
+    tell()
 
 
 watcher.at_each_beat.append(tell)

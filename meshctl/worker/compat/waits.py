@@ -4,6 +4,7 @@ On a GPU the host runs ahead, so a wait lies between two events in the stream, w
 the GPU has passed them.
 """
 
+import contextlib
 import functools
 import sys
 import time
@@ -147,7 +148,7 @@ def _is_being_traced() -> bool:
 def _mark() -> _Instant:
     event = None
     if _cuda:
-        with WAITS.guard():
+        with WAITS.guard(), contextlib.suppress(RuntimeError):  # a GPU's fault is the script's news
             if not _cuda.is_current_stream_capturing():
                 event = _cuda.Event(enable_timing=True)
                 event.record()
@@ -163,7 +164,7 @@ def _add_wait(began: _Instant) -> None:
 
 def _read_spans(spans: list[tuple[Any, Any]]) -> float | None:
     """Their seconds, or None while the GPU has yet to pass one."""
-    with WAITS.guard():
+    with WAITS.guard(), contextlib.suppress(RuntimeError):
         if _cuda.is_current_stream_capturing() or not all(e.query() for s in spans for e in s):
             return None
         return float(sum(start.elapsed_time(end) for start, end in spans) / 1000)
