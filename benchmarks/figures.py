@@ -11,7 +11,10 @@ from collections import defaultdict
 from tests.site import ROOT, Site
 
 PEERS = ROOT / ".venv-peers"
-_NVRX = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "pynvml", "nvidia-ml-py"]
+_BESIDE = {
+    "nvrx": ["nvidia-resiliency-ext==0.4.1", "defusedxml", "pynvml", "nvidia-ml-py"],
+    "nixl": ["nixl-cu12==1.5.2"],
+}
 _REQUIREMENTS = {
     "submitit": ["submitit"],
     "monarch": ["torchmonarch"],
@@ -64,12 +67,13 @@ def peer_environment(name):
     return folder
 
 
-def nvrx_beside(python):
-    """In a folder of its own, so that its workers have the very same libraries."""
-    folder = PEERS / "nvrx"
-    if not (folder / "bin/ft_launcher").exists():
+def peer_beside(name, python):
+    """In a folder of its own, for PYTHONPATH, so that it runs on the very same libraries."""
+    folder = PEERS / name
+    if not (folder / ".ready").exists():
         pip = [python, "-m", "pip", "install", "-qq", "--no-deps", "--target", folder]
-        subprocess.run([*pip, *_NVRX], check=True)
+        subprocess.run([*pip, *_BESIDE[name]], check=True)
+        (folder / ".ready").touch()
     return folder
 
 

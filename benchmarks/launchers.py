@@ -5,7 +5,7 @@ import textwrap
 
 import yaml
 
-from benchmarks.figures import PEERS, nvrx_beside
+from benchmarks.figures import PEERS, peer_beside
 from tests.site import ROOT, supervisor_on
 
 WORKERS = 3
@@ -54,7 +54,7 @@ def start(site, launcher, kind, records):
     script = [*map(str, (program, kind, launcher, records, site.home / "checkpoint.pt"))]
     if launcher == "meshctl":
         return _start_meshctl(site, kind, script)
-    nvrx_beside(sys.executable)
+    peer_beside("nvrx", sys.executable)
     head = f"""\
         #!/bin/bash
         #SBATCH --nodes={WORKERS + 1} --time=60 --no-kill --no-requeue --output={site.home}/%j.out

@@ -9,7 +9,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from benchmarks.figures import local_site, nvrx_beside
+from benchmarks.figures import local_site, peer_beside
 from tests.site import ROOT, eventually
 from tests.trainers.environment import FRAMEWORKS, with_frameworks
 
@@ -42,7 +42,7 @@ class Job:
         env = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         launcher = ["-m", "torch.distributed.run"]
         if self.who == "ft_launcher":
-            env["PYTHONPATH"] = nvrx = nvrx_beside(self.python)
+            env["PYTHONPATH"] = nvrx = peer_beside("nvrx", self.python)
             launcher = [nvrx / "bin/ft_launcher", "--ignore-missing-fault-tol-cfg"]
         with (site.folder / "output").open("w") as output:
             words = [*launcher, *ELASTIC, "--local-addr=127.0.0.1", *script]

@@ -1,4 +1,4 @@
-"""RDMABuffer on one machine: beside memcpy, iperf3, Monarch and torchft's HTTP transport."""
+"""RDMABuffer on one machine: beside memcpy, iperf3, Monarch, NIXL and torchft's HTTP transport."""
 
 import ctypes
 import json
@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from benchmarks import baseline_torchrun
-from benchmarks.figures import last_json, local_site, peer_environment
+from benchmarks.figures import last_json, local_site, peer_beside, peer_environment
 from tests.site import ROOT
 
 PROGRAMS = ROOT / "benchmarks" / "programs"
@@ -31,6 +31,13 @@ def iperf3():
     return json.loads(output)["end"]["sum_received"]["bits_per_second"] / 1e9
 
 
+def nixl(site, channel):
+    transports = {"memory": "sm,tcp", "tcp": "tcp"}[channel]
+    folder = str(peer_beside("nixl", site.python))
+    env = {"PYTHONPATH": folder, "UCX_TLS": transports, "UCX_NET_DEVICES": "lo"}
+    return last_json(site.run(site.python, PROGRAMS / "nixl_speed.py", MIB, 5, env=env).stdout)
+
+
 def run(figures):
     program, monarch = PROGRAMS / "buffer_speed.py", peer_environment("monarch") / "bin/python"
     with local_site() as site:
@@ -40,6 +47,7 @@ def run(figures):
                     site.python, program, "LocalJob", MIB, 5, env={"MESHCTL_CHANNELS": channel}
                 )
                 figures.add(channel, **last_json(done.stdout))
+                figures.add(f"NIXL, {channel}", **nixl(site, channel))
             figures.add("memcpy", **{"Gb/s": memcpy()})
             figures.add("iperf3", **{"Gb/s": iperf3()})
             figures.add(
@@ -51,7 +59,9 @@ def run(figures):
             figures.show("TCP", ("tcp", speed), ("iperf3", "Gb/s"), "0.7 or more")
             figures.show("TCP", ("tcp", speed), ("Monarch", speed), "1 or more")
             figures.show("CPU", ("tcp", cpu), ("Monarch", cpu))
-            figures.show("CPU", ("memory", cpu))
+            for channel in ("memory", "tcp"):
+                figures.show("Beside NIXL", (channel, speed), (f"NIXL, {channel}", speed))
+                figures.show("CPU", (channel, cpu), (f"NIXL, {channel}", cpu))
 
         for channel in ("memory", "tcp"):
             for name in ("pull_speed.py", "heal_speed.py"):
