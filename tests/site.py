@@ -156,7 +156,8 @@ class Site:
     def jobs(self):
         return []
 
-    def assert_nothing_left(self, timeout=20):
+    def assert_nothing_left(self, timeout=90):
+        """SLURM keeps a job until it has given up on each node of it that is powered off."""
         try:
             eventually(lambda: not self.processes() and not self.jobs(), timeout=timeout)
         except AssertionError:

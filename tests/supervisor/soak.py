@@ -60,8 +60,9 @@ class Soak:
             print(f"{time.time():.1f}", fault, outages, flush=True)
             status, began = eventually(self._calm_status, "calm", 180), time.time()
             with contextlib.ExitStack() as stack:
-                for outage in outages.values():
-                    stack.enter_context(self._outage(outage, status))
+                # The disk last, as a process that waits for it cannot be frozen.
+                for part in sorted(outages, key=lambda part: part == "disk"):
+                    stack.enter_context(self._outage(outages[part], status))
                 if fault:
                     self._strike(fault, status)
                 time.sleep(OUTAGE_SECONDS if outages else 0)
