@@ -145,6 +145,7 @@ def test_a_failure_of_all_hosts_stops_no_run_that_did_not_ask_for_the_stage(loca
     local.cli("up", config, "--set", "health.collective=yes", status=4)
 
 
+@pytest.mark.long
 def test_a_host_whose_firewall_passes_only_the_probes_is_swapped(slurm):
     config = slurm.config(
         mesh={"hosts_per_replica": 3, "spares": 1},

@@ -145,6 +145,7 @@ def test_the_journal_grows_with_neither_ranks_nor_steps(local):
     assert {len(record["steps"]) for record in records} <= {0, 1}
 
 
+@pytest.mark.long
 def test_a_slow_link_is_told_and_no_rank_is_blamed(slurm):
     config = paced.config(slurm, "100000 0.02 --width 100000")
     slurm.cli("up", config, "--detach")

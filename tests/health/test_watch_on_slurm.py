@@ -74,6 +74,7 @@ def data_disk(slurm, needs):
         yield disk
 
 
+@pytest.mark.long
 def test_a_stalled_mount_explains_the_hang_on_its_host_and_on_all_blames_none(slurm, data_disk):
     run = Watched(slurm, mesh=TWO_AND_A_SPARE, recovery={"hang_timeout": "18s"})
     (first, stalled), spare = run.hosts, run.spare()

@@ -162,6 +162,7 @@ def test_datagram_probes_and_a_flap_in_the_journal(roce):
     assert change["message"] == "rxe1:1 went from ACTIVE to DOWN"
 
 
+@pytest.mark.long
 def test_each_fault_is_named_and_no_innocent_host_blamed(roce):
     fabric = Fabric(roce)
     fabric.expect(("link", 1, 0, 0), ("slow", 2, 0, 1))
@@ -171,6 +172,7 @@ def test_each_fault_is_named_and_no_innocent_host_blamed(roce):
     fabric.expect(("memlock", 1, 0, 0), ("crash", 4, 0, 0))
 
 
+@pytest.mark.long
 def test_rails_that_are_apart_fail_nobody_and_one_host_that_cannot_cross_them_fails(roce):
     fabric = Fabric(roce, 3)
 
