@@ -156,10 +156,10 @@ class Site:
     def jobs(self):
         return []
 
-    def assert_nothing_left(self, timeout=90):
+    def assert_nothing_left(self):
         """SLURM keeps a job until it has given up on each node of it that is powered off."""
         try:
-            eventually(lambda: not self.processes() and not self.jobs(), timeout=timeout)
+            eventually(lambda: not self.processes() and not self.jobs())
         except AssertionError:
             left = [process.cmdline() for process in self.processes()]
             raise AssertionError(f"left behind: {left}, jobs {self.jobs()}") from None

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -23,6 +24,7 @@ def own(pipe):
     pipe.send((agent.get_agent_metadata(), agent.get_serialized_descs(ranges)))
     while pipe.recv():
         pipe.send(time.process_time())
+    os._exit(0)
 
 
 def measure(pipe):
@@ -54,6 +56,7 @@ def measure(pipe):
     assert data.min() == 1
     pipe.send(False)
     print(json.dumps(figures), flush=True)
+    os._exit(0)  # NIXL may crash as it is torn down
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def test_kill_9_of_up_leaves_nothing(slurm, with_its_host):
     cli = the_cli(up)
     for process in [*(cli.children() if with_its_host else ()), cli]:  # the child is the guard
         process.kill()
-    slurm.assert_nothing_left(timeout=60)
+    slurm.assert_nothing_left()
     assert ("has been silent" if with_its_host else "is gone") in slurm.status()["cause"]
 
 

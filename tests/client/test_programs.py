@@ -106,7 +106,7 @@ def test_killing_the_script_releases_its_hosts(site):
     assert script.stdout.readline() == "ready\n"
     (owner,) = (p for p in named("python", site.processes()) if p.cmdline()[1:2] == ["-c"])
     owner.kill()
-    site.assert_nothing_left(timeout=60)
+    site.assert_nothing_left()
 
 
 def test_a_detached_job_is_attached_from_another_process(site):

@@ -168,7 +168,7 @@ def test_a_run_whose_folder_is_deleted_frees_its_hosts(local):
     local.cli("up", local.config(trainer={"command": "sleep 1000"}), "--detach")
     local.wait_event("replica_started")
     shutil.rmtree(local.run_dir(), ignore_errors=True)
-    local.assert_nothing_left(timeout=60)
+    local.assert_nothing_left()
 
 
 def test_healthy_workers_get_time_to_save_when_the_run_fails(local):

@@ -159,7 +159,7 @@ def test_the_newest_step_is_written_however_the_run_ends(slurm, ending):
         slurm.wait_event("ended")
     else:
         slurm.run("scancel", *slurm.jobs())
-        slurm.assert_nothing_left(60)
+        slurm.assert_nothing_left()
     kept = sorted(path.name for path in (slurm.folder / "checkpoints").iterdir())
     assert kept == ["step-000000001", "step-000000012"]
     slurm.assert_nothing_left()
