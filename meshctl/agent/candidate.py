@@ -26,7 +26,7 @@ from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.arguments import Handover, SupervisorArgs
-from meshctl.remote.witnesses import DEAF, FRESH, POLL, Witnesses
+from meshctl.remote.witnesses import FRESH, POLL, Witnesses
 from meshctl.store import epochs
 from meshctl.store.epochs import EpochFile
 from meshctl.store.runfolder import DeletionWatch, RunFolder
@@ -200,8 +200,7 @@ class Candidate:
     async def _canvass(self) -> None:
         await self._deaf.wait()
         view, began = self.view, time.monotonic()
-        # So as not to flood the voters, other hosts ask only once their own leases are at stake.
-        if self._host in view.voters or began - view.heard_at > DEAF * self._timeout:
+        if election.may_canvass(view, began):
             answers = await self._voters.ask_all(protocol.Canvass(self._host), self._patience)
             view.canvassed(began, answers, time.monotonic())
             self._on_lease()

@@ -20,6 +20,7 @@ TURN_SECONDS = 0.5  # each doubling of an agent's place in line waits this much 
 CRASH_SECONDS = 10  # a supervisor that dies younger has crashed
 MAX_CRASHES = 3  # in a row; after that, this host tries only now and then
 RETRY_SECONDS = 30
+_EAGER_PLACES = 8  # after the voters', from which a failed canvass is repeated at every poll
 
 
 @dataclass
@@ -197,6 +198,21 @@ Action = Claim | Literal["wait", "kill-own", "shut-down"]
 def goes_by_the_file(view: ElectionView) -> bool:
     """Whether the epoch's file knows the voters better than this agent does."""
     return not view.heard_epoch or (view.file is not None and view.host in view.file.lost)
+
+
+def may_canvass(view: ElectionView, now: float) -> bool:
+    """Thousands of hosts must not keep the voters too busy to elect a supervisor.
+
+    So the others ask only once their own leases are at stake. If most voters then fail to answer,
+    a host waits the longer the further back it is in line.
+    """
+    if view.host in view.voters:
+        return True
+    has_failed = view.canvassed_at > view.heard_at and len(view.answers) <= len(view.voters) / 2
+    polls = (view.place - MAX_VOTERS) / _EAGER_PLACES
+    if has_failed and polls > 1 and now - view.canvassed_at < polls * POLL * view.timeout:
+        return False
+    return now - view.heard_at > DEAF * view.timeout
 
 
 def needs_scheduler(view: ElectionView) -> bool:

@@ -113,3 +113,15 @@ def test_an_agent_shuts_down_after_the_run_or_a_crash_loop_but_not_over_its_work
     assert election.decide(view, 5) == "shut-down"
     view.crashes, view.run_ended = 0, True
     assert election.decide(view, 0) == "shut-down"
+
+
+def test_a_large_run_leaves_voters_that_do_not_answer_in_peace():
+    def next_canvass(place, *answering):
+        view = agent(voters=("one", "two", "boss"))
+        view.place = place
+        assert not election.may_canvass(view, 3)
+        view.canvassed(5, {v.host: election.standing(v, "me", 5) for v in answering}, 5)
+        return next(now for now in range(6, 1000) if election.may_canvass(view, now))
+
+    assert [next_canvass(place) for place in (8, 7 + 64, 7 + 1024)] == [6, 13, 133]
+    assert next_canvass(7 + 1024, agent("one"), agent("two")) == 6

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import types
 
 import psutil
 import pytest
@@ -46,7 +47,8 @@ def test_a_live_supervisors_error_is_not_taken_for_its_death(local, monkeypatch)
         raise meshctl.SupervisionError("gpu07 is lost")
 
     monkeypatch.setattr(requests, "ask", refuse)
-    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits for a successor"))
+    clock = types.SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: pytest.fail("it waits"))
+    monkeypatch.setattr(requests, "time", clock)
     with pytest.raises(meshctl.SupervisionError, match="gpu07"):
         requests.ask_with_failover(view, protocol.Steps())
 

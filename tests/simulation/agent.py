@@ -179,7 +179,7 @@ class Agent(Process):
         view, clock = self.view, self.clock
         while True:
             began = clock.now
-            if self._deaf and (self.name in view.voters or began - view.heard_at > DEAF * TIMEOUT):
+            if self._deaf and election.may_canvass(view, began):
                 answers = yield from self._ask_voters(Agent.standing, self.name)
                 view.canvassed(began, answers, clock.now)
             if clock.now == began:
