@@ -266,10 +266,13 @@ class Crew:
     async def _introduce(self, lines: Mapping[Slot, Line]) -> None:
         """A constructor may call an earlier actor of its mesh, before the places are recorded."""
         ranks = {slot.rank: places.Whereabouts.of(line.proc) for slot, line in lines.items()}
-        for line in lines.values():
+
+        async def tell(line: Line) -> None:
             await line.settle()
             with contextlib.suppress(SupervisionError):  # the replay tells of that, with its rank
                 await ask(line.send, messages.ExpectPlaces(self._id, ranks))
+
+        await together(map(tell, lines.values()))
 
     async def _record_places(self) -> None:
         with tolerate(log, f"record where {self._name}'s processes are", OSError):
