@@ -90,7 +90,10 @@ def submissions(
 def hosts_to_avoid(
     plan: Plan, allocator: Allocator, home: Path, needed: int, besides: Collection[str] = ()
 ) -> list[str]:
-    """Repeat offenders that the cluster can do without, when `besides` are excluded already."""
+    """Repeat offenders that the cluster can do without, when `besides` are excluded already.
+
+    A check alone avoids nobody.
+    """
     if plan.check_only or not plan.can_grow:
         return []
     offenders = history.repeat_offenders(history.offences(home))
