@@ -92,12 +92,13 @@ seen["noise"] = [
 ]
 manager.shutdown()
 
-# A quorum of two, which the first waits for until the second asks too.
+# A quorum of two, which the first waits for until the second asks too. They need new stores: this
+# lighthouse gives out the same quorum ids, under which the old store has a dead peer's address.
 pair_lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=2)
-other_store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-first = new_manager(pair_lighthouse, hostname="127.0.0.1")
-second = new_manager(pair_lighthouse, store_port=other_store.port)
-seen["own address"] = store.get("manager_addr").decode()
+stores = [dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in range(2)]
+first = new_manager(pair_lighthouse, store_port=stores[0].port, hostname="127.0.0.1")
+second = new_manager(pair_lighthouse, store_port=stores[1].port)
+seen["own address"] = stores[0].get("manager_addr").decode()
 first.start_quorum()
 seen["waits for quorum"] = counts_as_waiting(first.wait_quorum, second.start_quorum)
 second.wait_quorum()
