@@ -103,7 +103,8 @@ class Faults:
     def time_limit(self, _):
         running = self._site.run("squeue", "-ht", "running", "-o", "%i").stdout.split()
         for job in running:
-            self._site.run("scontrol", "update", f"job={job}", f"EndTime=now+{NOTICE_SECONDS}")
+            end = f"EndTime=now+{NOTICE_SECONDS}"
+            self._site.lab("exec", "--root", "scontrol", "update", f"job={job}", end)
         eventually(lambda: time.sleep(2) or not {*running} & {*self._site.jobs()}, "the end", 180)
 
 

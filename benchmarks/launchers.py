@@ -25,26 +25,31 @@ _LAUNCHERS = {
           --ft-enable-nic-monitor=false --ignore-missing-fault-tol-cfg"
         """,
 }
-_LAYOUTS = {
-    # The node that is left over waits in the rendezvous.
-    "ddp": f"""
-        srun --no-kill --kill-on-bad-exit=0 --wait=0 $launch --nnodes={WORKERS} \\
-          --rdzv-backend=c10d --rdzv-endpoint=$(hostname):29500 --rdzv-id=$SLURM_JOB_ID \\
-          --rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1 $script
-        """,
-    # A replica whose node is down gets the one that is left over.
-    "torchft": f"""
+_RENDEZVOUS = f"""--nnodes={WORKERS} --rdzv-backend=c10d --rdzv-endpoint=$(hostname):29500 \\
+          --rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1 \\
+          --rdzv-id=$SLURM_JOB_ID"""
+# A launcher whose node is down gets the one that is left over.
+_EACH_IN_A_LOOP = f"""
+        for n in $(seq {WORKERS}); do
+          while true; do REPLICA_GROUP_ID=$n srun -N1 -n1 --exclusive $launch $join $script; done &
+        done
+        wait
+        """
+_LIGHTHOUSE = """
         $(dirname $python)/torchft_lighthouse --bind=0.0.0.0:29510 --min_replicas=1 \\
           --heartbeat_timeout_ms=1000 --join_timeout_ms=1000 --quorum_tick_ms=20 &
         export TORCHFT_LIGHTHOUSE=http://$(hostname):29510 RUST_LOG=warn
-        for replica in $(seq {WORKERS}); do
-          while true; do
-            REPLICA_GROUP_ID=$replica srun -N1 -n1 --exclusive $launch \\
-              --master-addr=127.0.0.1 --master-port=29500 $script
-          done &
-        done
-        wait
+        join="--master-addr=127.0.0.1 --master-port=29500"
+        """
+_LAYOUTS = {
+    # With a node waiting in its rendezvous, torchrun restarts for ever after the first failure.
+    ("torchrun", "ddp"): f'\n        join="{_RENDEZVOUS}"{_EACH_IN_A_LOOP}',
+    # The node that is left over waits in the rendezvous.
+    ("ft_launcher", "ddp"): f"""
+        srun --no-kill --kill-on-bad-exit=0 --wait=0 $launch {_RENDEZVOUS} $script
         """,
+    ("torchrun", "torchft"): _LIGHTHOUSE + _EACH_IN_A_LOOP,
+    ("ft_launcher", "torchft"): _LIGHTHOUSE + _EACH_IN_A_LOOP,
 }
 
 
@@ -60,7 +65,7 @@ def start(site, launcher, kind, records):
         #SBATCH --nodes={WORKERS + 1} --time=60 --no-kill --no-requeue --output={site.home}/%j.out
         python={site.python} peers={site.lab.exported(PEERS)} script="{" ".join(script)}"
         export OMP_NUM_THREADS=1 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"""
-    text = "".join(map(textwrap.dedent, (head, _LAUNCHERS[launcher], _LAYOUTS[kind])))
+    text = "".join(map(textwrap.dedent, (head, _LAUNCHERS[launcher], _LAYOUTS[launcher, kind])))
     path = site.write("job.sbatch", text)
     job = site.run("sbatch", "--parsable", path).stdout.strip()
     site.run("sbatch", f"--dependency=afterany:{job}", path)

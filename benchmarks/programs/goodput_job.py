@@ -5,6 +5,7 @@ Files in RECORDS make a host slow, or hang it.
 """
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -76,7 +77,8 @@ class Files:
             self._writing = self._thread.submit(self._write, deepcopy(state()) | {"step": step})
 
     def _write(self, saved):
-        torch.save(saved, draft := checkpoint.with_suffix(f".{HOST}"))
+        torch.save(saved, data := io.BytesIO())  # with a path, it would hold the GIL over the disk
+        (draft := checkpoint.with_suffix(f".{HOST}")).write_bytes(data.getvalue())
         draft.replace(checkpoint)
 
     def load(self):
