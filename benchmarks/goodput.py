@@ -14,16 +14,17 @@ from typing import NamedTuple
 
 from benchmarks import launchers
 from benchmarks.figures import PEERS
-from benchmarks.launchers import FIRST_HOST, WORKERS
+from benchmarks.launchers import WORKERS
 from tests.labs.clusters import SlurmLab
 from tests.labs.disks import SharedDisk
 from tests.site import eventually
 
 SEED = 1
 NODES = 10  # room for a second allocation, and for replacements
-FAULTS = [*["kill"] * 3, "hang_in_data", "hang_in_compute", "lost_host", "straggler", "disk_stall"]
+FAULTS = [*["kill"] * 3, "hang_in_data", "hang_in_compute", "straggler", "disk_stall"]
+LAST_FAULTS = ["time_limit", "lost_host"]  # SLURM changes no limit of a job that has lost a node
 SLOW_SECONDS, STALL_SECONDS, NOTICE_SECONDS = 30, 10, 70
-CALM_STEPS, PACE_STEPS = 30, 100
+CALM_STEPS, PACE_STEPS = 30, 150
 PATIENCE = 180
 
 
@@ -105,7 +106,7 @@ class Faults:
         for job in running:
             end = f"EndTime=now+{NOTICE_SECONDS}"
             self._site.lab("exec", "--root", "scontrol", "update", f"job={job}", end)
-        eventually(lambda: time.sleep(2) or not {*running} & {*self._site.jobs()}, "the end", 180)
+        eventually(lambda: time.sleep(2) or not {*running} & {*self._site.jobs()}, "the end", 240)
 
 
 def lost_to_each_fault(site, disk, launcher, kind):
@@ -122,8 +123,9 @@ def lost_to_each_fault(site, disk, launcher, kind):
     first, (began, done, workers) = mark(PACE_STEPS), mark(PACE_STEPS)
     pace = (began - first[0]) / (done - first[1])
     yield "pace", pace
-    for fault in [*chance.sample(FAULTS, len(FAULTS)), "time_limit"]:
-        victims = sorted((s for s in workers if s.host != FIRST_HOST), key=lambda s: s.host)
+    for fault in [*chance.sample(FAULTS, len(FAULTS)), *LAST_FAULTS]:
+        spared = launchers.head_hosts(site, launcher)
+        victims = sorted((s for s in workers if s.host not in spared), key=lambda s: s.host)
         draw, moment = chance.random(), chance.randrange(20)
         # Each launcher is hit as long after a checkpoint.
         eventually(lambda at=moment: records.steps()[-1].number % 20 == at, "the moment")

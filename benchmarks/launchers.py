@@ -6,11 +6,10 @@ import textwrap
 import yaml
 
 from benchmarks.figures import PEERS, peer_beside
-from tests.site import ROOT, supervisor_on
+from tests.site import ROOT
 
 WORKERS = 3
 NAMES = ("meshctl", "torchrun", "ft_launcher")
-FIRST_HOST = "node1"  # the peers cannot outlive it, so it is spared
 
 _ELASTIC = "--max-restarts=99 --monitor-interval=0.1 --nproc-per-node=1"
 _LAUNCHERS = {
@@ -72,6 +71,14 @@ def start(site, launcher, kind, records):
     return text
 
 
+def head_hosts(site, launcher):
+    """Those that coordinate. The peers cannot outlive theirs, so they are spared in every run."""
+    if launcher == "meshctl":
+        latest = (site.events(kind)[-1:] for kind in ("supervisor_started", "lighthouse_started"))
+        return {event["host"] for events in latest for event in events}
+    return set(site.run("squeue", "-ht", "running", "-o", "%B").stdout.split())
+
+
 def _start_meshctl(site, kind, script):
     shape = {"replicas" if kind == "torchft" else "hosts_per_replica": WORKERS}
     timeouts = {"host_timeout": 5, "hang_timeout": 5, "checkpoint_time": 5}
@@ -81,5 +88,5 @@ def _start_meshctl(site, kind, script):
         "recovery": {**timeouts, "stragglers": "replace", "resubmit": 1, "overlap": 35},
         "trainer": {"command": ["python", *script]},
     }
-    site.cli("up", site.config(setup=supervisor_on(FIRST_HOST), **sections), "--detach")
+    site.cli("up", site.config(**sections), "--detach")
     return yaml.safe_dump(sections, default_flow_style=None)
