@@ -38,7 +38,7 @@ _LIGHTHOUSE = """
         $(dirname $python)/torchft_lighthouse --bind=0.0.0.0:29510 --min_replicas=1 \\
           --heartbeat_timeout_ms=1000 --join_timeout_ms=1000 --quorum_tick_ms=20 &
         export TORCHFT_LIGHTHOUSE=http://$(hostname):29510 RUST_LOG=warn
-        join="--master-addr=127.0.0.1 --master-port=29500"
+        join="--rdzv-backend=c10d --rdzv-endpoint=localhost:0"
         """
 _LAYOUTS = {
     # With a node waiting in its rendezvous, torchrun restarts for ever after the first failure.

@@ -113,6 +113,8 @@ def with_ddp():
 def with_torchft():
     import torchft
 
+    if launcher != "meshctl":  # which serves the replica's store itself
+        _store = dist.TCPStore(HOST, int(os.environ["MASTER_PORT"]), is_master=True)
     step = files.load()
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=TIMEOUT),
