@@ -15,11 +15,11 @@ _ELASTIC = "--max-restarts=99 --monitor-interval=0.1 --nproc-per-node=1"
 _LAUNCHERS = {
     "torchrun": f"""
         export TORCHELASTIC_ENABLE_FILE_TIMER=1
-        launch="$python -m torch.distributed.run {_ELASTIC}"
+        launch="bash $own_tmp $python -m torch.distributed.run {_ELASTIC}"
         """,
     "ft_launcher": f"""
         export PYTHONPATH=$peers/nvrx
-        launch="$python $peers/nvrx/bin/ft_launcher {_ELASTIC} --workers-stop-timeout=1
+        launch="bash $own_tmp $python $peers/nvrx/bin/ft_launcher {_ELASTIC} --workers-stop-timeout=1
           --ft-rank-section-timeouts=work:5 --ft-workload-check-interval=0.1
           --ft-enable-nic-monitor=false --ignore-missing-fault-tol-cfg"
         """,
@@ -59,10 +59,13 @@ def start(site, launcher, kind, records):
     if launcher == "meshctl":
         return _start_meshctl(site, kind, script)
     peer_beside("nvrx", sys.executable)
+    # The lab's nodes share /tmp and their process ids, by which the launchers name their sockets.
+    own_tmp = site.write("own-tmp.sh", f'TMPDIR=$(mktemp -d -p {site.folder}) exec "$@"')
     head = f"""\
         #!/bin/bash
         #SBATCH --nodes={WORKERS + 1} --time=60 --no-kill --no-requeue --output={site.home}/%j.out
         python={site.python} peers={site.lab.exported(PEERS)} script="{" ".join(script)}"
+        own_tmp={own_tmp}
         export OMP_NUM_THREADS=1 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"""
     text = "".join(map(textwrap.dedent, (head, _LAUNCHERS[launcher], _LAYOUTS[launcher, kind])))
     path = site.write("job.sbatch", text)
