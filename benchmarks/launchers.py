@@ -19,8 +19,8 @@ _LAUNCHERS = {
         """,
     "ft_launcher": f"""
         export PYTHONPATH=$peers/nvrx
-        launch="bash $own_tmp $python $peers/nvrx/bin/ft_launcher {_ELASTIC} --workers-stop-timeout=1
-          --ft-rank-section-timeouts=work:5 --ft-workload-check-interval=0.1
+        launch="bash $own_tmp $python $peers/nvrx/bin/ft_launcher {_ELASTIC}
+          --workers-stop-timeout=1 --ft-rank-section-timeouts=work:5 --ft-workload-check-interval=0.1
           --ft-enable-nic-monitor=false --ignore-missing-fault-tol-cfg"
         """,
 }
@@ -36,7 +36,8 @@ _EACH_IN_A_LOOP = f"""
         """
 _LIGHTHOUSE = """
         $(dirname $python)/torchft_lighthouse --bind=0.0.0.0:29510 --min_replicas=1 \\
-          --heartbeat_timeout_ms=1000 --join_timeout_ms=1000 --quorum_tick_ms=20 &
+          --heartbeat_timeout_ms=1000 --join_timeout_ms=1000 --quorum_tick_ms=20 \\
+          2> /dev/null &  # it would stand still with the disk that it logs to
         export TORCHFT_LIGHTHOUSE=http://$(hostname):29510 RUST_LOG=warn
         join="--rdzv-backend=c10d --rdzv-endpoint=localhost:0"
         """

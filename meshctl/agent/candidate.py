@@ -175,7 +175,7 @@ class Candidate:
             self._deaf.set()
             self._disk_wanted.set()
             await self._act(election.decide(view, began))
-            seconds = _TICK_SECONDS
+            seconds = POLL * self._timeout if election.is_newcomer(view) else _TICK_SECONDS
         began = time.monotonic()
         await future.pause(seconds, unless=self._news)
         if time.monotonic() - began > seconds + POLL * self._timeout:
@@ -221,7 +221,7 @@ class Candidate:
                     self._ping = file.ping
                     self._set_voters(file.witnesses)
                 self._news.set()
-                watched = {*view.voters, *([file.host] if file else [])}
+                watched = election.watched_on_disk(view)
                 beats = await future.in_thread(self._exchange_heartbeats, watched)
                 view.witnesses.disk_answered(began, time.monotonic(), beats)
         self._news.set()

@@ -200,6 +200,23 @@ def goes_by_the_file(view: ElectionView) -> bool:
     return not view.heard_epoch or (view.file is not None and view.host in view.file.lost)
 
 
+def is_newcomer(view: ElectionView) -> bool:
+    """Whether it has yet to be found by a supervisor, which the disk shows to be at work.
+
+    Thousands may be waiting so. They leave the voters alone, and read no heartbeats on the disk.
+    """
+    if view.heard_epoch or view.own or view.file is None or view.file.resigned:
+        return False
+    return view.witnesses.disk_at - view.file_changed_at < OVERDUE * view.timeout
+
+
+def watched_on_disk(view: ElectionView) -> set[str]:
+    """The hosts whose heartbeats it is to read there."""
+    if is_newcomer(view):
+        return set()
+    return {*view.voters, *([view.file.host] if view.file else [])}
+
+
 def may_canvass(view: ElectionView, now: float) -> bool:
     """Thousands of hosts must not keep the voters too busy to elect a supervisor.
 
@@ -208,6 +225,8 @@ def may_canvass(view: ElectionView, now: float) -> bool:
     """
     if view.host in view.voters:
         return True
+    if is_newcomer(view):
+        return False
     has_failed = view.canvassed_at > view.heard_at and len(view.answers) <= len(view.voters) / 2
     polls = (view.place - MAX_VOTERS) / _EAGER_PLACES
     if has_failed and polls > 1 and now - view.canvassed_at < polls * POLL * view.timeout:

@@ -94,7 +94,7 @@ class Agent:
 
     async def run(self) -> None:
         listener = wire.listening_socket(loopback=self._local)
-        self._relay_port = await self._relay.start()
+        self._relay_port = await self._relay.start() if self._plan.config.lighthouse else 0
         self._info = protocol.AgentInfo(
             self._host, listener.getsockname()[1], os.getpid(), self._interfaces(), gpus.granted()
         )

@@ -1,6 +1,6 @@
 """The fabric stage of a check: survey, probe what the planner asks for, and report."""
 
-import asyncio
+import logging
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from meshctl.check import nccl_settings, socket_interfaces
 from meshctl.check.link_probes import LinkProbes
 from meshctl.check.stage import Subjects
 from meshctl.errors import ConfigError, MeshError
+from meshctl.process_log import tolerate
 from meshctl.rdma.analysis import crossings, diagnose, fleet, planner, slow_rails
 from meshctl.rdma.analysis.results import HostResult, Report
 from meshctl.rdma.host import findings, nccl
@@ -20,6 +21,8 @@ from meshctl.rdma.probing import prober
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
@@ -28,8 +31,12 @@ async def check(subjects: Subjects, switches: Mapping[str, str], *, full: bool) 
     try:
         return await _Check(subjects, switches, full).report()
     finally:
-        dismissals = (host.call(protocol.DismissProber(), host.timeout) for host in subjects.hosts)
-        await asyncio.gather(*dismissals, return_exceptions=True)
+        await subjects.turnstile.map(_dismiss_prober, subjects.hosts)
+
+
+async def _dismiss_prober(host: RemoteHost) -> None:
+    with tolerate(log, f"dismiss the prober of {host.name}", MeshError):
+        await host.call(protocol.DismissProber(), host.timeout)
 
 
 class _Check:
@@ -47,7 +54,7 @@ class _Check:
     async def report(self) -> Report:
         rdma = self._config.rdma
         self._progress("surveying the hosts")
-        surveys = await asyncio.gather(*map(self._survey, self._hosts.values()))
+        surveys = await self._subjects.turnstile.map(self._survey, self._hosts.values())
         self._surveys = {name: s for name, s in zip(self._hosts, surveys, strict=True) if s}
         lined_up = fleet.assign_rails(self._surveys, rdma.mode, named=bool(rdma.devices))
         self._found += lined_up.findings
@@ -132,9 +139,7 @@ class _Check:
         rounds = planner.investigate(
             evidence, full=self._full, min_gbps=self._config.rdma.min_gbps, judge_speed=verbs
         )
-        probes = LinkProbes(
-            self._hosts, self._surveys, self._rails if verbs else None, self._timeout
-        )
+        probes = LinkProbes(self._subjects, self._surveys, self._rails if verbs else None)
         await self._drive(rounds, probes, verbs=verbs)
         for rail in evidence:
             devices = (
@@ -196,7 +201,9 @@ class _Check:
             self._found += [replace(clash, hosts=(name,)) for clash in clashes]
         if not any("NCCL_SOCKET_IFNAME" in s.settings for s in self._surveys.values()):
             hosts = [self._hosts[name] for name in self._working()]
-            self._interfaces, found = await socket_interfaces.choose(hosts, self._timeout)
+            self._interfaces, found = await socket_interfaces.choose(
+                hosts, self._timeout, self._subjects.turnstile
+            )
             self._found += found
 
     def _result(

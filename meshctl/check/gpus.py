@@ -59,7 +59,7 @@ class _Readings:
         self._silent: list[Finding] = []
 
     async def take(self, hosts: Iterable[RemoteHost]) -> None:
-        await asyncio.gather(*map(self._take, hosts))
+        await self._subjects.turnstile.map(self._take, hosts)
 
     def judge(self) -> list[Finding]:
         return [*self._silent, *gpu_findings.judge(self._hosts)]

@@ -1,6 +1,5 @@
 """The host stage of a check: paths, memory, load, clocks, and the site's own command."""
 
-import asyncio
 import logging
 import shlex
 import time
@@ -40,7 +39,7 @@ async def check(subjects: Subjects, *, is_training: bool) -> Outcome:
             log.warning("could not read %s: %s", host.name, error)
 
     subjects.progress("reading the hosts")
-    await asyncio.gather(*map(examine, subjects.hosts))
+    await subjects.turnstile.map(examine, subjects.hosts)
     found += host_rules.judge_paths(readings, health.paths, is_training=is_training)
     found += host_rules.judge_idle({n: r for n, r in readings.items() if n not in subjects.busy})
     found += host_rules.judge_clocks(offsets)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from meshctl import wire
+from meshctl.check.stage import Subjects
 from meshctl.errors import MeshError, SupervisionError
 from meshctl.future import together
 from meshctl.process_log import tolerate
@@ -19,7 +20,6 @@ from meshctl.rdma.host.survey import Survey
 from meshctl.rdma.probing import prober
 from meshctl.rdma.probing.prober import Step
 from meshctl.remote import protocol
-from meshctl.remote.host import RemoteHost
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +38,15 @@ class LinkProbes:
     """With `rails` None, links are probed over TCP."""
 
     def __init__(
-        self,
-        hosts: Mapping[str, RemoteHost],
-        surveys: Mapping[str, Survey],
-        rails: Sequence[Rail] | None,
-        timeout: float,
+        self, subjects: Subjects, surveys: Mapping[str, Survey], rails: Sequence[Rail] | None
     ) -> None:
-        self._hosts, self._surveys, self._rails, self._timeout = hosts, surveys, rails, timeout
+        self._hosts = {host.name: host for host in subjects.hosts}
+        self._surveys, self._rails = surveys, rails
+        self._timeout, self._turnstile = subjects.timeout, subjects.turnstile
         self.silent: dict[str, Step] = {}  # hosts that timed out, and are not waited for again
 
     async def run(self, turn: Round) -> list[Link]:
-        pairs = await asyncio.gather(*(self._both_ways(turn, *pair) for pair in turn.pairs))
+        pairs = await self._turnstile.map(lambda pair: self._both_ways(turn, *pair), turn.pairs)
         return [link for links in pairs for link in links]
 
     async def _both_ways(self, turn: Round, a: str, b: str) -> list[Link]:

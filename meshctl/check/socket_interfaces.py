@@ -16,6 +16,7 @@ from meshctl.rdma.host.addresses import Interface
 from meshctl.rdma.host.findings import Finding, Severity, finding
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.turnstile import Turnstile
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,14 @@ _Offers = Mapping[RemoteHost, Sequence[Interface]]
 Choice = tuple[dict[str, str], list[Finding]]
 
 
-async def choose(hosts: Sequence[RemoteHost], timeout: float) -> Choice:
+async def choose(hosts: Sequence[RemoteHost], timeout: float, turnstile: Turnstile) -> Choice:
     settled = {host: name for host in hosts if (name := _given_earlier(host))}
     moved = any(name != host.interface for host, name in settled.items())
     if len(hosts) < 2 or hosts[0].interface == addresses.LOOPBACK.name or (settled and not moved):
         return {}, []
-    listed = await asyncio.gather(*(_better_interfaces(host, timeout) for host in hosts))
+    listed = await turnstile.map(lambda host: _better_interfaces(host, timeout), hosts)
     offers = dict(zip(hosts, listed, strict=True))
-    return await (_join(offers, settled, timeout) if settled else _agree(offers))
+    return await (_join(offers, settled, timeout) if settled else _agree(offers, turnstile))
 
 
 def _given_earlier(host: RemoteHost) -> str:
@@ -49,7 +50,7 @@ async def _better_interfaces(host: RemoteHost, timeout: float) -> list[Interface
     return []
 
 
-async def _agree(offers: _Offers) -> Choice:
+async def _agree(offers: _Offers, turnstile: Turnstile) -> Choice:
     hosts = list(offers)
     if lacking := [host.name for host in hosts if not offers[host]]:
         best = next((own[0].name for own in offers.values() if own), None)
@@ -62,7 +63,8 @@ async def _agree(offers: _Offers) -> Choice:
         if len({interface.ip for interface in chosen.values()}) < len(hosts):
             continue  # hosts share an address there, so it is local to each, like a bridge
         ring = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True))
-        passed = await asyncio.gather(*(_reaches(a, b, chosen[b], _TRIAL_SECONDS) for a, b in ring))
+        trials = [(a, b, chosen[b]) for a, b in ring]
+        passed = await turnstile.map(lambda trial: _reaches(*trial, _TRIAL_SECONDS), trials)
         if all(passed):
             return {host.name: interface.name for host, interface in chosen.items()}, []
         a, b = ring[passed.index(False)]

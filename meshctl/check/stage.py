@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from meshctl.check.torches import TorchAnswers, Torches
 from meshctl.config.spec import Plan
@@ -9,6 +10,7 @@ from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.rdma.host.findings import Finding
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.interpreter import Interpreter
+from meshctl.remote.turnstile import Turnstile
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Subjects:
     def timeout(self) -> float:
         """For an answer that a sound host gives at once."""
         return max(3 * self.plan.config.recovery.host_timeout, 20)
+
+    @cached_property
+    def turnstile(self) -> Turnstile:
+        return Turnstile(self.plan.config.recovery.host_timeout)
 
     async def ask_torch(self, hosts: Sequence[RemoteHost]) -> TorchAnswers:
         self.progress("starting torch")

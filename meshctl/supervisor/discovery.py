@@ -16,6 +16,7 @@ from meshctl.process_log import tolerate
 from meshctl.rdma.host.addresses import Interface
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.turnstile import Turnstile
 from meshctl.store import events as ev
 from meshctl.store import logs
 from meshctl.store.records import Host
@@ -30,6 +31,7 @@ _DIAL_SECONDS = 3  # for each of a host's addresses
 _RETRY_SECONDS = 1
 _TELL_AFTER_SECONDS = 5  # of failing to reach a new host
 _MAX_TOLD = 3  # hosts; a firewall hits them all alike
+_HOSTS_PER_TURN = 256  # of the event loop, which the heartbeats need too
 _IDLE_PAUSE = 0.25
 # While agents are starting, look for them often at first, and less so as the wait grows.
 _FIRST_PAUSE, _PAUSE_PER_SECOND_WAITED, _LONGEST_PAUSE = 0.02, 0.02, 1.0
@@ -54,6 +56,7 @@ class Discovery:
         self._timeout = context.config.recovery.host_timeout
         self._start_clock = StartClock(context)
         self._joining: set[str] = set()
+        self._turnstile = Turnstile(self._timeout)
         self._troubles: dict[str, _Trouble] = {}
         self._told: set[str] = set()
         self._own_ip: str | None = None  # from which we reach the other hosts
@@ -87,8 +90,10 @@ class Discovery:
         announced = set(await future.in_thread(os.listdir, self._context.folder.hosts))
         if any(name.partition(".")[0] in queued for name in announced):
             self._on_early_agent()
-        for record in list(filter(self._is_awaited, state.hosts.values())):
+        for count, record in enumerate(list(filter(self._is_awaited, state.hosts.values())), 1):
             await self._look_for(record, announced)
+            if count % _HOSTS_PER_TURN == 0:
+                await asyncio.sleep(0)
 
     def _is_awaited(self, record: Host) -> bool:
         may_return = record.health == "lost" and self._context.state.jobs[record.job].live
@@ -116,7 +121,7 @@ class Discovery:
                 context.record(lost)
         if announcement.name in files and (not trouble or context.clock() >= trouble.retry_at):
             self._joining.add(name)
-            context.spawn(self._try_to_join(record))
+            context.spawn(self._turnstile.call(self._try_to_join, record))
 
     def _disk_back_at(self) -> float:
         """No agent can start or announce itself without the disk, so that time does not count."""

@@ -125,3 +125,18 @@ def test_a_large_run_leaves_voters_that_do_not_answer_in_peace():
 
     assert [next_canvass(place) for place in (8, 7 + 64, 7 + 1024)] == [6, 13, 133]
     assert next_canvass(7 + 1024, agent("one"), agent("two")) == 6
+
+
+def test_a_newcomer_leaves_the_voters_alone_until_the_supervisors_file_stands_still():
+    view = ElectionView("me", 10, Witnesses(10), awake_since=0, voters=("one", "boss"))
+
+    def after_reading(now, file):
+        view.read_disk(now, 3, file, now)
+        view.witnesses.disk_answered(now, now, {})
+        return election.may_canvass(view, now), election.watched_on_disk(view)
+
+    calm, alert = (False, set()), (True, {"one", "boss"})
+    assert [after_reading(now, EpochFile("boss", now)) for now in range(1, 9)] == [calm] * 8
+    assert [after_reading(now, EpochFile("boss", 8)) for now in (9, 10, 11)] == [calm, calm, alert]
+    assert after_reading(12, EpochFile("boss", 9)) == calm
+    assert after_reading(13, EpochFile("boss", 10, resigned=True)) == alert

@@ -198,7 +198,7 @@ class Agent(Process):
                     view.voters = list(file.witnesses)
                 if (yield from disk.use(self.name, write=True)):
                     disk.beats[self.name] = clock.now
-                    beats = disk.read_beats([*view.voters, *([file.host] if file else [])])
+                    beats = disk.read_beats(sorted(election.watched_on_disk(view)))
                     view.witnesses.disk_answered(began, clock.now, beats)
             yield
 

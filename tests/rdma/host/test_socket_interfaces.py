@@ -8,6 +8,7 @@ from meshctl.check import socket_interfaces
 from meshctl.rdma.host.addresses import Interface
 from meshctl.rdma.probing.prober import Step
 from meshctl.remote import protocol
+from meshctl.remote.turnstile import Turnstile
 from meshctl.store.events import HostSettings
 from meshctl.wire import Address
 
@@ -29,7 +30,7 @@ class ModelledHost:
 
 
 def choose(*hosts):
-    names, found = asyncio.run(socket_interfaces.choose(hosts, 5))
+    names, found = asyncio.run(socket_interfaces.choose(hosts, 5, Turnstile(10)))
     return names, [(f.severity, f.hosts) for f in found]
 
 
