@@ -20,8 +20,9 @@ _LAUNCHERS = {
     "ft_launcher": f"""
         export PYTHONPATH=$peers/nvrx
         launch="bash $own_tmp $python $peers/nvrx/bin/ft_launcher {_ELASTIC}
-          --workers-stop-timeout=1 --ft-rank-section-timeouts=work:5 --ft-workload-check-interval=0.1
-          --ft-enable-nic-monitor=false --ignore-missing-fault-tol-cfg"
+          --workers-stop-timeout=1 --ft-rank-section-timeouts=work:5
+          --ft-workload-check-interval=0.1 --ft-enable-nic-monitor=false
+          --ignore-missing-fault-tol-cfg"
         """,
 }
 _RENDEZVOUS = f"""--nnodes={WORKERS} --rdzv-backend=c10d --rdzv-endpoint=$(hostname):29500 \\
