@@ -19,7 +19,9 @@ def crowd(site, agents, per_process, **config):
         left=$(({agents} - 1 - n))
         if ((n > 0 && left > 0)); then
             ((n % {per_process} == 1)) || exit 0
-            until [ -e epochs/1 ]; do sleep 0.05; done
+            until [ -e epochs/1 ] && [ -e hosts/$MESHCTL_JOB.local$((n - 1)).json ]; do
+                sleep 0.5
+            done
             MESHCTL_RUN_DIR=$PWD exec {sys.executable} {PROGRAMS / "many_agents.py"} $n \\
                 $((left < {per_process} ? left : {per_process}))
         fi

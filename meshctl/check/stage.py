@@ -10,7 +10,7 @@ from meshctl.rdma.analysis.results import CollectiveResult
 from meshctl.rdma.host.findings import Finding
 from meshctl.remote.host import RemoteHost
 from meshctl.remote.interpreter import Interpreter
-from meshctl.remote.turnstile import Turnstile
+from meshctl.remote.turnstile import NARROW, WIDTH, Turnstile
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Subjects:
 
     @cached_property
     def turnstile(self) -> Turnstile:
-        return Turnstile(self.plan.config.recovery.host_timeout)
+        width = NARROW if self.plan.on_one_machine else WIDTH
+        return Turnstile(self.plan.config.recovery.host_timeout, width)
 
     async def ask_torch(self, hosts: Sequence[RemoteHost]) -> TorchAnswers:
         self.progress("starting torch")

@@ -7,16 +7,17 @@ from typing import TypeVar
 from meshctl.remote.witnesses import POLL
 
 WIDTH = 128
+NARROW = 16  # for calls whose work falls on this machine
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 
 class Turnstile:
-    """Lets WIDTH calls through at once. One that lasts makes way for the next after a heartbeat."""
+    """Lets `width` calls through at once. One that lasts makes way after a heartbeat."""
 
-    def __init__(self, host_timeout: float) -> None:
-        self._places, self._seconds = asyncio.Semaphore(WIDTH), POLL * host_timeout
+    def __init__(self, host_timeout: float, width: int = WIDTH) -> None:
+        self._places, self._seconds = asyncio.Semaphore(width), POLL * host_timeout
 
     async def call(self, function: Callable[[A], Awaitable[R]], argument: A) -> R:
         await self._places.acquire()

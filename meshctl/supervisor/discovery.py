@@ -16,7 +16,7 @@ from meshctl.process_log import tolerate
 from meshctl.rdma.host.addresses import Interface
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
-from meshctl.remote.turnstile import Turnstile
+from meshctl.remote.turnstile import NARROW, Turnstile
 from meshctl.store import events as ev
 from meshctl.store import logs
 from meshctl.store.records import Host
@@ -56,7 +56,7 @@ class Discovery:
         self._timeout = context.config.recovery.host_timeout
         self._start_clock = StartClock(context)
         self._joining: set[str] = set()
-        self._turnstile = Turnstile(self._timeout)
+        self._turnstile = Turnstile(self._timeout, NARROW)  # a handshake takes 3 ms in OpenSSL 3.0
         self._troubles: dict[str, _Trouble] = {}
         self._told: set[str] = set()
         self._own_ip: str | None = None  # from which we reach the other hosts

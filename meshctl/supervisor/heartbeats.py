@@ -41,6 +41,7 @@ class Heartbeats:
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
         self._sections: list[sections.MemberSection] = []
+        self._nudging = asyncio.Lock()
         self._basis: object = None  # what the last configurations were made from, to tell a change
         self._places: dict[str, int] = {}
         self._offences = alarms.Offences(context)
@@ -111,7 +112,7 @@ class Heartbeats:
         for section in reversed(self._sections):
             if len(section.members) < sections.SIZE:
                 return section
-        section = sections.MemberSection(self._context, self._grant)
+        section = sections.MemberSection(self._context, self._grant, self._nudging)
         self._sections.append(section)
         self._context.spawn(section.keep())
         return section

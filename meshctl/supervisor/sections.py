@@ -32,10 +32,12 @@ def wait_for_news(host_timeout: float) -> float:
 
 
 class MemberSection:
-    """`grant` gives a member's `Poll.in_touch_at`."""
+    """`grant` gives a member's `Poll.in_touch_at`. All sections share `nudging`."""
 
-    def __init__(self, context: Context, grant: Callable[[Member], float | None]) -> None:
-        self._context, self._grant = context, grant
+    def __init__(
+        self, context: Context, grant: Callable[[Member], float | None], nudging: asyncio.Lock
+    ) -> None:
+        self._context, self._grant, self._nudging = context, grant, nudging
         self._timeout = context.config.recovery.host_timeout
         self.members: dict[str, Member] = {}  # in the order in which they are tried as collectors
 
@@ -46,11 +48,21 @@ class MemberSection:
             if collecting is None or collecting.done():
                 collecting = self._context.spawn(self._collect())
             await asyncio.wait([collecting], timeout=_OWN_PATIENCE * self._timeout)
+            await self._nudge_the_rest(began)
+            await asyncio.sleep(began + POLL * self._timeout - time.monotonic())
+
+    async def _nudge_the_rest(self, began: float) -> None:
+        """One section in each turn of the event loop.
+
+        When it is we who are slow, all collectors seem late. Polling everybody at once would
+        keep us slow, and their answers unread, for good.
+        """
+        async with self._nudging:
             for member in self.members.values():
                 # A new voter's poll for news may stay open for long, and lacks a voter's orders.
                 if member.view.answered_poll_at < began or member.is_voter:
                     member.nudge()
-            await asyncio.sleep(began + POLL * self._timeout - time.monotonic())
+            await asyncio.sleep(0)
 
     async def _collect(self) -> None:
         sent_at, timeout = time.monotonic(), self._timeout
