@@ -38,3 +38,14 @@ class Turnstile:
 
     async def map(self, function: Callable[[A], Awaitable[R]], arguments: Iterable[A]) -> list[R]:
         return await asyncio.gather(*(self.call(function, each) for each in arguments))
+
+
+class SingleFile:
+    """Lets one task pass in a turn of the event loop, however long the hosts take to answer."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def wait(self) -> None:
+        async with self._lock:
+            await asyncio.sleep(0)

@@ -14,6 +14,7 @@ from meshctl.errors import SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.turnstile import SingleFile
 from meshctl.remote.witnesses import FRESH, POLL
 from meshctl.store import events as ev
 from meshctl.store.records import Host
@@ -41,7 +42,7 @@ class Heartbeats:
         self.roster = Roster(context.state, context.witnesses, context.host)
         self.members: dict[str, Member] = {}
         self._sections: list[sections.MemberSection] = []
-        self._nudging = asyncio.Lock()
+        self._nudging, self._dialling = SingleFile(), SingleFile()
         self._basis: object = None  # what the last configurations were made from, to tell a change
         self._places: dict[str, int] = {}
         self._offences = alarms.Offences(context)
@@ -101,7 +102,8 @@ class Heartbeats:
 
     def _connect(self, host: RemoteHost) -> None:
         view = self.roster.members[host.name]
-        self.members[host.name] = member = Member(self._context, host, view, self._next_poll)
+        member = Member(self._context, host, view, self._next_poll, self._dialling)
+        self.members[host.name] = member
         if len(self.members) > sections.SIZE:
             self._section_with_room().members[host.name] = member
             member.in_section = True

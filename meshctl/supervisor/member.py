@@ -14,6 +14,7 @@ from meshctl.errors import MeshError, SupervisionError
 from meshctl.process_log import tolerate
 from meshctl.remote import protocol
 from meshctl.remote.host import RemoteHost
+from meshctl.remote.turnstile import SingleFile
 from meshctl.remote.witnesses import POLL
 from meshctl.store import events as ev
 from meshctl.supervisor import alarms, keys
@@ -26,7 +27,7 @@ _REDIAL_SECONDS = 0.05
 
 
 class Member:
-    """`next_poll` makes each heartbeat, and so grants the lease."""
+    """`next_poll` makes each heartbeat, and so grants the lease. All members share `dialling`."""
 
     def __init__(
         self,
@@ -34,9 +35,10 @@ class Member:
         host: RemoteHost,
         view: MemberView,
         next_poll: Callable[["Member"], protocol.Poll],
+        dialling: SingleFile,
     ) -> None:
         self._context, self.host, self.view, self._next_poll = context, host, view, next_poll
-        self._timeout = view.timeout
+        self._timeout, self._dialling = view.timeout, dialling
         self.seen: protocol.HostState | None = None
         self.seen_at = -math.inf
         self.direct_at = -math.inf  # of its last answer on our connection, while that lasts
@@ -57,7 +59,7 @@ class Member:
             self._wanted, self.view.is_configured = wanted, False
         if not self.view.refused and self._is_idle("poll"):
             self._duties["poll"] = self._context.spawn(self._keep_polling())
-        elif not self.view.is_configured and self._is_idle("configure"):
+        elif self.seen and not self.view.is_configured and self._is_idle("configure"):
             self._duties["configure"] = self._context.spawn(self._reconfigure())
         if is_voter and self._lacks_backup() and self._is_idle("backup"):
             self._duties["backup"] = self._context.spawn(self._back_up())
@@ -107,6 +109,8 @@ class Member:
         while not self.view.refused:
             try:
                 self.view.is_configured = False
+                if not self.is_voter:  # a new supervisor has thousands of handshakes to make
+                    await self._dialling.wait()
                 await self._configure()
                 if not self.view.is_met:
                     await self._stop_strays()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from meshctl.errors import MeshError
 from meshctl.remote import protocol
+from meshctl.remote.turnstile import SingleFile
 from meshctl.remote.witnesses import OVERDUE, POLL
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.member import Member
@@ -35,7 +36,7 @@ class MemberSection:
     """`grant` gives a member's `Poll.in_touch_at`. All sections share `nudging`."""
 
     def __init__(
-        self, context: Context, grant: Callable[[Member], float | None], nudging: asyncio.Lock
+        self, context: Context, grant: Callable[[Member], float | None], nudging: SingleFile
     ) -> None:
         self._context, self._grant, self._nudging = context, grant, nudging
         self._timeout = context.config.recovery.host_timeout
@@ -48,21 +49,14 @@ class MemberSection:
             if collecting is None or collecting.done():
                 collecting = self._context.spawn(self._collect())
             await asyncio.wait([collecting], timeout=_OWN_PATIENCE * self._timeout)
-            await self._nudge_the_rest(began)
-            await asyncio.sleep(began + POLL * self._timeout - time.monotonic())
-
-    async def _nudge_the_rest(self, began: float) -> None:
-        """One section in each turn of the event loop.
-
-        When it is we who are slow, all collectors seem late. Polling everybody at once would
-        keep us slow, and their answers unread, for good.
-        """
-        async with self._nudging:
+            # When it is we who are slow, all collectors seem late. Polling everybody at once
+            # would keep us slow, and their answers unread, for good.
+            await self._nudging.wait()
             for member in self.members.values():
                 # A new voter's poll for news may stay open for long, and lacks a voter's orders.
                 if member.view.answered_poll_at < began or member.is_voter:
                     member.nudge()
-            await asyncio.sleep(0)
+            await asyncio.sleep(began + POLL * self._timeout - time.monotonic())
 
     async def _collect(self) -> None:
         sent_at, timeout = time.monotonic(), self._timeout
