@@ -17,6 +17,8 @@ from meshctl.actors.shape import Point
 from meshctl.errors import ActorError, MeshError
 
 _POLL_SECONDS = 0.01
+# Python's signal handlers run on the main thread, which a signal to another thread does not wake.
+_SIGNAL_SECONDS = 0.5
 
 
 class _Job(NamedTuple):
@@ -45,7 +47,7 @@ class _Inbox:
                 return jobs.popleft()
         while True:
             try:
-                job = self.queue.get(block, _POLL_SECONDS if self.held else None)
+                job = self.queue.get(block, _POLL_SECONDS if self.held else _SIGNAL_SECONDS)
             except queue.Empty:
                 return None
             if not job or (job.caller not in self.held and job.caller.unsent <= allowance.LIMIT):

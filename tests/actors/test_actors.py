@@ -255,6 +255,16 @@ def test_environment_bootstrap_output_and_stop(shared_job, capsys):
         shared_job.state().a.spawn_procs(bootstrap=lambda: 1 / 0)
 
 
+def test_a_handler_runs_whichever_thread_the_signal_reaches(shared_job, tmp_path):
+    def bootstrap():
+        signal.signal(signal.SIGUSR2, lambda *_: (tmp_path / "handled").touch())
+
+    procs = shared_job.state().a.slice(hosts=0).spawn_procs(bootstrap=bootstrap)
+    procs.spawn("plain", Plain).run.call_one(lambda: signal.raise_signal(signal.SIGUSR2)).get()
+    eventually((tmp_path / "handled").exists, "the handler", 10)
+    procs.stop().get()
+
+
 def test_a_forked_process_cannot_be_told_from_a_new_one(shared_job, tmp_path, monkeypatch, capsys):
     def bootstrap():
         import atexit
