@@ -54,6 +54,9 @@ def pytest_collection_modifyitems(items):
     for item in filter(_lab_of, items):
         item.add_marker(pytest.mark.lab)
         item.add_marker(pytest.mark.timeout(900))
+    for item in items:
+        if "local" in item.fixturenames or item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=_lab_of)  # one lab at a time, after the quick tests
 
 
