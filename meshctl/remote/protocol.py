@@ -194,11 +194,20 @@ class RelayedPoll(Request[HostState], frozen=True):
     in_touch_at: float | None
 
 
-class PollSection(Request[dict[str, tuple[HostState, float]]], frozen=True):
-    """Poll these hosts. The reply has those that answer in time, each with its answer's age."""
+class Collected(Struct, frozen=True, array_like=True):
+    """One host's answer to a collector."""
+
+    clock: float | None
+    age: float
+    state: HostState | None  # None if only the clock has changed since the last reply
+
+
+class PollSection(Request[dict[str, Collected]], frozen=True):
+    """Poll these hosts. The reply has those that answer in time."""
 
     epoch: int
-    hosts: dict[str, tuple[Address, float | None]]  # with each one's `Poll.in_touch_at`
+    hosts: dict[str, float | None]  # with each one's `Poll.in_touch_at`
+    new: dict[str, Address]  # those of them that the last reply lacked
     patience: float
 
 

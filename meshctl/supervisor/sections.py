@@ -11,6 +11,8 @@ import random
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from meshctl.errors import MeshError
 from meshctl.remote import protocol
 from meshctl.remote.turnstile import SingleFile
@@ -41,6 +43,8 @@ class MemberSection:
         self._context, self._grant, self._nudging = context, grant, nudging
         self._timeout = context.config.recovery.host_timeout
         self.members: dict[str, Member] = {}  # in the order in which they are tried as collectors
+        self._collector: Member | None = None
+        self._last_reply: dict[Member, protocol.HostState] = {}  # the next has only the changes
 
     async def keep(self) -> None:
         collecting = None
@@ -66,17 +70,25 @@ class MemberSection:
         if not asked:
             return
         collector = next(iter(asked.values()))
-        hosts = {name: (m.host.address, self._grant(m)) for name, m in asked.items()}
-        request = protocol.PollSection(self._context.epoch, hosts, _COLLECTORS_PATIENCE * timeout)
+        last = self._last_reply if collector is self._collector else {}
+        self._collector, self._last_reply = collector, {}
+        request = protocol.PollSection(
+            self._context.epoch,
+            {name: self._grant(member) for name, member in asked.items()},
+            {name: member.host.address for name, member in asked.items() if member not in last},
+            _COLLECTORS_PATIENCE * timeout,
+        )
         try:
             answers = await collector.host.call(request, OVERDUE * timeout)
         except MeshError as error:
             log.info("%s collects heartbeats no more: %s", collector.host.name, error)
             self._pass_over(collector.host.name)
             return
-        for name, (seen, age) in answers.items():
-            if self.members.get(name) is asked[name]:
-                asked[name].hear(seen, sent_at, age)
+        for name, answer in answers.items():
+            if (member := asked[name]) is self.members.get(name):
+                seen = answer.state or replace(last[member], clock=answer.clock)
+                self._last_reply[member] = seen
+                member.hear(seen, sent_at, answer.age)
 
     def _pass_over(self, name: str) -> None:
         if name in self.members:
