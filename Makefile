@@ -14,15 +14,16 @@ LOG := build/gpu.log
 demo: $(VENV)/.train ## Train two replicas on this machine.
 	$(BIN)/meshctl up configs/local.yaml
 
-quick: lint ## Lint, and the tests that need no lab and train no model.
+quick: lint ## Lint, and the tests that need no lab and start no run.
 	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not slow"
 
 test: packages lint ## Lint and every test but the long ones.
 	$(BIN)/pytest $(IN_PARALLEL) -m "not lab and not long"
 	$(BIN)/pytest -m "lab and not long"
 
-long: packages $(VENV)/.dev ## Pairs of fabric faults, many simulated runs, torchrun as a peer, real trainers.
-	$(BIN)/pytest -m long
+long: packages $(VENV)/.dev ## The rest: more faults and cases, many simulated runs, peers, real trainers.
+	$(BIN)/pytest $(IN_PARALLEL) -m "long and not lab"
+	$(BIN)/pytest -m "long and lab"
 
 gpu: ## The scenarios for one GPU, with no network. DEVICE=cpu rehearses; ONLY="why kills" picks some.
 	@$(GPU_PYTHON) -m tests.gpu --device $(DEVICE) --log $(LOG) $(ONLY)

@@ -18,6 +18,7 @@ NAMES = (
     "trainer_restart",
     "checkpoints",
     "soak",
+    "busy",
     "startup",
     "release",
     "scale",

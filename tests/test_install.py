@@ -60,6 +60,7 @@ def can_import(local, venv, module):
     return local.run(venv / "bin/python", "-c", f"import {module}", status=None).returncode == 0
 
 
+@pytest.mark.long
 def test_the_wheel_with_its_train_extra_trains_the_starter(local, repository, venv):
     # `build` makes the sdist, and then the wheel from that.
     local.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", repository)

@@ -99,6 +99,7 @@ def test_an_update_under_load_loses_no_step_and_a_broken_one_rolls_back(local):
     training.finish()
 
 
+@pytest.mark.long
 def test_without_a_snapshot_the_hosts_wait_for_mended_code(local):
     start(local, snapshot=False)
     local.wait_event("replica_joined")

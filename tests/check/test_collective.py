@@ -84,7 +84,12 @@ if "meshctl.worker.collective" in sys.orig_argv:
     ("file", "source", "words"),
     [
         ("sitecustomize.py", WRONG_SUMS, "sums came out wrong"),
-        ("torch.py", "import time; time.sleep(600)", "torch did not load within"),
+        pytest.param(
+            "torch.py",
+            "import time; time.sleep(600)",
+            "torch did not load within",
+            marks=pytest.mark.long,
+        ),
         ("torch.py", "raise OSError('libcudart is gone')", "OSError: libcudart is gone"),
     ],
     ids=["wrong sums", "stuck", "broken"],

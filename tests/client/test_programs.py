@@ -59,6 +59,7 @@ def test_the_torchft_example(site):
     assert len(example.read_text().splitlines()) < 80
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_rl_example(local):
     output = run_program(local, ROOT / "examples" / "rl_weight_sync.py")

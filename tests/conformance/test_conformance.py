@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.conformance.patterns import PATTERNS, Outcome
+from tests.marks import mostly_long
 from tests.site import Site, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", PATTERNS)]
+pytestmark = pytest.mark.slow
 HUNG_SECONDS = 60
 
 
@@ -70,11 +71,13 @@ def under_torchrun(site, pattern):
     return observe(site, pattern, ["bash", "-c", f"{pattern.setup}\nexec {line}"], "Root Cause")
 
 
+@pytest.mark.parametrize("name", mostly_long(PATTERNS, every=4))
 def test_meshctl_gets_it_right(local, name):
     assert under_meshctl(local, PATTERNS[name]) == PATTERNS[name].right
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", PATTERNS)
 def test_meshctl_does_at_least_as_well_as_torchrun(tmp_path_factory, name):
     pattern = PATTERNS[name]
     ours = under_meshctl(Site(tmp_path_factory.mktemp("meshctl")), pattern)

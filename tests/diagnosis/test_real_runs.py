@@ -20,6 +20,7 @@ def test_a_hang_is_killed_by_its_culprit_and_why_shows_it_afterwards(local):
     assert sorted(rank for group in found["stacks"] for rank in group["ranks"]) == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_without_a_hang_timeout_a_sleeping_rank_is_warned_of_and_left_alone(local):
     hang = PlantedHang(local, "ddp", "sleep").start()
     warning = local.wait_event("stalled")
@@ -40,6 +41,7 @@ def test_a_proven_deadlock_is_ended_without_a_hang_timeout(local):
     assert (failure["rank"], "deadlocked" in failure["summary"]) == (hang.culprit, True)
 
 
+@pytest.mark.long
 def test_a_collectives_timeout_is_laid_on_the_rank_that_was_waited_for(local):
     hang = PlantedHang(local, "ddp", "sleep", trainer_keys={"env": {"COLLECTIVE_TIMEOUT": "9"}})
     local.cli("up", hang.config)
@@ -47,6 +49,7 @@ def test_a_collectives_timeout_is_laid_on_the_rank_that_was_waited_for(local):
     assert (failure["kind"], failure["rank"]) == ("hang", hang.culprit)
 
 
+@pytest.mark.long
 def test_a_hang_of_all_ranks_blames_no_host(local):
     local.write(
         "all.py",
@@ -63,6 +66,7 @@ def test_a_hang_of_all_ranks_blames_no_host(local):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("timeout", "failures"), [(60, 0), (1, 1)])
 def test_a_phase_has_a_timeout_of_its_own(local, timeout, failures):
     arguments = f"10 0.01 --progress --evaluate 5 7 --phase {timeout}"
@@ -71,6 +75,7 @@ def test_a_phase_has_a_timeout_of_its_own(local, timeout, failures):
     assert [(f["rank"], "'evaluation'" in f["summary"]) for f in found] == [(0, True)] * failures
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("part", "cause"), [("data", "data"), ("backward", "compute")])
 def test_a_straggler_is_named_with_its_cause(local, part, cause):
     config = paced.config(local, f"100000 0.05 --slow 2 --slow-in {part} --slow-from 30", procs=2)
@@ -94,6 +99,7 @@ def test_a_slow_host_is_traded_for_a_spare(local):
     assert local.events("replica_failed") == []
 
 
+@pytest.mark.long
 def test_no_further_host_is_traded_for_slowness_that_follows_the_rank(local):
     arguments = "100000 0.05 --slow 1 --slow-by 2"
     config = paced.config(local, arguments, spares=2, recovery={"stragglers": "replace"})
@@ -108,6 +114,7 @@ def test_a_loss_that_is_no_number_is_told_once(local):
     assert (told["kind"], told["rank"], told["step"]) == ("nan", 1, 20)
 
 
+@pytest.mark.long
 def test_a_new_supervisor_does_not_tell_of_an_old_loss_again(local):
     local.cli("up", paced.config(local, "100000 0.01 --progress --fault 20:nan"), "--detach")
 
@@ -130,6 +137,7 @@ def test_two_thousand_clean_steps_raise_no_alarm(local, seconds):
     assert paced.alarms(local) == []
 
 
+@pytest.mark.long
 def test_the_journal_grows_with_neither_ranks_nor_steps(local):
     local.write(
         "quick.py",
@@ -172,6 +180,7 @@ for _ in range(200):
     assert paced.alarms(local) == []
 
 
+@pytest.mark.long
 def test_an_error_right_after_a_long_wait_is_the_scripts_own(local):
     local.write(
         "prepare.py",

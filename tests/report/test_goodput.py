@@ -164,6 +164,7 @@ def test_a_real_run_with_a_kill_a_hang_and_a_spare(local, steps_by):
     assert report["seconds"]["hangs"] >= 2 * 3
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_real_survivors_stall(local):
     training = Training(local, timeout=30, recovery={"hang_timeout": "3s"}).start()

@@ -15,7 +15,7 @@ from tests.simulation.invariants import ViolationError
 from tests.simulation.world import World
 from tests.site import ROOT
 
-USUAL, LONG, CHUNK = 4_000, 100_000, 2_000
+USUAL, LONG, CHUNK = 2_000, 100_000, 2_000
 
 
 def run_chunk(first):

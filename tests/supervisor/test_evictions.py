@@ -1,19 +1,9 @@
 """The quorum goes on at once without a host that is cut off, and never without a slow one."""
 
-import contextlib
-import os
-import sys
-import time
-
-import pytest
-
-from tests.site import Training, eventually, frozen, supervisor_on
+from tests.site import Training, eventually, supervisor_on
+from tests.supervisor.busy import evictions, participants_on_a_busy_machine
 
 HOUR = 3600
-
-
-def evictions(site):
-    return [e["message"] for e in site.events("notice") if "goes on without" in e["message"]]
 
 
 def test_the_others_go_on_before_a_host_is_lost_and_it_heals_when_it_is_back(slurm):
@@ -45,20 +35,5 @@ def test_a_new_supervisor_frees_those_who_wait_for_the_last_ones_host(slurm):
     training.finish()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seconds", [10, pytest.param(HOUR, marks=pytest.mark.long)])
-@pytest.mark.timeout(2 * HOUR)
-def test_nobody_is_left_out_on_a_busy_machine(local, seconds):
-    training = Training(local, timeout=60, mesh={"replicas": 3}).start()
-    first = len(training.commits(0))
-
-    with contextlib.ExitStack() as stack:
-        for _ in os.sched_getaffinity(0):
-            stack.callback(local.start(sys.executable, "-c", "while True: pass").kill)
-        with frozen(local.status()["hosts"][-1]["agent_pid"]):
-            time.sleep(3)  # its heartbeat is late, and the others wait for its relay
-        training.train_for(seconds)
-
-    assert evictions(local) == local.events("replica_behind") == []
-    assert {commit["participants"] for commit in training.commits(0)[first:]} == {3}
-    training.finish()
+def test_nobody_is_left_out_on_a_busy_machine(local):
+    assert set(participants_on_a_busy_machine(local, seconds=10)) == {3}

@@ -175,6 +175,7 @@ def test_too_little_memory_gets_a_message_and_the_files(slurm, needs, undisturbe
     assert [failure["cause"] for failure in slurm.events("replica_failed")] == ["unknown"]
 
 
+@pytest.mark.long
 def test_down_writes_the_newest_step_although_the_supervisors_host_has_just_died(local):
     job = Fsdp(local, f"{SLOWLY} --hold-at 12")
     job.wait_until_held()
@@ -184,6 +185,7 @@ def test_down_writes_the_newest_step_although_the_supervisors_host_has_just_died
     assert max(local.folder.glob("checkpoints/step-*")).name >= "step-000000011"
 
 
+@pytest.mark.long
 def test_restarts_during_a_stalled_write_lose_no_save(local):
     job = Fsdp(local, "--sleep 0.1", steps=10**6)
     job.reach(1)

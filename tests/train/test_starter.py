@@ -23,6 +23,7 @@ def test_the_demo_trains_two_replicas_to_the_end(local):
     assert len(re.findall(r"step  200  loss 2\.\d+  replicas 2", output)) == 2
 
 
+@pytest.mark.long
 def test_the_starter_heals_saves_on_sigterm_and_resumes(local):
     command = "python -m meshctl.train.starter --steps {} --save-every 100000 --text mesh.yaml"
     config = local.config(mesh={"replicas": 2}, trainer={"command": command.format(10**6)})
@@ -42,6 +43,7 @@ def test_the_starter_heals_saves_on_sigterm_and_resumes(local):
     assert max(losses(output)) < 4
 
 
+@pytest.mark.long
 def test_the_starter_goes_on_from_memory_when_every_replica_dies(local):
     command = "python -m meshctl.train.starter --steps 1000000 --save-every 100000"
     local.cli("up", local.config(mesh={"replicas": 2}, trainer={"command": command}), "--detach")
