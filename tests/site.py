@@ -43,6 +43,13 @@ def named(name, processes):
     return found
 
 
+def send(number, processes):
+    """To those that are still there."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def _can_run(pid):
     """SIGSTOP takes hold only once a thread has been scheduled to receive it."""
     try:
@@ -144,12 +151,13 @@ class Site:
     def status(self, name="mesh"):
         return self.json("status", name)
 
-    def processes(self):
-        """Whatever runs on behalf of this site's runs."""
+    def processes(self, saying=""):
+        """Whatever runs on behalf of this site's runs, with that in its command line."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("MESHCTL_HOME") == str(self.home):
+                is_ours = process.environ().get("MESHCTL_HOME") == str(self.home)
+                if is_ours and saying in " ".join(process.cmdline()):
                     found.append(process)
         return [process for process in found if process.pid != os.getpid()]
 
@@ -168,9 +176,7 @@ class Site:
         for process in self._started:
             process.kill()
         for _ in range(3):  # a supervisor may be starting more
-            for process in self.processes():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            send(signal.SIGKILL, self.processes())
         for process in self._started:
             process.communicate()
 

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.site import eventually, named, supervisor_on
+from tests.site import eventually, named, send, supervisor_on
 
 SLEEP = {"command": "sleep 1000"}
 TWO_HOSTS = {"hosts_per_replica": 2}
@@ -104,8 +104,7 @@ def test_kill_9_of_up_leaves_nothing(slurm, with_its_host):
     up = slurm.start_cli("up", slurm.config(mesh=TWO_HOSTS, trainer=SLEEP, recovery=recovery))
     slurm.wait_event("replica_started")
     cli = the_cli(up)
-    for process in [*(cli.children() if with_its_host else ()), cli]:  # the child is the guard
-        process.kill()
+    send(signal.SIGKILL, [*(cli.children() if with_its_host else ()), cli])  # one is the guard
     slurm.assert_nothing_left()
     assert ("has been silent" if with_its_host else "is gone") in slurm.status()["cause"]
 

@@ -85,12 +85,8 @@ def test_the_rl_example_learns_through_a_killed_generator_and_a_lost_host(slurm)
 
     victim = next_line(r"generators on \w+, (\w+)")[1]
     first = reward_of_all_four(0)
-    next(
-        process
-        for process in slurm.processes()
-        if "actors.server" in " ".join(process.cmdline())
-        and process.environ()["MESHCTL_HOST"] == victim
-    ).kill()
+    servers = slurm.processes("actors.server")
+    next(each for each in servers if each.environ()["MESHCTL_HOST"] == victim).kill()
     next_line(f"started again on {victim}")
     second = reward_of_all_four(first + 0.02)
     slurm.lab.power_off(victim)
@@ -105,7 +101,7 @@ def test_the_rl_example_learns_through_a_killed_generator_and_a_lost_host(slurm)
 def test_killing_the_script_releases_its_hosts(site):
     script = site.start(site.python, "-c", HOLD, job_class(site), "hold")
     assert script.stdout.readline() == "ready\n"
-    (owner,) = (p for p in named("python", site.processes()) if p.cmdline()[1:2] == ["-c"])
+    (owner,) = named("python", site.processes(f"-c {HOLD}"))
     owner.kill()
     site.assert_nothing_left()
 

@@ -1,8 +1,8 @@
 """The owner, the guard and the commands, when the disk or a run's files are in trouble."""
 
-import contextlib
 import os
 import shutil
+import signal
 import subprocess
 
 import psutil
@@ -14,7 +14,7 @@ from meshctl.report import timeline
 from meshctl.store import events as ev
 from meshctl.store import outcome
 from meshctl.store.runfolder import RunFolder
-from tests.site import eventually
+from tests.site import eventually, send
 
 SLEEP = {"command": "sleep 1000"}
 
@@ -104,9 +104,7 @@ def test_the_guard_releases_the_jobs_while_the_lease_is_stuck(local):
 
 def test_a_silent_supervisor_means_unknown(local):
     local.cli("up", local.config())
-    for process in local.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.suspend()
+    send(signal.SIGSTOP, local.processes())
     os.utime(local.run_dir() / "epochs" / "1", (1, 1))
     status = local.status()
     assert (status["state"], "no supervisor answers" in status["cause"]) == ("unknown", True)

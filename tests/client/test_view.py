@@ -1,10 +1,10 @@
 """Looking at a run changes nothing."""
 
 import shutil
+import signal
 import time
 import types
 
-import psutil
 import pytest
 
 import meshctl
@@ -12,7 +12,7 @@ from meshctl.client import requests
 from meshctl.client.view import RunView
 from meshctl.remote import protocol
 from meshctl.store import runfolder
-from tests.site import eventually
+from tests.site import eventually, send
 
 
 def contents(folder):
@@ -22,9 +22,8 @@ def contents(folder):
 def test_a_run_that_died_is_shown_as_ended_and_only_down_records_that(local):
     local.cli("up", local.config())
     processes = local.processes()
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
-            act(process)
+    send(signal.SIGSTOP, processes)
+    send(signal.SIGKILL, processes)
     local.assert_nothing_left()
     before = contents(local.home)
 

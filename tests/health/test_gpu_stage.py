@@ -174,7 +174,7 @@ def test_whom_the_test_loads_and_how_long_it_waits(local, monkeypatch):
     monkeypatch.setattr(gpu_test, "_SECONDS_PER_GPU", 0)
     monkeypatch.setattr(Subjects, "timeout", 3)
     assert ("gpu-test-failed", "fail", "local2", pci(2)) in mesh.check({uuid(2): ["stuck"]})
-    eventually(lambda: not any("stuck" in each.cmdline() for each in local.processes()))
+    eventually(lambda: not local.processes(" stuck"))
 
 
 def test_a_shared_gpu_is_loaded_once_and_never_beside_a_busy_host(local):

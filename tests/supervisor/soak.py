@@ -8,8 +8,10 @@ import time
 from subprocess import DEVNULL
 from typing import NamedTuple
 
+import psutil
+
 from meshctl.worker.reports import FAULT_SIGNALS
-from tests.site import Training, eventually, frozen
+from tests.site import Training, eventually, frozen, named
 
 # At most one of these in a round, so that some replica always keeps the model. With their weights.
 FAULTS = {
@@ -73,8 +75,11 @@ class Soak:
             if not fault and outages.keys() <= HARMLESS.keys():
                 pauses.append(training.longest_pause(began))
             count -= bool(fault) + len(outages)
-        agents = [p for p in site.processes() if p.cmdline()[-1:] == ["meshctl.agent"]]
-        descriptors = max(agent.num_fds() for agent in agents)
+        descriptors = 0
+        for agent in named("python", site.processes("-m meshctl.agent")):
+            with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived fork of one
+                descriptors = max(descriptors, agent.num_fds())
+        assert descriptors
         assert (site.events("state_lost"), up.poll()) == ([], None)
         training.finish()
         return Soaked(recoveries, pauses, descriptors)
@@ -112,8 +117,8 @@ class Soak:
             case "disk fails" | "one disk fails":
                 return self.disk.failing(*([host["name"]] if name.startswith("one") else []))
             case "login host freezes":
-                ours = {"up", "meshctl.client.lease"}
-                return frozen(*(p.pid for p in self.site.processes() if ours & {*p.cmdline()}))
+                ours = *self.site.processes(" up "), *self.site.processes("meshctl.client.lease")
+                return frozen(*(process.pid for process in ours))
             case "slurmctld hangs":
                 return frozen(self.lab.controller())
             case "one link is cut":

@@ -155,7 +155,7 @@ def test_a_silent_owner_has_owner_timeout(local):
     recovery = {"owner_timeout": 6}
     up = local.start_cli("up", local.config(trainer={"command": "sleep 1000"}, recovery=recovery))
     local.wait_event("replica_started")
-    (guard,) = (p for p in local.processes() if "meshctl.client.lease" in p.cmdline())
+    (guard,) = local.processes("meshctl.client.lease")
 
     with frozen(guard.pid):
         ended = local.wait_event("ended")

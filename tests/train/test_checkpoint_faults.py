@@ -191,7 +191,7 @@ def test_restarts_during_a_stalled_write_lose_no_save(local):
     job.reach(1)
 
     def scribes():
-        return [each.pid for each in local.processes() if "scribe" in " ".join(each.cmdline())]
+        return [each.pid for each in local.processes("scribe")]
 
     with frozen(*eventually(scribes)):
         for kills in range(1, 5):

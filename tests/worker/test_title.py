@@ -67,6 +67,6 @@ def test_warm_workers_and_their_store_are_told_from_the_fork_server(local):
         expected = f"{sys.executable} -X replica0.rank{worker['rank']} train.py --note {'n' * 500}"
         eventually(lambda: line(worker["pid"]) == expected, timeout=5)  # noqa: B023
         assert psutil.Process(worker["pid"]).environ()[variables.HOME] == str(local.home)
-    (server,) = (line(p.pid) for p in local.processes() if "forkserver" in line(p.pid))
-    assert "___" not in server
+    (server,) = local.processes("forkserver")
+    assert "___" not in line(server.pid)
     local.cli("down", "mesh")
