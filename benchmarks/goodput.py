@@ -123,13 +123,13 @@ def lost_to_each_fault(site, disk, launcher, kind):
     first, (began, done, workers) = mark(PACE_STEPS), mark(PACE_STEPS)
     pace = (began - first[0]) / (done - first[1])
     yield "pace", pace
-    for fault in [*chance.sample(FAULTS, len(FAULTS)), *LAST_FAULTS]:
+    for turn, fault in enumerate([*chance.sample(FAULTS, len(FAULTS)), *LAST_FAULTS]):
         spared = launchers.head_hosts(site, launcher)
         victims = sorted((s for s in workers if s.host not in spared), key=lambda s: s.host)
-        draw, moment = chance.random(), chance.randrange(20)
+        moment = chance.randrange(20)
         # Each launcher is hit as long after a checkpoint.
         eventually(lambda at=moment: records.steps()[-1].number % 20 == at, "the moment")
-        getattr(faults, fault)(victims[int(draw * len(victims))])
+        getattr(faults, fault)(victims[turn % len(victims)])
         ended, useful, workers = mark()
         yield fault, ended - began - (useful - done) * pace
         began, done = ended, useful
