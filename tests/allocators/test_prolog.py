@@ -38,6 +38,7 @@ def test_a_prolog_is_no_part_of_the_start_timeout(slurm, flags, nodes, told):
         assert told in passes_after_a_prolog(slurm, command, nodes)
 
 
+@pytest.mark.long
 def test_a_prolog_at_the_first_step_that_outlasts_sruns_patience(slurm):
     with slurm.lab.configured("BatchStartTimeout=1"):  # to which srun adds 10 s
         passes_after_a_prolog(slurm, [slurm.python, "-m", "meshctl", *CHECK, *NODES], ["node2"], 14)

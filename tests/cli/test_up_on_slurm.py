@@ -138,6 +138,7 @@ def test_hosts_that_cannot_be_had(slurm, sections, cause):
     slurm.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_host_behind_a_firewall_is_named_with_the_reason(slurm):
     config = slurm.config(
         mesh=TWO_HOSTS,
@@ -192,6 +193,7 @@ def test_inside_an_allocation(slurm):
     slurm.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_checking_a_running_job_leaves_it_running(slurm, full_cluster):
     report = slurm.json("rdma-check", "--job", full_cluster[0], "--full")
     assert (report["verdict"], len(report["links"])) == ("pass", 6 * 5)
@@ -199,6 +201,7 @@ def test_checking_a_running_job_leaves_it_running(slurm, full_cluster):
     assert "is not running" in slurm.cli("rdma-check", "--job", "99999", status=3).stderr
 
 
+@pytest.mark.long
 def test_a_controller_that_is_away_for_a_while(slurm):
     slurm.cli("up", slurm.config("first", trainer=SLEEP), "--detach")
     slurm.wait_event("replica_started", name="first")

@@ -67,6 +67,7 @@ def test_the_rl_example(local):
     assert float(rewards[0]) < 0.3 < 0.5 < float(rewards[-1])
 
 
+@pytest.mark.long
 def test_the_rl_example_learns_through_a_killed_generator_and_a_lost_host(slurm):
     shutil.copy(ROOT / "examples" / "rl_weight_sync.py", slurm.folder)
     script = slurm.start(slurm.python, "rl_weight_sync.py", "slurm", 5000)

@@ -37,6 +37,7 @@ def kill(site, process):
     os.kill(site.lab.pid_on(process["host"], process["pid"]), signal.SIGKILL)
 
 
+@pytest.mark.long
 def test_a_supervisor_that_hears_nobody_judges_nobody(slurm):
     training = training_on(slurm, 3, supervisor="node3")
 
@@ -50,6 +51,7 @@ def test_a_supervisor_that_hears_nobody_judges_nobody(slurm):
     training.finish()
 
 
+@pytest.mark.long
 def test_the_only_replica_outlives_a_cut_spare_that_has_the_supervisor(slurm):
     training = training_on(slurm, 2, supervisor="node2", replicas=1)
 
@@ -94,6 +96,7 @@ def test_most_hosts_can_really_die(slurm):
     training.finish()
 
 
+@pytest.mark.long
 def test_failures_are_recovered_while_the_disk_is_out_and_the_journal_catches_up(slurm, disk):
     training = training_on(slurm, 3)
     for outage in (disk.stalled("node1"), disk.failing()):

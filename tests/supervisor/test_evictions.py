@@ -1,5 +1,7 @@
 """The quorum goes on at once without a host that is cut off, and never without a slow one."""
 
+import pytest
+
 from tests.site import Training, eventually, supervisor_on
 from tests.supervisor.busy import evictions, participants_on_a_busy_machine
 
@@ -24,6 +26,7 @@ def test_the_others_go_on_before_a_host_is_lost_and_it_heals_when_it_is_back(slu
     training.finish()
 
 
+@pytest.mark.long
 def test_a_new_supervisor_frees_those_who_wait_for_the_last_ones_host(slurm):
     recovery, mesh = {"host_timeout": 4}, {"replicas": 3, "spares": 1}
     setup = supervisor_on("node1")

@@ -34,6 +34,7 @@ def test_two_replicas_of_two_hosts_train_to_the_end_through_a_kill(slurm):
     slurm.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_every_injected_fault(slurm):
     sections = {"mesh": {"spares": 1}, "slurm": {"jobs": "per-replica"}, "recovery": QUICK}
     training = Training(slurm, **sections).start()
@@ -181,5 +182,6 @@ def test_workers_save_before_the_time_limit_and_carry_on_in_a_new_allocation(slu
     slurm.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_short_soak(slurm, disk):
     assert Soak(slurm, disk, seed=4).run(12).descriptors < 40

@@ -128,6 +128,7 @@ def test_a_flipped_byte(slurm, undisturbed):
     assert f"of {host}, rank 1's part of step" in slurm.events("notice")[0]["message"]
 
 
+@pytest.mark.long
 def test_the_loss_of_a_host_and_its_peer(slurm, undisturbed):
     flags, recovery = "--write-at 8 --hold-at 12", {"host_timeout": 4}
     job = Fsdp(slurm, flags, spares=3, recovery=recovery, setup=supervisor_on("node1"))
@@ -140,6 +141,7 @@ def test_the_loss_of_a_host_and_its_peer(slurm, undisturbed):
     assert job.finish(undisturbed, "files", redone=4)["step"] == 8
 
 
+@pytest.mark.long
 def test_the_time_limit(slurm, undisturbed):
     limit = {"slurm": {"time": 1}, "recovery": {"resubmit": 1, "checkpoint_time": "30s"}}
     job = Fsdp(slurm, "--hold-at 12", **limit)

@@ -170,6 +170,7 @@ def test_no_survivor_restarts_or_waits_for_a_killed_replica(local, ddp):
     training.finish()
 
 
+@pytest.mark.long
 def test_survivors_go_on_once_a_powered_off_host_is_given_up(slurm):
     training = Training(
         slurm,

@@ -56,6 +56,7 @@ def test_the_suite_over_verbs(roce, binding):
     assert min(after - first for first, after in zip(before, packets(), strict=True)) > 1500
 
 
+@pytest.mark.long
 def test_losing_rails_and_running_out_of_locked_memory(roce):
     shutil.copy(PROGRAMS / "buffer_troubles.py", roce.folder)
     script = roce.start(roce.python, "buffer_troubles.py", stdin=-1)

@@ -132,6 +132,7 @@ def test_one_host_alone_checks_in_loopback_through_the_distributions_pyverbs(roc
     assert [(link["rail"], link["ok"]) for link in report["links"]] == [(0, True), (1, True)]
 
 
+@pytest.mark.long
 def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
     roce.lab("fault", "link", 1, 0)
     (roce.folder / "unused").mkdir()
@@ -152,6 +153,7 @@ def test_torchft_trains_on_the_good_hosts_and_heals_over_verbs(roce):
     assert roce.json("hosts")["hosts"][0]["name"] == "node1"
 
 
+@pytest.mark.long
 def test_datagram_probes_and_a_flap_in_the_journal(roce):
     fabric = Fabric(roce, 2, MESHCTL_PROBE="ud")
     with fabric.broken("black hole", 2, 0, 0):
