@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -27,7 +28,8 @@ _AWAY = re.compile(r"timed out|Unable to contact|Zero Bytes|temporarily|standby"
 # The suffixes are those of power saving, reboots and backfill, none of which keeps a job away.
 _TAKES_JOBS = re.compile(r"(idle|mix|alloc|comp|plnd|block)[-+~#!%@^]*")
 _JOB_FIELDS = (
-    "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,TimeUsed:|,WorkDir:"
+    "JobID:|,State:|,NodeList:|,TimeLeft:|,PreemptTime:|,Reason:|,exit_code:|,TimeUsed:|,"
+    "EndTime:|,WorkDir:"
 )
 _GPU_COUNT = re.compile(r"\bgpu(?::[^:,(]+)?:([0-9]+)")
 FORGOTTEN = JobStatus("ended", "GONE", forgotten=True)
@@ -92,7 +94,7 @@ def _run_once(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
             errors="replace",
             timeout=TIMEOUT,
             stdin=subprocess.DEVNULL,
-            env=_without_formats(),
+            env=_without_formats() | {"SLURM_TIME_FORMAT": "%s"},
         )
     except FileNotFoundError:
         raise not_installed(command[0]) from None
@@ -104,7 +106,7 @@ def _run_once(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
 
 def _without_formats() -> dict[str, str]:
     """The environment, less the user's own filters and formats, which would mislead us."""
-    prefixes = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
+    prefixes = ("SQUEUE_", "SINFO_", "SCANCEL_")
     return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
 
 
@@ -153,10 +155,14 @@ def parse_job(line: str) -> tuple[str, JobStatus]:
     hosts = tuple(hostlist.expand(nodes))
     if state in states.ENDED:
         return job, JobStatus("ended", state, reason, hosts, end=states.end_of(state))
-    has_all_fields = len(rest) >= 3  # the exit code, the time used and the folder
-    used = (_seconds(rest[1]) or 0) if has_all_fields else None
+    seconds_left, used = _seconds(left), None
+    if len(rest) >= 4:  # the exit code, the time used, the end and the folder
+        used = _seconds(rest[1]) or 0
+        # TimeLeft goes by the limit, in whole minutes, but the end can be set to come sooner.
+        if seconds_left is not None and state == "RUNNING" and rest[2].isdecimal():
+            seconds_left = min(seconds_left, int(rest[2]) - time.time())
     in_prolog = reason == states.PROLOG
-    return job, JobStatus("running", state, "", hosts, _seconds(left), used, in_prolog=in_prolog)
+    return job, JobStatus("running", state, "", hosts, seconds_left, used, in_prolog=in_prolog)
 
 
 def _seconds(field: str) -> float | None:

@@ -1,5 +1,7 @@
 """Faults in the SLURM lab. Each must end at full strength, with equal weights at every step."""
 
+import time
+
 import pytest
 
 from tests.site import Training, eventually, supervisor_on
@@ -158,6 +160,14 @@ def test_scancel_ends_a_single_job_run(slurm):
     assert (up.returncode, "was cancelled" in progress) == (3, True), progress
     assert len(slurm.events("job_submitted")) == 1
     slurm.assert_nothing_left()
+
+
+def test_an_end_that_is_set_between_whole_minutes_is_the_deadline(slurm):
+    slurm.cli("up", slurm.config(slurm={"time": 60}, trainer={"command": "sleep 600"}), "--detach")
+    job, end = slurm.wait_event("job_deadline")["job"], round(time.time()) + 605
+    local_end = time.strftime("%FT%T", time.localtime(end))
+    slurm.lab("exec", "--root", "scontrol", "update", f"job={job}", f"EndTime={local_end}")
+    assert slurm.wait_event("job_deadline", 2)["ends_at"] == pytest.approx(end, abs=2)
 
 
 def test_workers_save_before_the_time_limit_and_carry_on_in_a_new_allocation(slurm):
