@@ -99,6 +99,14 @@ def test_a_slow_host_is_traded_for_a_spare(local):
     assert local.events("replica_failed") == []
 
 
+def test_a_slow_host_that_cannot_be_traded_is_said_to_stay(local):
+    arguments = "100000 0.05 --slow local1 --slow-by 2 --save-every 10"
+    config = paced.config(local, arguments, spares=0, recovery={"stragglers": "replace"})
+    local.cli("up", config, "--detach")
+    assert "local1 is slow, but stays" in local.wait_event("notice")["message"]
+    assert local.events("replica_stopping") == []
+
+
 @pytest.mark.long
 def test_no_further_host_is_traded_for_slowness_that_follows_the_rank(local):
     arguments = "100000 0.05 --slow 1 --slow-by 2"

@@ -94,14 +94,16 @@ class Stragglers:
         ranks = [culprit.rank for culprit in culprits if culprit.rank is not None]
         moves = (each for each in state.slow_hosts if each.replica == replica.index)
         former = next((m.host for m in moves if m.host != host and {*m.ranks} & {*ranks}), None)
-        is_possible = not state.hosts[host].is_slow and trusted_spares(state)
         if former:
             self._context.notify(
                 f"replica {replica.index} rank {ranks[0]} is slow on {host} as it was on "
                 f"{former}, so the cause is its data or code; no host is replaced for it"
             )
-        elif is_possible and self._pays(spell, replica, workers):
-            self._context.record(ev.HostSlow(host, replica.index, ranks))
+        elif not state.hosts[host].is_slow and self._pays(spell, replica, workers):
+            if trusted_spares(state):
+                self._context.record(ev.HostSlow(host, replica.index, ranks))
+            else:
+                self._context.notify(f"{host} is slow, but stays for now: there is no sound spare")
 
     def _pays(self, spell: _Spell, replica: Replica, workers: dict[int, ProcState]) -> bool:
         """It must have cost a restart's time already, and be set to cost more than the swap."""
