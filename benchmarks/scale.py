@@ -1,11 +1,13 @@
 """Whole runs on many real SLURM nodes, and the control plane against many more agents."""
 
 import contextlib
+import ctypes
 import os
 import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +18,7 @@ from tests.labs.clusters import SlurmLab
 PER_PROCESS = 256
 CROWDS = {205: 10, 2048: 10, 16384: 120}  # with the host_timeout at which two cores carry them
 SETTLE_SECONDS, IDLE_SECONDS, TRACE_SECONDS = 5, 60, 20
+CLONE_NEWNET = 0x40000000
 
 
 def on_slurm(figures, nodes):
@@ -33,9 +36,28 @@ def on_slurm(figures, nodes):
         assert site.events("host_lost") == []
 
 
-def on_loopback(figures, agents, **config):
+@contextlib.contextmanager
+def every_port():
+    """A loopback of our own. The usual range of ports has too few for 16,384 agents."""
+    libc = ctypes.CDLL(None)
+    with Path("/proc/thread-self/ns/net").open() as usual:
+        assert libc.unshare(CLONE_NEWNET) == 0, "this takes root"
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("1024 65535")
+            yield
+        finally:
+            libc.setns(usual.fileno(), CLONE_NEWNET)
+
+
+def on_loopback(figures, agents):
     who, began = f"{agents} agents", time.monotonic()
-    with local_site() as site, crowd(site, agents, PER_PROCESS, **config) as run:
+    patience = {"host_timeout": CROWDS[agents], "start_timeout": 3600}
+    with (
+        every_port(),
+        local_site() as site,
+        crowd(site, agents, PER_PROCESS, recovery=patience) as run,
+    ):
         figures.add(who, s=time.monotonic() - began)
         supervisor = psutil.Process(run.status().supervisor.pid)
         time.sleep(SETTLE_SECONDS)
@@ -68,8 +90,8 @@ def disk_requests(site, pid):
 
 def run(figures):
     linear = "10 or less"
-    for agents, host_timeout in CROWDS.items():
-        on_loopback(figures, agents, recovery={"host_timeout": host_timeout})
+    for agents in CROWDS:
+        on_loopback(figures, agents)
     for title, measure, target in [
         ("To a checked mesh, s", "s", ""),
         ("Supervisor, MiB", "MiB", "1,024 at 16,384"),
