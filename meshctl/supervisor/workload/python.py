@@ -88,7 +88,9 @@ class WorkersPython:
             return False
         modules = ["torch", "torchft", "torch._dynamo"]
         # Without replicas, the first start should not wait for what only a restart gains from.
-        at_once = len(modules) if self._context.config.lighthouse else 1
+        # Nothing waits for the hosts of the next allocation.
+        has_time = self._context.config.lighthouse or self._context.state.expiring_jobs
+        at_once = len(modules) if has_time else 1
         request = protocol.Warm(
             self._shared(host),
             self._context.plan.workdir,
