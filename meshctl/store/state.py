@@ -437,4 +437,4 @@ class State:
         if host and event.cause not in ("memory", "disk"):
             self.recent_failures.append(event)
             recent = [when for when in host.failed_at if event.time - when < HOST_MEMORY_SECONDS]
-            host.failed_at = [*recent, event.time]
+            host.failed_at = [*recent, event.time][-_REMEMBERED:]
