@@ -74,7 +74,7 @@ def test_a_run_without_checkpoints_crosses_three_time_limits(slurm, jobs, spares
 
 @pytest.mark.long
 def test_a_run_that_cannot_heal_saves_and_resumes_in_hosts_that_are_checked_already(slurm):
-    slurm.write("saver.py", SAVER)
+    slurm.write("saver.py", "import torch\n" + SAVER)
     trainer = {"command": "python saver.py"}
     done = slurm.cli("up", slurm.config(slurm={"time": 1}, trainer=trainer, recovery=MOVING))
 
@@ -83,6 +83,9 @@ def test_a_run_that_cannot_heal_saves_and_resumes_in_hosts_that_are_checked_alre
     kinds = [event["event"] for event in slurm.events()]
     assert "check_started" not in kinds[kinds.index("time_up") :]
     assert slurm.json("report", "mesh")["failures"] == []
+    (new_host,) = slurm.wait_event("job_started", job=second)["hosts"]
+    log = (slurm.run_dir() / f"logs/forkserver.{new_host}.log").read_text()
+    assert log.rindex("preloaded torch._dynamo") < log.rindex("ready after")
     slurm.assert_nothing_left()
 
 
