@@ -65,11 +65,12 @@ class JournalReader:
 
     def _batches(self) -> Iterator[list[bytes]]:
         """Whole lines. The last of the file may still be in writing."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb", _BATCH_BYTES) as file:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             rest = b""
-            while not rest and (lines := file.readlines(_BATCH_BYTES)):
-                rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+            # Not `readlines`, which cuts a line in two where it catches up with the writer.
+            while not rest and (batch := file.read(_BATCH_BYTES) + file.readline()):
+                *lines, rest = batch.split(b"\n")
                 self._offset = file.tell() - len(rest)
                 yield lines
 

@@ -335,11 +335,12 @@ class State:
                 host.health, host.reason, self.last_loss = "excluded", reason, event.time
 
     def _place(self, event: ev.Placed) -> None:
+        placed = [self.hosts[name] for name in event.hosts]
         for name in set(self.groups[event.group]) - set(event.hosts):
             self.hosts[name].group = None
         self.groups[event.group] = list(event.hosts)
         overlap = self.plan.config.recovery.overlap
-        for host in (self.hosts[name] for name in event.hosts):
+        for host in placed:
             has_stood_by = overlap and not host.group and event.time - host.checked_at > overlap
             if self.ready and has_stood_by:
                 host.health = "unchecked"

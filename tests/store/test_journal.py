@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -24,6 +25,29 @@ def test_a_torn_line_costs_only_itself(tmp_path):
     assert messages(reader) == ["one"]
     writer.append(ev.Notice("two"))
     assert messages(reader) == ["two"]
+
+
+def test_a_line_that_is_being_written_is_read_once_it_is_whole(tmp_path):
+    sent = [str(number) for number in range(1000)]
+    data = b"".join(journal.encode(ev.Notice(message)) for message in sent)
+
+    def write_bytewise():
+        with (tmp_path / "j").open("ab", buffering=0) as file:
+            for at in range(len(data)):
+                file.write(data[at : at + 1])
+
+    reader, got = JournalReader(tmp_path / "j"), []
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write_bytewise)
+        while not writing.done():
+            got += messages(reader)
+    assert got + messages(reader) == sent
+
+
+def test_a_placement_whose_hosts_the_journal_has_lost_is_passed_over():
+    state = State(load({"trainer": {"command": "true"}}))
+    state.apply(ev.Placed("replica_0", ["node1"]))
+    assert (state.hosts_of("replica_0"), state.is_whole("replica_0")) == ([], False)
 
 
 def test_events_wait_out_a_full_disk(tmp_path):
