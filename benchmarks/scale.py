@@ -80,6 +80,20 @@ def on_loopback(figures, agents):
         assert len(site.events("supervisor_started")) == 1
 
 
+def take_over(figures, agents, host_timeout):
+    patience = {"host_timeout": host_timeout, "start_timeout": 3600}
+    with local_site() as site, crowd(site, agents, PER_PROCESS, recovery=patience) as run:
+        time.sleep(SETTLE_SECONDS)
+        killed_at = time.time()
+        os.kill(run.status().supervisor.pid, signal.SIGKILL)
+        time.sleep(IDLE_SECONDS)
+        _, successor = site.events("supervisor_started")
+        doubts = [event for event in site.events("notice") if "is silent" in event["message"]]
+        who = f"host_timeout {host_timeout}"
+        figures.add(who, s=successor["time"] - killed_at, doubts=len(doubts))
+        assert site.events("host_lost") == []
+
+
 def disk_requests(site, pid):
     """A second: the calls of that process, and its threads, that name a file of the run."""
     trace = site.folder / "trace"
@@ -102,6 +116,10 @@ def run(figures):
     ]:
         for agents in CROWDS:
             figures.show(title, (f"{agents} agents", measure), target=target)
+    for host_timeout in (10, 30):
+        take_over(figures, 2048, host_timeout)
+        figures.show("Take-over of 2,048, s", (f"host_timeout {host_timeout}", "s"))
+        figures.show("Notices of silent hosts", (f"host_timeout {host_timeout}", "doubts"))
     for nodes in (13, 128):
         on_slurm(figures, nodes)
     for command in ("up", "rdma-check"):
