@@ -10,7 +10,7 @@ from meshctl.errors import MeshError
 @options.name
 def down(name: str) -> None:
     """Stop a run, and wait until the scheduler agrees that it is gone."""
-    from meshctl.client import release
+    from meshctl.client import release, status
     from meshctl.client.control import RunControl
     from meshctl.client.run import Run
     from meshctl.store import runfolder
@@ -28,6 +28,9 @@ def down(name: str) -> None:
     run.kill()
     outcome = f"had already {before.state}" if before.ended_at else "is stopped"
     click.echo(f"{run.name} {outcome}; its jobs are gone", err=True)
+    for other in status.current_of_all(runfolder.namesakes(folder), lambda _: None):
+        if not other.ended_at:
+            click.echo(f"another run of that name goes on: meshctl down {other.id}", err=True)
     if not before.ended_at and (failure := control.view.state.flush_failure):
         raise MeshError(failure)
 

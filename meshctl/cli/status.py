@@ -27,7 +27,8 @@ def ls(every: bool, as_json: bool) -> None:
     if as_json:
         options.print_json({"version": 1, "runs": statuses})
     elif statuses:
-        terminal.show(terminal.console(), runs.listing(statuses))
+        out = terminal.console()
+        terminal.show(out, runs.listing(statuses, out.width))
     else:
         click.echo(f"there are no runs under {runfolder.home()}", err=True)
     if older:

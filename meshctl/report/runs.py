@@ -19,6 +19,7 @@ from meshctl.report import terminal
 _MAX_RANK_ROWS = 16
 _MAX_JOBS, _MAX_ALARMS = 8, 4  # the newest are shown
 _COMMAND_WIDTH, _LONGEST_COMMAND = 40, 200
+_BESIDE_THE_NAME = 66  # characters of a listing: its first columns, and 20 of the command
 _HOSTS_WIDTH = 36  # characters; with the other columns, a row fits in 80
 
 
@@ -31,9 +32,11 @@ def _step(status: Status) -> int | None:
     return max(steps, default=None)
 
 
-def listing(statuses: Sequence[Status]) -> RenderableType:
+def listing(statuses: Sequence[Status], width: int) -> RenderableType:
     """A row for each run, given oldest first. A name means its newest run; the rest show an id."""
     newest = {status.name: status for status in statuses}
+    names = [status.name if status is newest[status.name] else status.id for status in statuses]
+    is_narrow = width - max(map(len, names)) < _BESIDE_THE_NAME
     rows = [
         (
             terminal.mark(status.state),
@@ -41,12 +44,12 @@ def listing(statuses: Sequence[Status]) -> RenderableType:
             _age(status),
             len(status.hosts),
             _step(status),
-            status.name if status is newest[status.name] else status.id,
-            command,
+            *([Text(f"{name}\n{terminal.clean(command)}")] if is_narrow else [name, command]),
         )
-        for status, command in zip(statuses, _commands(statuses), strict=True)
+        for status, name, command in zip(statuses, names, _commands(statuses), strict=True)
     ]
-    return terminal.table(("STATE", "STARTED", "TIME", "HOSTS", "STEP", "NAME", "COMMAND"), rows)
+    last = ["NAME AND COMMAND"] if is_narrow else ["NAME", "COMMAND"]
+    return terminal.table(("STATE", "STARTED", "TIME", "HOSTS", "STEP", *last), rows)
 
 
 def _commands(statuses: Sequence[Status]) -> list[str]:

@@ -207,6 +207,12 @@ def recent_runs(count: int) -> tuple[list[RunFolder], int]:
     return list(_open(reversed(chosen))), len(paths) - len(chosen)
 
 
+def namesakes(folder: RunFolder) -> list[RunFolder]:
+    """The other runs of that name that may be live."""
+    others = _open(_newest_first([folder.path.parent.name]))
+    return [each for each in others if each.id != folder.id and not os.access(each.ended, os.F_OK)]
+
+
 def _names() -> list[str]:
     return _entries(str(home() / "runs"))
 

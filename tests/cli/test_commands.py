@@ -215,3 +215,18 @@ def test_a_host_that_the_scheduler_takes_back_gives_its_workers_time_to_save(loc
 
     assert local.wait_event("host_lost")["kind"] == "reclaimed"
     assert local.wait_event("replica_stopping")["grace"] == 77
+
+
+@pytest.mark.slow
+def test_two_live_runs_of_one_name_fit_a_narrow_terminal_and_neither_is_forgotten(local):
+    for _ in range(2):
+        local.cli("up", local.config(trainer={"command": "sleep 1000"}), "--detach")
+    older, _ = (run["id"] for run in local.json("ls")["runs"])
+
+    narrow = {"COLUMNS": "80", "TTY_COMPATIBLE": "1", "TERM": "dumb"}
+    _, first, command, *rest = local.cli("ls", env=narrow).stdout.splitlines()
+    assert (first.split()[-1], command.strip(), len(rest)) == (older, "sleep 1000", 2)
+
+    assert f"goes on: meshctl down {older}" in local.cli("down", "mesh").stderr
+    assert "goes on" not in local.cli("down", older).stderr
+    local.assert_nothing_left()
