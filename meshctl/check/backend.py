@@ -75,7 +75,7 @@ def _problems(
             "there is no mpirun": [name for name, host in hosts.items() if not host.mpirun],
             "neither torch nor mpi4py has MPI": lacking,
         }
-    problems = {f"torch is missing or was built without {backend}": lacking}
+    problems = {f"there is no torch with {backend}": lacking}
     if backend == "nccl":
         short = [name for name, host in hosts.items() if host.gpus < procs[name] or shared_gpus]
         problems["not every worker has a GPU of its own"] = short

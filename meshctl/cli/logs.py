@@ -84,7 +84,7 @@ def logs(
         discover()
         _print(merged.rest(), timestamps)
     if not merged:
-        click.echo("no log fits; `meshctl status` shows the run's replicas and hosts", err=True)
+        click.echo("there is no such log; `meshctl status` shows what has started", err=True)
 
 
 def moment(words: str, now: datetime) -> float:

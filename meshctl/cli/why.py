@@ -24,3 +24,5 @@ def why(name: str | None, as_json: bool) -> None:
 
     with_replicas = len(view.state.replicas) > 1
     terminal.show(terminal.console(), in_terminal(found, with_replicas=with_replicas))
+    if (ended := view.state.ended) and ended.state != "failed" and found.time < ended.time:
+        click.echo(f"\nThe run did not end of that: it has {ended.state} since.")

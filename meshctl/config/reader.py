@@ -176,13 +176,16 @@ def _check_srun_option(option: str, node: Node) -> None:
 
 def _guess(key: str, kind: type[spec.Section]) -> str:
     """Advice on a key that `kind` lacks: where it does belong, or what may have been meant."""
+    homes = []
     for name, info in keys_of(spec.Config).items():
         if name == key:
             return "it belongs at the top level, without indentation"
         section, _, _ = unwrap(info.type)
         is_section = isinstance(section, type) and issubclass(section, spec.Section)
         if is_section and key in _accepted_keys(section):
-            return f"it belongs under {name!r}"
+            homes.append(repr(name))
+    if homes:
+        return f"it belongs under {' or '.join(homes)}"
     suggestion = text.suggest(key, _accepted_keys(kind))
     found_a_near_key = suggestion.endswith("?")
     if kind is spec.SlurmConfig and not found_a_near_key:

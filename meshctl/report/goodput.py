@@ -35,7 +35,7 @@ CAUSES: dict[Cause, str] = {
     "recovery": "recovery",
     "moves": "moving to the next allocation",
     "startup": "start-up and checks",
-    "spares": "idle spares",
+    "spares": "spare or lost hosts",
 }
 
 _NEAR_SECONDS = 1  # within which a gap in one replica's steps goes with another's trouble

@@ -149,6 +149,10 @@ def alias_bomb(levels=12, width=9):
     [
         ("slurm:\n  partiton: gpu", ":2: unknown key 'partiton'; did you mean 'partition'?"),
         ("replicas: 2", ":1: unknown key 'replicas'; it belongs under 'mesh'"),
+        (
+            "trainer:\ncommand: x",
+            ":2: unknown key 'command'; it belongs under 'health' or 'trainer'",
+        ),
         ("mesh:\n  replicas: 2\n  replicas: 3", ":3: 'replicas' is repeated (first at"),
         ("slurm:\n  cpus_per_task: 1\n  cpus-per-task: 2", ":3: 'cpus-per-task' is repeated"),
         ("# note:\xa0x\nname: a\nmesh: [\n", "not valid YAML"),

@@ -18,6 +18,7 @@ def test_a_hang_is_killed_by_its_culprit_and_why_shows_it_afterwards(local):
     assert found["verdict"] == "hung"
     assert hang.is_named_by(found)
     assert sorted(rank for group in found["stacks"] for rank in group["ranks"]) == [0, 1, 2, 3]
+    assert local.cli("why").stdout.endswith("it has succeeded since.\n")
 
 
 @pytest.mark.long

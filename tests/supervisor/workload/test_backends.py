@@ -33,7 +33,7 @@ def pick(wanted, *hosts, procs=8, shared=False):
 
 def test_auto_takes_nccl_only_if_every_worker_has_a_gpu_of_its_own():
     assert pick("auto", GPU, GPU)[0] == "nccl"
-    assert pick("auto", GPU, CPU) == ("gloo", "torch is missing or was built without nccl on h1")
+    assert pick("auto", GPU, CPU) == ("gloo", "there is no torch with nccl on h1")
     assert pick("auto", GPU, procs=9)[0] == "gloo"
     assert pick("auto", GPU, shared=True)[0] == "gloo"
 
@@ -60,7 +60,7 @@ def test_mpi_takes_only_the_devices_that_its_library_does():
 @pytest.mark.slow
 def test_an_impossible_backend_is_refused_before_any_worker_starts(local):
     config = local.config(trainer={"command": "touch started", "backend": "ucc"})
-    assert "built without ucc on local0" in local.cli("up", config, status=2).stderr
+    assert "no torch with ucc on local0" in local.cli("up", config, status=2).stderr
     assert not (local.folder / "started").exists()
 
 
