@@ -15,9 +15,9 @@ def _folders() -> tuple[Path, Path]:
     return Path(root), Path(copy)
 
 
-def _in_the_copy(path: str) -> str | None:
+def _in_the_copy(path: str, root: Path, copy: Path) -> str | None:
     """None for what was not frozen, to which the copy has only a link."""
-    (root, copy), real = _folders(), Path(os.path.realpath(path))
+    real = Path(os.path.realpath(path))
     if not real.is_relative_to(root) or real.is_relative_to(copy):
         return None
     twin = copy / real.relative_to(root)
@@ -27,13 +27,14 @@ def _in_the_copy(path: str) -> str | None:
 def restart_from_the_copy() -> None:
     """If a wrapper has started the user's own file."""
     script = sys.argv[0]
-    if script and not script.startswith("-") and (twin := _in_the_copy(script)):
+    if script and not script.startswith("-") and (twin := _in_the_copy(script, *_folders())):
         flags = sys.orig_argv[1 : -len(sys.argv)]
         os.execv(sys.executable, [sys.executable, *flags, twin, *sys.argv[1:]])
 
 
 def import_from_the_copy() -> None:
     """However the user's folder gets onto the path: by `-m`, PYTHONPATH or an editable install."""
+    folders = _folders()  # the variable may be gone by the time of an import
     in_a_folder = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -41,7 +42,7 @@ def import_from_the_copy() -> None:
     )
 
     def finder_for(folder: str) -> Any:
-        if twin := _in_the_copy(folder):
+        if twin := _in_the_copy(folder, *folders):
             return in_a_folder(twin)
         raise ImportError
 
@@ -50,4 +51,4 @@ def import_from_the_copy() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable__"):  # setuptools finds those by a table, not by the path
             table = getattr(module, "MAPPING", {})
-            table |= {package: _in_the_copy(path) or path for package, path in table.items()}
+            table |= {name: _in_the_copy(path, *folders) or path for name, path in table.items()}
