@@ -14,6 +14,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE = 436, 2
 _FIRST_FREE_DESCRIPTOR, _LAST_DESCRIPTOR = 3, 2**32 - 1
 _RLIMIT_LOCKS = 10
+_MFD_CLOEXEC = 1
 # What people have a scheduler send to their scripts. It reaches every process of the job.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU)
 
@@ -23,6 +24,16 @@ def _prctl(option: int, value: int) -> None:
 
     if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a file in memory. conda's builds of Python lack `os.memfd_create`."""
+    import ctypes
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def adopt_orphans() -> None:

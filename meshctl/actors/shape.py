@@ -10,6 +10,7 @@ from meshctl import text
 from meshctl.errors import ConfigError
 
 T = TypeVar("T")
+_Pick = int | slice  # in a mesh's class, `slice` is its method
 
 
 class Point(Mapping[str, int]):
@@ -52,7 +53,7 @@ class Mesh(Generic[T]):
     def __len__(self) -> int:
         return len(self._members)
 
-    def slice(self, **where: int | slice) -> Self:
+    def slice(self, **where: _Pick) -> Self:
         """Select along dimensions. An index drops its dimension; a slice keeps it."""
         picks = {name: range(length) for name, length in self._sizes.items()}
         for name, wanted in where.items():

@@ -305,7 +305,7 @@ class Candidate:
         try:
             handover = Handover(self._plan, self._key, list(view.voters), await self._best_backup())
             with (
-                os.fdopen(os.memfd_create("handover"), "w+b") as stdin,
+                os.fdopen(system.memory_file("handover"), "w+b") as stdin,
                 OutputPipe(self._folder.log("supervisor", self._host)) as output,
             ):
                 stdin.write(msgspec.msgpack.encode(handover))

@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Sequence
 
-from meshctl import future
+from meshctl import future, system
 from meshctl.errors import MeshError
 from meshctl.process_log import tolerate
 from meshctl.rdma.buffers.buffer import RDMABatch, RDMABuffer
@@ -108,7 +108,7 @@ class Copies:
         nbytes = sum(end - start for start, end in wanted.ranges)
         pickled, size, expected = await self._circle.call(holder, wanted, patience_for(nbytes))
         source: RDMABuffer = pickle.loads(pickled)
-        with os.fdopen(os.memfd_create("meshctl-loan"), "r+b") as file:
+        with os.fdopen(system.memory_file("meshctl-loan"), "r+b") as file:
             os.fchmod(file.fileno(), 0o600)
             file.truncate(size)
             memory, batch = mmap.mmap(file.fileno(), size), RDMABatch()

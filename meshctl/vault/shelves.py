@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
-from meshctl import future, text
+from meshctl import future, system, text
 from meshctl.errors import MeshError
 from meshctl.health import memory
 from meshctl.rdma.buffers.buffer import RDMABuffer
@@ -46,7 +46,7 @@ class PartSlot:
     """Memory with no name: no other user can open it, and it goes with the vault."""
 
     def __init__(self, nbytes: int) -> None:
-        self.fd = os.memfd_create("meshctl-checkpoint")
+        self.fd = system.memory_file("meshctl-checkpoint")
         os.fchmod(self.fd, 0o600)
         self.part: Part | None = None
         self.is_copy = False

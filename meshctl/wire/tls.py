@@ -6,6 +6,8 @@ import os
 import ssl
 from pathlib import Path
 
+from meshctl import system
+
 _SMALL_BUFFER = 4 << 10
 
 _preloaded: dict[tuple[Path, bool], ssl.SSLContext] = {}
@@ -41,7 +43,7 @@ def new_key() -> bytes:
 
 def preload(key: Path, content: bytes) -> None:
     """From now on, this process needs no file for `key`, and so no shared disk."""
-    with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as copy:
+    with os.fdopen(system.memory_file("key"), "wb", buffering=0) as copy:
         copy.write(content)
         for server in (False, True):
             _preloaded[key, server] = _load(Path(f"/proc/self/fd/{copy.fileno()}"), server)

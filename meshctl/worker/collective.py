@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshctl import entry
+from meshctl import entry, system
 from meshctl.worker import reports, result
 from meshctl.worker.compat import nccl_log
 from meshctl.worker.compat import torch as compat
@@ -117,7 +117,7 @@ def _meet(store: Any, name: str, world: int, *, waits: bool) -> None:
 @contextlib.contextmanager
 def _nccls_log() -> Iterator[list[str]]:
     """Its pieces so far. They go to our output as they come, since a stuck rank is killed."""
-    fd, pieces, done = os.memfd_create("nccl"), list[str](), threading.Event()
+    fd, pieces, done = system.memory_file("nccl"), list[str](), threading.Event()
     path = f"/proc/self/fd/{fd}"
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET,ENV", NCCL_DEBUG_FILE=path)
 

@@ -80,7 +80,8 @@ def test_one_replica_is_a_plain_torch_distributed_launcher(local, command):
 def test_the_shim_imports_nothing_that_only_torch_needs():
     code = "import sys, meshctl.worker.shim; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"logging", "inspect", "importlib.metadata", "meshctl.worker.compat"} & set(loaded)
+    assert not {"logging", "importlib.metadata", "meshctl.worker.compat"} & set(loaded)
+    assert "inspect" not in loaded or sys.version_info >= (3, 14)  # where `traceback` needs it
 
 
 def test_a_script_that_reports_progress_is_killed_when_it_hangs(local):
