@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from meshctl.client import one_line, requests
 from meshctl.client.view import RunView
 from meshctl.code import snapshot, tree
 from meshctl.config import launchers
-from meshctl.config.spec import Config, MeshConfig, TrainerConfig
+from meshctl.config.spec import MeshConfig
 from meshctl.errors import ConfigError, MeshError
 from meshctl.process_log import tolerate
 from meshctl.remote.updates import Update
@@ -100,22 +99,9 @@ def _read_command(
             "change; give it the run's number, or start a new run"
         )
     assert adapted.trainer
-    _refuse_a_missing_script(adapted, adapted.trainer)
+    if problem := launchers.missing_script(adapted):  # a typing error should not cost a restart
+        raise ConfigError(problem)
     return adapted.trainer.command, notices if is_new else []
-
-
-def _refuse_a_missing_script(config: Config, trainer: TrainerConfig) -> None:
-    """A typing error should not cost a restart. But `setup` or an image may bring the file."""
-    words = list(trainer.command)
-    while len(words) > 1 and (words[0] == "env" or re.match(r"\w+=", words[0])):
-        del words[0]
-    program, *rest = words
-    is_interpreter = launchers.is_python(program) or program in launchers.SHELLS
-    script = rest[0] if is_interpreter and rest else ""
-    is_plain = re.fullmatch(r"[\w.][\w./-]*\.(py|sh)", script)  # in the workdir, no placeholder
-    may_be_brought = config.setup or config.container
-    if is_plain and not may_be_brought and not Path(trainer.workdir, script).exists():
-        raise ConfigError(f"there is no {script} in {trainer.workdir}, where the workers run")
 
 
 def _workers_per_host(state: State, mesh: MeshConfig) -> set[int | None]:

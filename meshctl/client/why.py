@@ -13,6 +13,7 @@ from meshctl.diagnosis.results import Culprit, Diagnosis, StackGroup, Verdict
 from meshctl.errors import MeshError
 from meshctl.remote import protocol
 from meshctl.store import events as ev
+from meshctl.store import narration
 from meshctl.store.state import State
 
 _ASK_SECONDS = 60
@@ -40,20 +41,28 @@ def explain(view: RunView) -> WhyDocument:
             now = requests.ask(view, protocol.Why(), _ASK_SECONDS)
         except MeshError as error:
             problem = str(error)
-    past = _last_trouble(view.take_events())
+    events = view.take_events()
+    past = _last_trouble(events)
     if now:
         return _document(_dated(now, time.time()), past)
     current = status.current(view)
     if state.ended:
-        is_a_workers_end = current.state != "failed" or current.exit_code == MeshError.exit_code
-        if past and is_a_workers_end:
+        has_failed_workers = any(isinstance(event, ev.ReplicaFailed) for event in events)
+        is_a_workers_end = has_failed_workers and current.exit_code == MeshError.exit_code
+        if past and (current.state != "failed" or is_a_workers_end):
             return _document(past, None)
-        verdict: Verdict = "failed" if current.state == "failed" else "healthy"
-        summary = f"the run has {current.state}: {current.cause or 'nothing held it up'}"
-        return _document(_dated(Diagnosis(verdict, summary), state.ended.time), past)
+        return _document(_dated(_of_the_end(current, events), state.ended.time), past)
     if past and current.state == "running" and not problem:  # between a failure and the restart
         return _document(past, None)
     return _document(_dated(_without_workers(state, current, problem), time.time()), past)
+
+
+def _of_the_end(current: Status, events: list[ev.Event]) -> Diagnosis:
+    cause = current.cause or "nothing held it up"
+    if current.state == "stopped" and not any(isinstance(e, ev.ReplicaJoined) for e in events):
+        return Diagnosis("unknown", f"the run has stopped, and no step was seen: {cause}")
+    verdict: Verdict = "failed" if current.state == "failed" else "healthy"
+    return Diagnosis(verdict, f"the run has {current.state}: {cause}")
 
 
 def _without_workers(state: State, current: Status, problem: str) -> Diagnosis:
@@ -66,7 +75,7 @@ def _without_workers(state: State, current: Status, problem: str) -> Diagnosis:
 
 
 def _last_trouble(events: list[ev.Event]) -> Explanation | None:
-    """The last failure, or a stall that never ended. Failing those, the last straggler."""
+    """The last failure, or a stall that never ended. Else the last straggler or lost host."""
     has_moved = False
     for event in reversed(events):
         has_moved |= isinstance(event, ev.Unstalled)
@@ -74,8 +83,12 @@ def _last_trouble(events: list[ev.Event]) -> Explanation | None:
             return _explained(ev.with_last_words(event, events))
         if isinstance(event, ev.Stalled) and not has_moved:
             return _dated(event.diagnosis, event.time)
-    slow = next((event for event in reversed(events) if isinstance(event, ev.Straggling)), None)
-    return _dated(Diagnosis("slow", slow.summary, slow.culprits), slow.time) if slow else None
+    for event in reversed(events):
+        if isinstance(event, ev.Straggling):
+            return _dated(Diagnosis("slow", event.summary, event.culprits), event.time)
+        if isinstance(event, ev.HostLost) and event.kind != "reclaimed":  # it had no worker
+            return _dated(Diagnosis("failed", narration.describe(event).message), event.time)
+    return None
 
 
 def _explained(event: ev.ReplicaFailed) -> Explanation:

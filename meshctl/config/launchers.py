@@ -213,6 +213,21 @@ def _unconditional(source: str) -> Iterator[list[str]]:
                 yield words
 
 
+def missing_script(config: spec.Config) -> str | None:
+    """A complaint, if the command runs a file that the workdir lacks and nothing may bring."""
+    if not config.trainer or config.setup or config.container:
+        return None
+    words, workdir = list(config.trainer.command), config.trainer.workdir
+    while len(words) > 1 and (words[0] == "env" or re.match(r"\w+=", words[0])):
+        del words[0]
+    program, *rest = words
+    script = rest[0] if rest and (is_python(program) or program in SHELLS) else ""
+    is_plain = re.fullmatch(r"[\w.][\w./-]*\.(py|sh)", script)  # in the workdir, no placeholder
+    if is_plain and not os.path.exists(Path(workdir, script)):  # noqa: PTH110 (it never raises)
+        return f"there is no {script} in {workdir}, where the workers run"
+    return None
+
+
 def _wrapper(trainer: spec.TrainerConfig) -> tuple[str, str]:
     """The name and the text of the shell script that the command is, if it is one."""
     first, *rest = trainer.command

@@ -79,11 +79,14 @@ def _doubts_about_commands(config: spec.Config, base: Path) -> list[str]:
     A bare name is not checked, since the nodes look for it on their own PATH.
     """
     commands = {"notify": config.notify, "health.command": config.health.command}
-    return [
+    doubts = [
         f"{key}: {words[0]} is no executable file; check it, or chmod +x"
         for key, words in commands.items()
         if words and os.sep in words[0] and not shutil.which(base / words[0])
     ]
+    if problem := launchers.missing_script(config):
+        doubts.append(f"trainer.command: {problem}")
+    return doubts
 
 
 def _doubts_about_paths(config: spec.Config) -> list[str]:

@@ -69,6 +69,7 @@ class Rank(Struct, frozen=True):
     rank: int
     host: str
     still_for: float = 0  # since it took a step, or entered or finished a collective
+    discarding_for: float = 0  # since its last committed step, if it has discarded a later one
     has_stepped: bool = False
     has_left: bool = False  # its process has ended
     is_over: bool = False  # its script has come to its end

@@ -50,8 +50,7 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
         return Stall(_moving(ranks, step))
     holdup = holdups.find([rank for rank in ranks if rank.replica in held], still)
     involved = [rank for rank in (*holdup.suspects, *holdup.waiters) if not rank.has_left]
-    longest_wait = max((rank.still_for for rank in holdup.waiters), default=0)
-    seconds = longest_wait or min((rank.still_for for rank in involved), default=0)
+    seconds = _longest_wait(holdup) or min((rank.still_for for rank in involved), default=0)
     has_stepped = any(rank.has_stepped for rank in involved)
     others_step = any(rank.has_stepped and rank.still_for < still for rank in ranks)
     # A rank that takes no steps and is not waited for, such as an evaluator, holds nothing up.
@@ -76,6 +75,13 @@ def judge(ranks: Sequence[Rank], *, with_replicas: bool) -> Stall:
     diagnosis = _in_words(holdup, seconds, verdict, with_replicas=with_replicas)
     diagnosis = replace(diagnosis, stacks=stacks.grouped(ranks, holdup.suspects))
     return Stall(diagnosis, holdup, seconds, is_alarming, is_idle)
+
+
+def _longest_wait(holdup: Holdup) -> float:
+    """Under torchft a waiter times out, discards its step and waits again: that is one wait."""
+    absence = min((rank.still_for for rank in holdup.suspects), default=0)
+    waits = (max(rank.still_for, min(rank.discarding_for, absence)) for rank in holdup.waiters)
+    return max(waits, default=0)
 
 
 def _is_hopeless(holdup: Holdup) -> bool:

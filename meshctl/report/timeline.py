@@ -123,6 +123,7 @@ class _Reader:
         self._offsets: dict[int, int] = {}  # of counts that have begun anew, from an unknown step
         self._reached: dict[int, int] = {}
         self._open_failures: dict[str, list[Failure]] = {}
+        self._supervisor = ""  # its host
 
     def read(self, event: ev.Event) -> None:
         self._read_allocation(event)
@@ -166,9 +167,12 @@ class _Reader:
                 self._recover("lighthouse", event.time)
             case ev.LighthouseMoving() | ev.ReplicaMoving():
                 self.timeline.moves.append(event.time)
-            case ev.SupervisorStarted(planned=False) if event.epoch > 1:
-                cause = f"replaced, now on {event.host}"
-                self._fail(Failure("supervisor", "supervisor", cause, event.time, None))
+            case ev.SupervisorStarted():
+                if event.epoch > 1 and not event.planned:
+                    was = f" on {self._supervisor}" if self._supervisor else ""
+                    cause = f"lost{was}, and replaced on {event.host}"
+                    self._fail(Failure("supervisor", "supervisor", cause, event.time, None))
+                self._supervisor = event.host
 
     def _begin(self, event: ev.ReplicaStarting) -> None:
         if earlier := self._stints.get(event.replica):

@@ -6,6 +6,7 @@ Usage: python -m meshctl.worker.shim (SCRIPT | -m MODULE | -c CODE) [ARG...]
 import builtins
 import contextlib
 import importlib.machinery
+import io
 import os
 import pkgutil
 import runpy
@@ -14,7 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import NamedTuple
 
 from meshctl import entry, system, variables
@@ -100,7 +101,12 @@ def set_up_main(args: list[str], main: ModuleType) -> Callable[[], object]:
     sys.path.insert(0, str(script.resolve().parent))
     main.__file__ = str(script)
     main.__loader__ = importlib.machinery.SourceFileLoader("__main__", str(script))
-    return lambda: exec(compile(script.read_bytes(), script, "exec"), vars(main))
+    return lambda: exec(_compiled(script), vars(main))
+
+
+def _compiled(script: Path) -> CodeType:
+    with io.open_code(str(script)) as source:  # which adds no frames to an error's traceback
+        return compile(source.read(), script, "exec")
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:

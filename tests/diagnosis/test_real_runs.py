@@ -210,3 +210,33 @@ time.sleep(1000)
         "failed",
         "<module> (prepare.py:5)",
     )
+
+
+def test_a_run_that_is_stopped_before_any_step_is_not_called_healthy(local):
+    local.cli("up", local.config(trainer={"command": "sleep 1000"}), "--detach")
+    local.wait_event("replica_started")
+    local.cli("down", "mesh")
+    assert local.json("why")["verdict"] == "unknown"
+
+
+def test_the_hosts_of_a_lost_supervisor_and_a_lost_spare_are_named(local):
+    config = local.config(trainer={"command": "sleep 1000"}, mesh={"spares": 2})
+    local.cli("up", config, "--detach")
+    local.wait_event("replica_started")
+    old = local.status()["supervisor"]["host"]
+    local.cli("inject", "mesh", "kill-supervisor")
+    new = local.wait_event("supervisor_started", 2)["host"]
+    (failure,) = local.json("report")["failures"]
+    assert failure["cause"] == f"lost on {old}, and replaced on {new}"
+
+    spare = min({"local1", "local2"} - {new})
+    local.cli("inject", "mesh", "kill-agent", "--host", spare)
+    local.wait_event("host_lost")
+    assert local.json("why")["last_failure"]["summary"] == f"lost {spare}: its agent is gone"
+
+
+def test_a_misspelt_script_is_told_before_any_job_and_then_in_one_line(local):
+    config = local.config(trainer={"command": "python trian.py"}, recovery={"max_restarts": 0})
+    assert "there is no trian.py in" in local.cli("up", config, "--dry-run").stderr
+    (line,) = local.cli("up", config, status=1).stdout.splitlines()
+    assert line.endswith(f"No such file or directory: '{local.folder / 'trian.py'}'")

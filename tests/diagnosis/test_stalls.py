@@ -38,6 +38,12 @@ def test_the_sentence():
     assert (stall.diagnosis.verdict, stall.holdup.is_deadlock) == ("hung", False)
 
 
+@pytest.mark.parametrize(("absence", "waited"), [(37.0, 36.0), (25.0, 25.0), (5.0, 17.0)])
+def test_a_wait_goes_on_past_a_discarded_step_while_its_cause_does(absence, waited):
+    survivor = rank(0, group("world", 2, pending=25), still_for=17.0, discarding_for=36.0)
+    assert judge(survivor, behind(1, 2, still_for=absence)).seconds == waited
+
+
 def test_frames_do_not_decide():
     assert culprits(*waiting([0, 1, 3], 4), behind(2, 4, stack=ANYWHERE)) == [2]
 

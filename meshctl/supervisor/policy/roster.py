@@ -238,7 +238,7 @@ class Roster:
         if not self.mandate.may_act:
             why = f"the supervisor on {self._host} may be the one that is cut off"
         elif any(self.members[name].has_last_copy for name in names):
-            why = "no other host has the model's state"
+            why = "no other replica has the model's state"
         else:
             why = "it may be alive"
         return ev.Notice(f"{hostlist.fold(names)} is silent, but is kept for now: {why}")

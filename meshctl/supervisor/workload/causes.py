@@ -22,8 +22,9 @@ _OF_A_GPU: dict[str, ev.Cause] = {"leave": "gpu", "restart": "gpu-contained", "s
 _NOT_OF_FILES = re.compile(
     r"(Key|Index|Type|Value|Name|Attribute|Assertion|ZeroDivision|NotImplemented)Error\b"
 )
-_MORE_MEMORY = "Ask for more with slurm.mem, or use fewer workers or data loaders."
-_NOT_MEMORY = "No kill for lack of memory was seen."
+# These follow the worker's own output, so they say who speaks.
+_MORE_MEMORY = "meshctl: ask for more with slurm.mem, or use fewer workers or data loaders"
+_NOT_MEMORY = "meshctl: no kill for lack of memory was seen"
 
 
 class Clue(NamedTuple):

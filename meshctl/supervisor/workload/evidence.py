@@ -84,11 +84,13 @@ class Evidence:
 def _record(
     replica: Replica, rank: int, worker: ProcState, silence: float, sight: Sight | None
 ) -> Rank:
+    since_commit = (worker.step_ago or 0) if worker.source == "torchft" else 0
     return Rank(
         replica.index,
         rank,
         replica.workers[rank].host,
         still_for=worker.still_for + silence,
+        discarding_for=since_commit if worker.idle_for < since_commit else 0,
         has_stepped=worker.step is not None,
         has_left=worker.exit_code is not None,
         is_over=worker.over_for is not None,
