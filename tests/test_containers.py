@@ -43,6 +43,7 @@ def container(slurm, needs):
     return images.make_image(slurm)
 
 
+@pytest.mark.long
 def test_torchft_in_an_image_survives_a_kill_and_a_lost_host_with_warm_restarts(slurm, container):
     training = Training(
         slurm, mesh={"spares": 1}, container=container, recovery={"host_timeout": 4}, timeout=3

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.marks import mostly_long
 from tests.site import eventually
 
 SAVE = """
@@ -55,13 +56,16 @@ def test_ls_tells_the_runs_of_a_sweep_apart(local):
 
 @pytest.mark.parametrize(
     ("options", "gpus"),
-    [
-        ("--gpus-per-node=2", [2, 2]),
-        ("--ntasks-per-node=3 --gpus-per-task=1", [3, 3]),
-        ("--gpus=6", [2, 4]),
-        ("--exclusive", [4, 4]),
-        ("--cpus-per-task=2", [1, 1]),
-    ],
+    mostly_long(
+        [
+            ("--gpus-per-node=2", [2, 2]),
+            ("--ntasks-per-node=3 --gpus-per-task=1", [3, 3]),
+            ("--gpus=6", [2, 4]),
+            ("--exclusive", [4, 4]),
+            ("--cpus-per-task=2", [1, 1]),
+        ],
+        every=4,
+    ),
 )
 def test_in_an_sbatch_script_it_takes_every_node_and_gpu(slurm, options, gpus):
     names = (
@@ -105,7 +109,7 @@ def test_the_surrounding_jobs_signal_reaches_the_workers_and_nothing_of_ours(slu
     assert (len(list(slurm.folder.glob("saved.*"))), slurm.events("host_lost")) == (2, [])
 
 
-@pytest.mark.parametrize("option", ["USR1@295", "B:SIGUSR1@295"])
+@pytest.mark.parametrize("option", mostly_long(["USR1@295", "B:SIGUSR1@295"], every=2))
 def test_slurm_signal_reaches_the_script_alone_and_a_saved_run_goes_on(slurm, option):
     slurm.write("save.py", SAVE)
     config = slurm.config(

@@ -35,6 +35,7 @@ def test_without_a_hang_timeout_a_sleeping_rank_is_warned_of_and_left_alone(loca
     assert hang.is_named_by(local.json("why"))
 
 
+@pytest.mark.long
 def test_a_proven_deadlock_is_ended_without_a_hang_timeout(local):
     hang = PlantedHang(local, "ddp", "skip")
     local.cli("up", hang.config)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from meshctl.report import goodput, timeline
 from meshctl.store import events as ev
 from tests.diagnosis import paced
+from tests.marks import mostly_long
 from tests.site import Training
 
 
@@ -154,7 +155,7 @@ def assert_near_the_truth(site, hosts, productive):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("steps_by", ["", "--progress --optimizer SGD"])
+@pytest.mark.parametrize("steps_by", mostly_long(["", "--progress --optimizer SGD"], every=2))
 def test_a_real_run_with_a_kill_a_hang_and_a_spare(local, steps_by):
     arguments = f"60 0.12 --save-every 20 --fault 36:kill 51:hang {steps_by}"
     local.cli("up", paced.config(local, arguments, spares=1, recovery={"hang_timeout": "3s"}))

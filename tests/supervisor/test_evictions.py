@@ -38,5 +38,6 @@ def test_a_new_supervisor_frees_those_who_wait_for_the_last_ones_host(slurm):
     training.finish()
 
 
+@pytest.mark.long
 def test_nobody_is_left_out_on_a_busy_machine(local):
     assert set(participants_on_a_busy_machine(local, seconds=10)) == {3}

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.marks import mostly_long
 from tests.site import Training, eventually, supervisor_on
 from tests.supervisor.soak import Soak
 
@@ -18,6 +19,7 @@ def roles(site):
     return {host["name"]: host["role"] for host in site.status()["hosts"]}
 
 
+@pytest.mark.long
 def test_two_replicas_of_two_hosts_train_to_the_end_through_a_kill(slurm):
     training = Training(slurm, steps=200, mesh={"hosts_per_replica": 2})
     up = slurm.start_cli("up", training.config)
@@ -76,7 +78,10 @@ def node_of_the_job(index):
     return f"$(scontrol show hostnames | sed -n {index}p)"
 
 
-@pytest.mark.parametrize("victims", [("lighthouse", "batch host"), ("supervisor", "worker")])
+@pytest.mark.parametrize(
+    "victims",
+    [pytest.param(("lighthouse", "batch host"), marks=pytest.mark.long), ("supervisor", "worker")],
+)
 def test_hosts_are_powered_off(slurm, victims):
     sections = {
         "mesh": {"spares": 2},
@@ -102,7 +107,9 @@ def test_hosts_are_powered_off(slurm, victims):
     training.finish()
 
 
-@pytest.mark.parametrize("on_supervisor", [False, True], ids=["a worker's", "the supervisor's"])
+@pytest.mark.parametrize(
+    "on_supervisor", mostly_long([True, False], every=2), ids=["the supervisor's", "a worker's"]
+)
 def test_a_link_is_cut_and_healed(slurm, on_supervisor):
     sections = {
         "mesh": {"spares": 1},

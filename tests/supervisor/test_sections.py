@@ -13,14 +13,15 @@ from meshctl.supervisor import sections
 from tests.crowd import crowd
 from tests.site import frozen
 
-PIDFD_GETFD = 438
+PIDFD_OPEN, PIDFD_GETFD = 434, 438  # conda's Python lacks os.pidfd_open
 
 
 def reset_connections_to(agent):
-    handle = os.pidfd_open(agent["agent_pid"])
+    syscall = ctypes.CDLL(None).syscall
+    handle = syscall(PIDFD_OPEN, agent["agent_pid"], 0)
     for each in psutil.Process(agent["agent_pid"]).net_connections():
         if each.status == psutil.CONN_ESTABLISHED and each.laddr.port == agent["port"]:
-            fd = ctypes.CDLL(None).syscall(PIDFD_GETFD, handle, each.fd, 0)
+            fd = syscall(PIDFD_GETFD, handle, each.fd, 0)
             with socket.socket(fileno=fd) as theirs:
                 theirs.shutdown(socket.SHUT_RDWR)
     os.close(handle)

@@ -106,6 +106,7 @@ def test_a_kill_in_the_middle_of_a_save(slurm, undisturbed):
     assert loaded["step"] in (5, 6)  # 6, unless the copy of 5 was still under way
 
 
+@pytest.mark.long
 def test_a_powered_off_host(slurm, undisturbed):
     job = Fsdp(slurm, SLOWLY, spares=1, recovery={"host_timeout": 4}, setup=supervisor_on("node1"))
     slurm.wait_event("checkpoint_written", timeout=180)

@@ -125,6 +125,7 @@ def test_up_checks_over_verbs_runs_its_command_and_exits_4_with_a_link_pulled(ro
     assert roce.jobs() == []
 
 
+@pytest.mark.long
 def test_one_host_alone_checks_in_loopback_through_the_distributions_pyverbs(roce):
     roce.guest = 1
     report = roce.json("rdma-check")
