@@ -417,6 +417,7 @@ class StateLost(Event, frozen=True, tag="state_lost"):
     only_replica: bool = False  # so that this is how every restart goes
     is_planned: bool = False  # the workers are told to save, so nothing need be lost
     has_vaults: bool = False  # which may hold it still
+    has_older: bool = False  # a replica that the quorum had left behind still runs
 
 
 class StepsInDoubt(Event, frozen=True, tag="steps_in_doubt"):

@@ -142,6 +142,12 @@ def _of_training(event: ev.Event) -> Remark | None:
             return Remark("train", f"replica {event.replica} finished")
         case ev.StateLost(is_planned=True):
             return Remark("train", "the workers resume from what they save", routine=True)
+        case ev.StateLost(has_older=True):
+            message = (
+                f"the replicas that had reached step {event.step} are gone: training goes on from "
+                "one that was left behind, or from the script's last checkpoint"
+            )
+            return Remark("train", message, "fail")
         case ev.StateLost(has_vaults=True):
             message = "no worker has the model: training goes on from the Checkpointer's last step"
             return Remark("train", message, "warn", routine=event.only_replica)

@@ -168,12 +168,11 @@ class Workload:
 
     def _observe(self, replica):
         reports = self._reports(replica).values()
-        if replica.step is None or replica.behind_at is not None:
-            step = max((report.step for report in reports if report), default=0)
-            latest = max((report.committed_in or 0 for report in reports if report), default=0)
-            is_current = replica.behind_at is None or latest >= self._frontier.quorum
-            if step > (replica.behind_at or 0) and is_current:
-                self._supervisor.record(ev.ReplicaJoined(replica.index, step))
+        step = max((report.step for report in reports if report), default=0)
+        committed_in = [report.committed_in for report in reports if report]
+        is_back = committed_in and self._frontier.takes_back(replica, step, committed_in)
+        if is_back or (step and replica.step is None):
+            self._supervisor.record(ev.ReplicaJoined(replica.index, step))
         if any(map(_has_failed, reports)):
             self._judging[replica.index] = self._supervisor.spawn(self._blame(replica))
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshctl.remote.protocol import QuorumMembership
+from meshctl.store.records import Replica
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Frontier:
 
     quorum: int = 0
     seen_at: float = -math.inf
+    _first_news: dict[int, tuple[int, int]] = field(default_factory=dict)  # incarnation and step
 
     def note(self, committed_in: Iterable[int | None], now: float) -> None:
         latest = max((quorum or 0 for quorum in committed_in), default=0)
@@ -76,6 +78,20 @@ class Frontier:
         if replica.committed_in < self.quorum:
             return asked_at > self.seen_at
         return not replica.torchft_id and any(other.torchft_id for other in holders(replicas))
+
+    def takes_back(self, replica: Replica, step: int, committed_in: Collection[int | None]) -> bool:
+        """Whether it was left behind, and has caught up. Ask at each news of its workers.
+
+        It may have taken more steps than the journal says before it was left, and a new supervisor
+        may not hear of the quorums since. So no step counts that was in our first news of it.
+        """
+        incarnation, first = self._first_news.get(replica.index, (None, step))
+        if incarnation != replica.incarnation:
+            first = step
+            self._first_news[replica.index] = replica.incarnation, step
+        if replica.behind_at is None:
+            return False
+        return step > max(replica.behind_at, first) and self.quorum in committed_in
 
 
 @dataclass

@@ -87,7 +87,10 @@ def stop_broken(state: State, now: float) -> Iterator[ev.Event]:
             )
     if state.model_in_memory and not any(r.holds_the_model for r in state.replicas):
         yield ev.StateLost(
-            state.best_step or 0, len(state.replicas) == 1, has_vaults=state.has_vaults
+            state.best_step or 0,
+            only_replica=len(state.replicas) == 1,
+            has_vaults=state.has_vaults,
+            has_older=any(r.active and r.behind_at is not None for r in state.replicas),
         )
 
 

@@ -68,12 +68,11 @@ class Quorum:
             if view.torchft_id:
                 self._ids[index, replica.incarnation] = view.torchft_id
             step = news.furthest_step(workers[index].values())
-            if replica.behind_at is not None:
-                committed_in = [worker.committed_in for worker in workers[index].values()]
-                if step > replica.behind_at and self._frontier.quorum in committed_in:
-                    context.record(ev.ReplicaJoined(index, step, replica.source))
+            committed_in = [worker.committed_in for worker in workers[index].values()]
+            if committed_in and self._frontier.takes_back(replica, step, committed_in):
+                context.record(ev.ReplicaJoined(index, step, replica.source))
                 continue
-            if member is None or self._is_uncounted(view):
+            if replica.behind_at is not None or member is None or self._is_uncounted(view):
                 continue
             if self._frontier.leaves_behind(view, member.view.answered_poll_at, others):
                 context.record(ev.ReplicaBehind(index, step))

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 from meshctl.remote.protocol import QuorumMembership
+from meshctl.store.records import Replica
 from meshctl.supervisor.policy.copies import (
     Frontier,
     Makeweights,
@@ -39,6 +40,22 @@ def test_a_replica_is_behind_only_on_news_that_is_later_than_the_quorums():
     assert not frontier.leaves_behind(OLDER, 9, [A, OLDER])
     assert frontier.leaves_behind(OLDER, 11, [A, OLDER])
     assert frontier.is_held([A]) and not frontier.is_held([OLDER, FRESH])
+
+
+def test_a_replica_is_taken_back_for_a_new_step_in_the_latest_quorum():
+    frontier, replica = Frontier(5), Replica(0, "replica_0", incarnation=0)
+    assert not frontier.takes_back(replica, 3, [5])
+    replica.behind_at = 12
+    assert not frontier.takes_back(replica, 12, [5])
+    assert not frontier.takes_back(replica, 13, [4])
+    assert frontier.takes_back(replica, 13, [5])
+
+
+def test_a_new_supervisor_takes_no_replica_back_for_steps_from_before_it_was_left():
+    frontier, replica = Frontier(5), Replica(0, "replica_0", incarnation=0, behind_at=12)
+    assert not frontier.takes_back(replica, 15, [5])
+    assert not frontier.takes_back(replica, 15, [5])
+    assert frontier.takes_back(replica, 16, [5])
 
 
 def test_a_quiet_replica_is_left_behind_only_for_another_holder():

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from meshctl.store import events as ev
+from meshctl.store import narration
 from tests.supervisor.policy.world import World
 
 
@@ -89,6 +90,18 @@ def test_the_loss_of_every_replica_is_announced_once():
     for replica, announcements in zip(world.running(), (0, 1), strict=True):
         world.crash(replica)
         assert world.settle().count(ev.StateLost) == announcements
+
+
+def test_a_replica_that_was_left_behind_is_not_said_to_have_died():
+    world = World(mesh={"replicas": 2}).settle()
+    ahead, behind = world.running()
+    for replica in (ahead, behind):
+        world.step(replica, 7)
+    world.record(ev.ReplicaBehind(behind.index, 7))
+    world.step(ahead, 9)
+    world.crash(ahead)
+    (lost,) = (event for event in world.settle().journal if isinstance(event, ev.StateLost))
+    assert "from one that was left behind" in narration.describe(lost).message
 
 
 def test_a_script_is_blamed_by_its_exit_code_whatever_the_message_says():
