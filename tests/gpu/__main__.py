@@ -153,7 +153,7 @@ def main():
         print(f"skipped: {reason}")
         return 0
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the clean-up runs
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that the clean-up runs
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     chosen = [scenario for scenario in SCENARIOS if scenario.name in (args.only or names)]
     folder = Path(tempfile.mkdtemp(prefix="gpu-"))
@@ -172,7 +172,4 @@ def main():
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    sys.exit(main())
