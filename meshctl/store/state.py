@@ -44,6 +44,7 @@ class State:
         self.backend: str | None = None
         self.lighthouse: ev.LighthouseStarting | ev.LighthouseStarted | None = None
         self.lighthouses = 0
+        self.lighthouse_was_lost = False  # the one before this, rather than moved
         self.lighthouse_startup_failures: list[ev.LighthouseLost] = []
         self.quorum = 0  # the highest quorum id that torchft has used
         self.best_step: int | None = None
@@ -165,7 +166,7 @@ class State:
             case ev.LighthouseLost():
                 if isinstance(self.lighthouse, ev.LighthouseStarting):
                     self.lighthouse_startup_failures.append(event)
-                self.lighthouse = None
+                self.lighthouse, self.lighthouse_was_lost = None, True
             case ev.Ended():
                 self.ended = event
             case ev.Ending():
@@ -257,7 +258,7 @@ class State:
                 job = self.jobs[event.job]
                 job.released |= any(old.allocation < job.allocation for old in self.expiring_jobs)
             case ev.LighthouseMoving():
-                self.lighthouse = None
+                self.lighthouse, self.lighthouse_was_lost = None, False
                 self.moves_tried.add(type(event))
             case ev.SupervisorMoving():
                 self.supervisor_leaves = True

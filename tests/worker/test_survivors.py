@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.site import Training, supervisor_on
+from tests.site import Training, eventually, supervisor_on
 from tests.worker.test_compat import run_worker
 
 HOUR = 3600
@@ -184,4 +184,40 @@ def test_survivors_go_on_once_a_powered_off_host_is_given_up(slurm):
     slurm.wait_event("host_lost")
     training.wait_full_strength()
     assert restarts(slurm) == [replica == victim["replica"] for replica in range(3)]
+    training.finish()
+
+
+# As if the lighthouse had died between its answers to this replica and to the others.
+MISSES_AN_ANSWER = """
+class MissingAnAnswer:
+    def __init__(self, client):
+        self._client = client
+
+    def __getattr__(self, name):
+        return getattr(self._client, name)
+
+    def _quorum(self, **request):
+        if request["step"] == 20 and not os.path.exists("replaced"):
+            self._client._quorum(**request)
+            open("answered", "w").close()
+            while not os.path.exists("replaced"):
+                time.sleep(0.01)
+        return self._client._quorum(**request)
+"""
+
+
+@pytest.mark.slow
+def test_a_lighthouse_that_dies_between_two_answers_costs_no_timeout(local):
+    training = Training(local, timeout=HOUR, mesh={"replicas": 3})
+    script, made = local.folder / "ft_trainer.py", '    marks["manager"] ='
+    wrapping = "    if replica == 2:\n        manager._client = MissingAnAnswer(manager._client)\n"
+    text = script.read_text().replace("def main", f"{MISSES_AN_ANSWER}def main")
+    script.write_text(text.replace(made, wrapping + made))
+    local.cli("up", training.config, "--detach")
+    eventually((local.folder / "answered").exists, "the answer that is missed")
+    local.cli("inject", "mesh", "kill-lighthouse")
+    local.wait_event("lighthouse_started", 2)
+    local.write("replaced", "")
+    training.wait_full_strength(timeout=45)
+    assert local.events("replica_failed") == []
     training.finish()

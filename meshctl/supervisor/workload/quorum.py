@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import math
 import time
 from collections import deque
@@ -9,17 +10,19 @@ from collections import deque
 from msgspec.structs import replace
 
 from meshctl import hostlist
+from meshctl.diagnosis import stalls
 from meshctl.remote.protocol import ProcState, QuorumMembership
 from meshctl.store import events as ev
 from meshctl.store.records import Replica
 from meshctl.supervisor import keys
 from meshctl.supervisor.context import Context
 from meshctl.supervisor.heartbeats import Heartbeats
-from meshctl.supervisor.policy import copies, evictions
+from meshctl.supervisor.policy import copies, evictions, lost_answers
 from meshctl.supervisor.policy.copies import ReplicaView
 from meshctl.supervisor.workload import news, reaching
 from meshctl.worker.watcher import BEAT_SECONDS
 
+log = logging.getLogger(__name__)
 _REMEMBERED = 64  # lost replicas; one matters only until the next quorum
 _RETRY_SECONDS = 0.2
 
@@ -33,6 +36,8 @@ class Quorum:
         self._lost: deque[str] = deque(maxlen=_REMEMBERED)
         self._evictions = evictions.Evictions(heartbeats.roster, context.plan.min_groups)
         self._trying: asyncio.Task[None] | None = None  # to reach the suspects
+        self._broken: list[str] = []  # as in `_lost`, but only until a later quorum commits
+        self._broken_in = 0
 
     def replicas(self) -> dict[int, ReplicaView]:
         """Those that may be running, and have lost no worker."""
@@ -63,6 +68,7 @@ class Quorum:
         self._evict(workers)
         views = self.replicas()
         others = list(views.values())
+        self._free_from_a_lost_answer(others, workers)
         for index, view in views.items():
             replica, member = context.state.replicas[index], members.get(view.hosts[0])
             if view.torchft_id:
@@ -89,6 +95,25 @@ class Quorum:
             context.record(ev.ReplicaBehind(index, news.furthest_step(workers[index].values())))
             self._heartbeats.note_loss()
             self._lost.append(f"{views[index].torchft_id}\t{context.epoch}.{context.journal.seq}")
+
+    def _free_from_a_lost_answer(
+        self, replicas: list[ReplicaView], workers: dict[int, dict[int, ProcState]]
+    ) -> None:
+        state, members = self._context.state, self._heartbeats.members
+        if self._frontier.quorum > self._broken_in:
+            self._broken = []
+        started = state.lighthouse
+        if not (state.lighthouse_was_lost and isinstance(started, ev.LighthouseStarted)):
+            return
+        replaced_at = time.monotonic() - (time.time() - started.time)
+        if self._broken or not (member := lost_answers.member_to_break(replicas, replaced_at)):
+            return
+        steps = (w.pace.step for own in workers.values() for w in own.values() if w.pace)
+        due = replaced_at + stalls.patience(max(steps, default=None))
+        if all(r.hosts[0] in members and members[r.hosts[0]].seen_at > due for r in replicas):
+            log.info("the last lighthouse may have answered only some, so their group is broken")
+            self._broken = [f"{member}\t{started.epoch}.{started.seq}"]
+            self._broken_in = self._frontier.quorum
 
     async def _try(self, suspects: list[str]) -> None:
         timeout = self._context.config.recovery.host_timeout
@@ -149,7 +174,7 @@ class Quorum:
     def lost(self) -> list[str]:
         """The replicas that no survivor is to wait for in a collective."""
         self._note_the_dead()
-        return list(self._lost)
+        return [*self._lost, *self._broken]
 
     def _note_the_dead(self) -> None:
         for replica in self._context.state.replicas:  # its host may have died with our predecessor

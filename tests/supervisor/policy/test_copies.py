@@ -2,6 +2,7 @@ from dataclasses import replace
 
 from meshctl.remote.protocol import QuorumMembership
 from meshctl.store.records import Replica
+from meshctl.supervisor.policy import lost_answers
 from meshctl.supervisor.policy.copies import (
     Frontier,
     Makeweights,
@@ -70,3 +71,12 @@ def test_replicas_that_lack_the_model_come_to_need_its_holder_for_a_majority():
     assert len(makeweights.ids(replicas, now=0)) == 2  # so 3 of 4 or of 5 must ask
     assert makeweights.ids([holder], now=1) == []
     assert [len(makeweights.ids(replicas, now)) for now in (2, 32, 33)] == [0, 0, 2]
+
+
+def test_a_group_is_broken_only_if_all_have_waited_since_the_lighthouse_was_replaced():
+    a, b = (replace(view, is_waiting=True, stepped_at=9) for view in (A, B))
+    assert lost_answers.member_to_break([a, b], 10) == "A"
+    assert lost_answers.member_to_break([a], 10) is None
+    assert lost_answers.member_to_break([], 10) is None
+    assert lost_answers.member_to_break([a, replace(b, stepped_at=11)], 10) is None
+    assert lost_answers.member_to_break([a, replace(b, is_waiting=False)], 10) is None
