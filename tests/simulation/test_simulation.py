@@ -36,6 +36,11 @@ def test_the_invariants_hold_in_many_histories(first):
     run_chunk(first)
 
 
+@pytest.mark.parametrize("seed", [21013, 23762, 30684, 85753])
+def test_they_hold_where_a_supervisor_is_lost_just_after_a_change_of_quorum(seed):
+    assert World(seed).run().invariants.weakness() is None
+
+
 def test_a_seed_replays_exactly_in_another_process():
     seeds = range(30)
     stories = [World(seed).run().story() for seed in seeds]

@@ -67,6 +67,7 @@ class Workload:
             uses_torchft=bool(seen and seen.relayed),
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
+            joined_at=math.inf if replica.step is None else replica.joined_at,
             stepped_at=max((r.committed_at for r in reports if r.step), default=math.inf),
             is_waiting=True,
         )

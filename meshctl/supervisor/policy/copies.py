@@ -16,6 +16,7 @@ class ReplicaView:
     uses_torchft: bool = False
     torchft_id: str | None = None  # while its manager sends heartbeats
     committed_in: int | None = None  # the quorum of its latest step, where steps can be seen
+    joined_at: float = -math.inf  # with its first step
     stepped_at: float = math.inf  # or tried to
     is_waiting: bool = False  # for its peers, since that step
 

@@ -178,17 +178,23 @@ class Roster:
             view.dropped = name in dropped or not self._is_current(view)
 
     def _may_have_trained_alone(self, view: MemberView, replicas: Sequence[ReplicaView]) -> bool:
-        plan = self._state.plan
-        if view.host in self.members or not plan.config.lighthouse:
+        if view.host in self.members or not self._state.plan.config.lighthouse:
             return False
         if not self._state.model_in_memory:  # it may have begun one
             return view.has_workers
         if not self.mandate.in_touch:  # it was one of a majority, which needs no disk
             return True
-        # The lighthouse leaves a late replica behind, and may have done so as the host fell silent.
-        late_since = view.heard_at + DEAF * self._timeout - plan.join_timeout
         others = (r for r in self._holders(replicas) if self.overdue.isdisjoint(r.hosts))
-        return view.has_workers and all(replica.stepped_at < late_since for replica in others)
+        return view.has_workers and all(self._may_be_behind(r, view.heard_at) for r in others)
+
+    def _may_be_behind(self, replica: ReplicaView, silent_since: float) -> bool:
+        """The lighthouse leaves a late replica behind, and may have done so as a host fell silent.
+
+        For one that had only just joined, it may not have been told to wait.
+        """
+        is_new = replica.joined_at > silent_since - self._timeout
+        awaited_for = 0 if is_new else self._state.plan.join_timeout
+        return replica.stepped_at < silent_since + DEAF * self._timeout - awaited_for
 
     def _holders(self, replicas: Sequence[ReplicaView]) -> list[ReplicaView]:
         """Without those that this review has given up."""

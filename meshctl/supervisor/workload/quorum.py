@@ -196,22 +196,26 @@ class Quorum:
     def _view(self, replica: Replica, workers: dict[int, ProcState]) -> ReplicaView:
         seen = news.host(self._heartbeats, replica.hosts[0]) if 0 in workers else None
         quorums = [w.committed_in for w in workers.values() if w.committed_in is not None]
+        joined_at, stepped_at = self._first_and_last_step(replica, workers)
         return ReplicaView(
             replica.hosts,
             uses_torchft=bool(seen and seen.relayed),
             torchft_id=seen.torchft_id if seen and not seen.torchft_quiet else None,
             committed_in=max(quorums, default=None) if replica.behind_at is None else None,
-            stepped_at=self._stepped_at(replica, workers),
+            joined_at=joined_at,
+            stepped_at=stepped_at,
             is_waiting=any(
                 w.busy_for < min(w.idle_for, 2 * BEAT_SECONDS) for w in workers.values()
             ),
         )
 
-    def _stepped_at(self, replica: Replica, workers: dict[int, ProcState]) -> float:
+    def _first_and_last_step(
+        self, replica: Replica, workers: dict[int, ProcState]
+    ) -> tuple[float, float]:
         member = self._heartbeats.members.get(replica.hosts[0])
         if member is None or 0 not in workers or workers[0].step is None:
-            return math.inf
-        return member.seen_at - workers[0].idle_for
+            return -math.inf, math.inf
+        return member.seen_at - workers[0].first_step_ago, member.seen_at - workers[0].idle_for
 
     def _is_uncounted(self, view: ReplicaView) -> bool:
         """It uses no torchft, or its agent is of a release that does not learn its id."""
