@@ -44,7 +44,7 @@ class Belongings:
     blocks: set[int] = field(default_factory=set)
 
     def processes(self) -> list[int]:
-        """The agent adopts orphans, so each is its child, or descends from a marked child."""
+        """Parents first. The agent adopts orphans, so each is its marked child, or below one."""
         found = [pid for pid in system.children_of(os.getpid()) if system.mark_of(pid) == self.mark]
         for pid in found:  # the list grows as it is walked
             found += system.children_of(pid)

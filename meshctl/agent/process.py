@@ -118,7 +118,9 @@ class Process:
             rest = self.belongings.processes()
             # What reads the script's pipes is left to end by itself.
             wrappers = {*shells, self.pid} if self.is_alive() else shells
-            _send(wrappers if has_script and shells else {*wrappers, *rest}, signal.SIGTERM)
+            # Parents come first, or a shell would run on to its next command.
+            everyone = dict.fromkeys([*wrappers, *rest])
+            _send(wrappers if has_script and shells else everyone, signal.SIGTERM)
             _send(shells, signal.SIGCONT)
             if not has_script:
                 await self._ends_of(rest)

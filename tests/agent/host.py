@@ -33,9 +33,9 @@ class Host:
     def changed(self):
         self.news += 1
 
-    def spawn(self, key, code, *, supervised=False, **fields):
+    def spawn(self, key, code, *, supervised=False, argv=None, **fields):
         args = ["-c", PRELUDE + code]
-        argv = [sys.executable, "-u", "-m", "meshctl.worker.shim", *args]
+        argv = argv or [sys.executable, "-u", "-m", "meshctl.worker.shim", *args]
         fields = {"cwd": str(self.path), "warm_args": args} | fields
         caller = SimpleNamespace(closed=asyncio.Future())
         spec = ProcSpec(key, argv, self.log.name, **fields)

@@ -41,6 +41,22 @@ def test_a_burst_onto_a_healthy_disk_is_whole_when_the_exit_is_reported(on_host)
     on_host(scenario)
 
 
+def test_shells_that_are_stopped_do_not_run_on_to_their_next_command(on_host):
+    async def scenario(host):
+        nest = "[ $1 = 0 ] && touch began && exec sleep 60; sh nest $(($1 - 1)); : > ran_on"
+        (host.path / "nest").write_text(nest)
+        kill = os.kill
+        os.kill = lambda *args: (kill(*args), time.sleep(0.01))  # as on a busy host
+        for _ in range(12):  # with other process ids each time
+            await host.spawn("w", "", argv=["sh", "nest", "3"], supervised=True)
+            await until((host.path / "began").exists)
+            await host.processes.stop(["w"], 30)
+            assert not (host.path / "ran_on").exists()
+            (host.path / "began").unlink()
+
+    on_host(scenario)
+
+
 def test_a_stalled_log_holds_up_neither_prints_nor_exits_nor_restarts(on_host):
     lines, restarts = 3000, 5
 
