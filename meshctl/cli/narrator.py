@@ -138,8 +138,8 @@ class Narrator:
                     f"replica {event.replica} rank {worker.rank}",
                     last=_BACKLOG_BYTES if self._late else 0,
                 )
-        elif isinstance(event, ev.ReplicaFailed | ev.ReplicaFinished):
-            print_lines(self._logs.rest() if self.state.plan.hosts <= _FEW_HOSTS else ())
+        elif isinstance(event, ev.ReplicaFailed | ev.ReplicaStopped | ev.ReplicaFinished):
+            self._catch_up_with_output(event)
         remark = narration.describe(event)
         if isinstance(event, ev.Checked):
             if not self.state.plan.check_only:
@@ -148,6 +148,14 @@ class Narrator:
             self._tell_alarm(event, remark)
         elif not remark.routine:
             self._say(remark, event.time)
+
+    def _catch_up_with_output(
+        self, event: ev.ReplicaFailed | ev.ReplicaStopped | ev.ReplicaFinished
+    ) -> None:
+        """Other replicas may be in the middle of a line, and so may one that has only failed."""
+        if self.state.plan.hosts <= _FEW_HOSTS:
+            has_ended, own = not isinstance(event, ev.ReplicaFailed), f"replica {event.replica} "
+            print_lines(self._logs.rest(lambda label: has_ended and label.startswith(own)))
 
     def _tell_alarm(self, event: ev.HostAlarm, remark: Remark) -> None:
         kind = event.code, event.xid, event.path, event.is_over

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from meshctl import log_file
@@ -56,12 +56,13 @@ class Follower:
             reader = self._readers[-1]
             yield from _pairs(reader.read(_CHUNK, keep_up=True) + reader.new_drawing())
 
-    def rest(self) -> Iterator[tuple[str, str]]:
-        """All that the logs hold by now, unfinished lines too."""
+    def rest(self, ended: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[str, str]]:
+        """All lines by now. An unfinished one counts if its label's process has `ended`."""
         for reader in list(self._readers):
             for lines in lines_so_far(reader, _CHUNK, keep_up=True):
                 yield from _pairs(lines)
-            yield from _pairs(reader.unfinished(forget=True))
+            if ended(reader.label):
+                yield from _pairs(reader.unfinished())
 
 
 def _pairs(lines: Iterable[LogLine]) -> Iterator[tuple[str, str]]:

@@ -96,3 +96,17 @@ def test_since(words, then):
 def test_a_bad_since_names_the_forms(words):
     with pytest.raises(ConfigError, match=r"such as 10m.*such as 14:05"):
         moment(words, NOW)
+
+
+def test_up_does_not_cut_a_line_in_two_when_another_replica_ends(local):
+    script = """
+        if [ {replica} = 0 ]; then printf half; until [ -e go ]; do sleep 0.05; done; echo ' a line'
+        else until [ -e end ]; do sleep 0.05; done; printf 'last words'; fi
+    """
+    config = local.config(mesh={"replicas": 2}, trainer={"command": ["sh", "-c", script]})
+    up = local.start_cli("up", config)
+    eventually(lambda: "half" in local.cli("logs", status=None).stdout)
+    local.write("end", "")
+    assert up.stdout.readline() == "[replica 1 rank 0] last words\n"
+    local.write("go", "")
+    assert up.stdout.read() == "[replica 0 rank 0] half a line\n"
