@@ -81,21 +81,19 @@ class LogReader:
             lines.append(self._note(f"... {skipped} bytes not shown; they are in {self.path}"))
         for piece, when, order, is_first in self._pieces(data, offset, spans):
             if is_first:
-                lines += self.unfinished(forget=True)
-                self._is_first = True
+                lines += self.unfinished()
+                self._partial, self._shown, self._is_first = b"", "", True
             self._time, self._order = when, max(order, self._order)  # a clock can be set back
             self.passed += len(piece)
             lines += self._split(piece)
         return lines
 
-    def unfinished(self, *, forget: bool = False, before: float = math.inf) -> list[LogLine]:
+    def unfinished(self, *, before: float = math.inf) -> list[LogLine]:
         """The line that has not ended, if it is news, and if it last changed `before`."""
         text = last_drawing(self._partial)
         is_due = text not in ("", self._shown) and self._order < before
         if is_due:
             self._shown = text
-        if forget:
-            self._partial, self._shown = b"", ""
         return [self._line(text)] if is_due else []
 
     def new_drawing(self) -> list[LogLine]:
